@@ -1,0 +1,155 @@
+"""Changes to other libraries that can be taken back without disturbing anybody else's."""
+
+import contextlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import wrapt
+
+from dsdecouple.errors import DecoupleError
+
+Wrapper: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+"""A wrapt wrapper: `(wrapped, instance, args, kwargs)`."""
+
+
+class Patch(Protocol):
+    """One reversible change. Applying or removing it twice is the same as once."""
+
+    @property
+    def name(self) -> str:
+        """The dotted name of what is changed."""
+
+    def apply(self) -> None:
+        """Make the change, or raise and change nothing."""
+
+    def remove(self) -> None:
+        """Take the change back. This does not fail."""
+
+
+@dataclass(eq=False)
+class _Installation:
+    """What a patch last put in place, and whether that is live."""
+
+    handle: Any = None
+    live: bool = False
+
+    def __bool__(self) -> bool:
+        # wrapt asks this on every call, and goes straight to the wrapped function if it is False.
+        return self.live
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """Puts `wrapper` around the existing attribute `path` of the module named `module`."""
+
+    module: str
+    path: str
+    wrapper: Wrapper
+    _installations: list[_Installation] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def apply(self) -> None:
+        if any(self._installations):
+            return
+        current = wrapt.resolve_path(self.module, self.path)[2]
+        # A wrapper of ours that is out of sight may or may not still be called, so it stays inert.
+        installation = next((old for old in self._installations if _is_visible(old, current)), None)
+        if installation is None:
+            installation = _Installation()
+            installation.handle = wrapt.wrap_object(
+                self.module, self.path, wrapt.FunctionWrapper, (self.wrapper, installation)
+            )
+            self._installations.append(installation)
+        installation.live = True
+
+    def remove(self) -> None:
+        for installation in self._installations.copy():
+            installation.live = False
+            # Under somebody else's plain function it cannot be taken out, and stays there inert.
+            with contextlib.suppress(wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
+                wrapt.unwrap_object(self.module, self.path, installation.handle)
+                self._installations.remove(installation)
+
+
+def _is_visible(installation: _Installation, attribute: object) -> bool:
+    # Not by handle: whoever reads a method off its class gets a bound copy of the wrapper.
+    return wrapt.is_wrapped_by(
+        attribute, predicate=lambda link: getattr(link, "_self_enabled", None) is installation
+    )
+
+
+@dataclass(frozen=True)
+class Add:
+    """Sets the new attribute `path` of the module named `module` to `value`."""
+
+    module: str
+    path: str
+    value: object
+    _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def apply(self) -> None:
+        owner, attribute = self._locate()
+        if not hasattr(owner, attribute):
+            self._installation.handle = self._guarded_value()
+            setattr(owner, attribute, self._installation.handle)
+        elif self._installation.handle is None:
+            raise DecoupleError("it already exists")
+        self._installation.live = True
+
+    def remove(self) -> None:
+        if not self._installation.live:
+            return
+        self._installation.live = False
+        owner, attribute = self._locate()
+        if self._is_ours(vars(owner).get(attribute)):
+            delattr(owner, attribute)
+            self._installation.handle = None
+
+    def _locate(self) -> tuple[object, str]:
+        owner_path, _, attribute = self.path.rpartition(".")
+        return pkgutil.resolve_name(f"{self.module}:{owner_path}"), attribute
+
+    def _is_ours(self, attribute: object) -> bool:
+        # Saving a method and assigning it back leaves a bound copy, whose parent is the handle.
+        handle = self._installation.handle
+        return attribute is handle or getattr(attribute, "_self_parent", None) is handle
+
+    def _guarded_value(self) -> object:
+        """Make a function refuse calls once it is removed, since others may still hold it."""
+        if not inspect.isfunction(self.value):
+            return self.value
+
+        def refuse(*_: Any) -> NoReturn:
+            raise DecoupleError(f"{self.path} is switched off. Call dsdecouple.enable('engine') first.")
+
+        return wrapt.FunctionWrapper(self.value, refuse, enabled=lambda: not self._installation.live)
+
+
+def apply_all(patches: Sequence[Patch]) -> None:
+    """Apply every patch, or leave none applied and raise an error that names each misfit."""
+    misfits = []
+    with contextlib.ExitStack() as undo:
+        for patch in patches:
+            try:
+                patch.apply()
+            except (ImportError, AttributeError, DecoupleError) as error:
+                misfits.append(f"  {patch.name}: {error}")
+            else:
+                undo.callback(patch.remove)
+        if misfits:
+            raise DecoupleError(
+                "\n".join(["dsdecouple cannot patch:", *misfits])
+                + "\nInstall a release of that library that dsdecouple supports, "
+                "or set DSDECOUPLE=0 to run without the layer."
+            )
+        undo.pop_all()

@@ -1,0 +1,17 @@
+"""The errors that the layer raises."""
+
+
+class DecoupleError(RuntimeError):
+    """Base of the layer's own errors."""
+
+
+class UnsupportedError(DecoupleError):
+    """The engine uses a feature that the layer cannot drive to PyTorch's result."""
+
+
+class PhaseOrderError(DecoupleError):
+    """The calls came in an order that cannot give PyTorch's result."""
+
+
+class RankMismatchError(DecoupleError, ValueError):
+    """A value that must be the same on every rank differs between them."""
