@@ -33,7 +33,7 @@ class Patch(Protocol):
 class _Installation:
     """What a patch last put in place, and whether that is live."""
 
-    handle: Any = None
+    handle: Any = wrapt.MISSING
     live: bool = False
 
     def __bool__(self) -> bool:
@@ -102,7 +102,7 @@ class Add:
         if not hasattr(owner, attribute):
             self._installation.handle = self._guarded_value()
             setattr(owner, attribute, self._installation.handle)
-        elif self._installation.handle is None:
+        elif self._installation.handle is wrapt.MISSING:
             raise DecoupleError("it already exists")
         self._installation.live = True
 
@@ -111,9 +111,10 @@ class Add:
             return
         self._installation.live = False
         owner, attribute = self._locate()
-        if self._is_ours(vars(owner).get(attribute)):
+        # What somebody else has put there since is theirs, and stays.
+        if attribute in vars(owner) and self._is_ours(vars(owner)[attribute]):
             delattr(owner, attribute)
-            self._installation.handle = None
+            self._installation.handle = wrapt.MISSING
 
     def _locate(self) -> tuple[object, str]:
         owner_path, _, attribute = self.path.rpartition(".")
@@ -122,7 +123,7 @@ class Add:
     def _is_ours(self, attribute: object) -> bool:
         # Saving a method and assigning it back leaves a bound copy, whose parent is the handle.
         handle = self._installation.handle
-        return attribute is handle or getattr(attribute, "_self_parent", None) is handle
+        return attribute is handle or getattr(attribute, "_self_parent", attribute) is handle
 
     def _guarded_value(self) -> object:
         """Make a function refuse calls once it is removed, since others may still hold it."""
