@@ -87,6 +87,7 @@ def test_wrap_under_a_later_wrapper_goes_quiet_and_comes_back_once(machine, cove
     patch = Wrap(LIBRARY, "Machine.step", ours)
     patch.apply()
     cover(machine, "step")
+    patch.apply()
     for _ in range(3):
         assert sorted(machine().step()) == ["ours", "stock", "theirs"]
         patch.remove()

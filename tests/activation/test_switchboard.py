@@ -94,6 +94,14 @@ def test_a_half_imported_library_is_not_touched(board, append, outer, inner):
     assert (times_patched(outer), times_patched(inner)) == (1, 1)
 
 
+def test_enable_from_inside_a_library_waits_for_its_import_to_end(board, append, monkeypatch):
+    monkeypatch.setitem(sys.modules, "toy_board", board)
+    append("toy_core", "import toy_board\ntoy_board.enable({'engine'})\nready = True")
+    append("toy_core_patches", "from toy_core import ready")
+    board.enable(frozenset())
+    assert times_patched("toy_core") == 1
+
+
 def test_the_layer_goes_first_when_a_patch_module_imports_its_library(board, append):
     append("toy_trainer_patches", "import toy_core")
     board.enable(BOTH)
