@@ -1,0 +1,1 @@
+"""Which engines a backward reaches, and getting each its own gradient."""

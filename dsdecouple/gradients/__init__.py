@@ -1,0 +1,1 @@
+"""The one place that knows where each DeepSpeed optimizer wrapper keeps its gradients."""

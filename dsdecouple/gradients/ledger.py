@@ -1,0 +1,219 @@
+"""One engine's gradient as PyTorch would hold it: norms and edits, written once over shards."""
+
+import math
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+
+import deepspeed.comm as dist
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from dsdecouple.errors import RankMismatchError
+from dsdecouple.gradients.norms import Measurement, measure
+from dsdecouple.gradients.shards import Shard, full_shape
+from dsdecouple.gradients.store import Store
+
+Selection = Collection[int] | None
+"""Indices of parameters, or None for all."""
+
+_TORCH_CLIP_EPSILON = 1e-6
+_GATHER_BUCKET = 1 << 26
+
+
+class Ledger:
+    """Keeps what is known about the gradient in step with every change to it."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.clear()
+
+    def clear(self) -> None:
+        """The gradient is gone."""
+        self.overflowed = False
+        self._scale_lowered = False
+        self._history = 0
+        """A checksum of the thresholds and factors that have changed the gradient."""
+        self.note_backward()
+
+    def note_backward(self) -> None:
+        self._overflow_checked = not self.store.loss_scale.active
+        self.note_edit()
+
+    def note_edit(self) -> None:
+        self._known_norm: float | None = None
+        """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
+        self._last_clip: tuple[float, float] | None = None
+        """The 2-norm before and after the latest change, if that was a clip of the whole gradient."""
+
+    def norm(self, norm_type: float, selection: Selection = None) -> float:
+        return self._measure(norm_type, selection).norms[0]
+
+    def norms(self, norm_type: float) -> list[float]:
+        return self._measure(norm_type, per_param=True).norms
+
+    def clip_norm(self, max_norm: float, norm_type: float, selection: Selection) -> float:
+        call = ("max_norm", max_norm, norm_type, _ordered(selection))
+        norm = self._measure(norm_type, selection, call=call).norms[0]
+        coefficient = 1.0 if max_norm == math.inf else max_norm / (norm + _TORCH_CLIP_EPSILON)
+        if coefficient >= 1.0:
+            return norm
+        known_norm = self._known_norm
+        self._multiply(coefficient, selection)
+        if known_norm is not None and selection is None and norm_type == 2.0:
+            self._known_norm = norm * coefficient
+            self._last_clip = (norm, self._known_norm)
+        return norm
+
+    def scale(self, factor: float, selection: Selection) -> None:
+        self._before_edit("factor", factor, _ordered(selection))
+        self._multiply(factor, selection)
+
+    def clip_value(self, clip_value: float, selection: Selection) -> None:
+        self._before_edit("clip_value", clip_value, _ordered(selection))
+        for shard in _select(self.store.collect(), selection):
+            if shard.data.dtype == torch.float16:
+                self._write(shard, shard.read().clamp_(-clip_value, clip_value))
+            elif clip_value / self.store.unit <= torch.finfo(shard.data.dtype).max:
+                shard.rebase(self.store.unit)
+                shard.data.clamp_(-clip_value / shard.factor, clip_value / shard.factor)
+        self.note_edit()
+
+    def gather(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        """Whole fp32 copies of those of these gradients that exist."""
+        self._check_overflow()
+        store = self.store
+        shards = store.collect()
+        by_group: dict[ProcessGroup | None, list[list[int]]] = {}
+        room = dict.fromkeys((placement.sharded_over for placement in store.placements), 0)
+        for index in sorted(store.given.intersection(indices)):
+            group = store.placements[index].sharded_over
+            if room[group] <= 0:
+                by_group.setdefault(group, []).append([])
+                room[group] = _GATHER_BUCKET
+            by_group[group][-1].append(index)
+            room[group] -= full_shape(store.params[index]).numel()
+        wholes: dict[int, Tensor] = {}
+        for group, buckets in by_group.items():
+            for bucket in buckets:
+                wholes.update(self._gather_bucket(bucket, shards, group))
+        return wholes
+
+    def _gather_bucket(
+        self, indices: Sequence[int], shards: dict[int, Shard], group: ProcessGroup | None
+    ) -> dict[int, Tensor]:
+        shapes = [full_shape(self.store.params[index]) for index in indices]
+        sizes = [shape.numel() for shape in shapes]
+        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=self.store.engine.device)
+        parts = flat.split(sizes)
+        for index, part in zip(indices, parts, strict=True):
+            if index in shards:
+                shards[index].slice_of(part).copy_(shards[index].read())
+        if group is not None:
+            dist.all_reduce(flat, group=group)
+        return {index: part.view(shape) for index, part, shape in zip(indices, parts, shapes, strict=True)}
+
+    def assign(self, wholes: dict[int, Tensor]) -> None:
+        """Replace gradients. A shard that would get the values it has keeps its bits."""
+        self._check_overflow()
+        shards = self.store.give(wholes)
+        for shard in _select(shards, wholes):
+            current = shard.read()
+            values = shard.slice_of(wholes[shard.slot.index].detach())
+            if not torch.equal(values.to(current.device), current.float()):
+                self._write(shard, values.to(current))
+        self.note_edit()
+
+    def drop(self, indices: Iterable[int]) -> None:
+        self._check_overflow()
+        self.store.drop(indices)
+        self.note_edit()
+
+    def norm_for_update(self) -> float:
+        """The 2-norm before the last clip, or `inf` if the gradient must not be applied."""
+        norm, last_clip = self._known_norm, self._last_clip
+        if norm is None or self.store.exposed:
+            measurement = self._measure(2.0)
+            norm = measurement.norms[0] if measurement.finite else math.inf
+        if self.overflowed:
+            return math.inf
+        # Under ZeRO-0 the loop may have edited `.grad` since.
+        if last_clip is not None and math.isclose(norm, last_clip[1], rel_tol=self._rounding()):
+            return last_clip[0]
+        return norm
+
+    def lower_scale_once(self) -> None:
+        if self.overflowed and not self._scale_lowered:
+            self._scale_lowered = True
+            self.store.loss_scale.lower()
+
+    def _rounding(self) -> float:
+        return max(1e-5, *(torch.finfo(dtype).eps for dtype in {param.dtype for param in self.store.params}))
+
+    def _before_edit(self, *values: object) -> None:
+        self._check_overflow()
+        self._history = _checksum((self._history, values))
+
+    def _check_overflow(self) -> None:
+        if not self._overflow_checked and self.store.has_gradient():
+            self._measure(2.0)
+
+    def _multiply(self, factor: float, selection: Selection) -> None:
+        store = self.store
+        for shard in _select(store.collect(), selection):
+            shard.factor *= factor
+            grows_in_fp16 = shard.data.dtype == torch.float16 and abs(shard.factor) > store.unit
+            if store.exposed and grows_in_fp16:
+                self._write(shard, shard.read())
+            elif store.exposed:
+                shard.rebase(store.unit)
+        self.note_edit()
+
+    def _write(self, shard: Shard, values: Tensor) -> None:
+        shard.write(values, self.store.unit, strict=self.store.exposed)
+
+    def _measure(
+        self, norm_type: float, selection: Selection = None, *, per_param: bool = False, call: object = None
+    ) -> Measurement:
+        # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
+        covered = selection if self._overflow_checked else None
+        measurement = measure(
+            self.store,
+            _select(self.store.collect(), covered),
+            norm_type,
+            selected=selection,
+            per_param=per_param,
+            checksums=(self._history, _checksum(call)),
+        )
+        history_agreed, call_agreed = measurement.agreed
+        if not history_agreed:
+            raise RankMismatchError(
+                "The ranks gave different arguments to scale_grads_() or clip_grad_value_(), or not all of "
+                "them called it, so this gradient is unusable. Call zero_grad(), and give every rank the "
+                "same factor, clip_value and params (all-reduce a token count first)."
+            )
+        if not call_agreed:
+            raise RankMismatchError(
+                "max_norm, norm_type or params differs between ranks, and nothing was clipped. "
+                "Give every rank the same values."
+            )
+        if not self._overflow_checked:
+            self._overflow_checked = True
+            self.overflowed |= not measurement.finite
+        if measurement.finite and selection is None and norm_type == 2.0:
+            self._known_norm = math.hypot(*measurement.norms)
+        return measurement
+
+
+def _select(shards: dict[int, Shard], selection: Selection) -> list[Shard]:
+    if selection is None:
+        return list(shards.values())
+    return [shards[index] for index in selection if index in shards]
+
+
+def _ordered(selection: Selection) -> list[int] | None:
+    return None if selection is None else sorted(selection)
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())

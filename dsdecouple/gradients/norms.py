@@ -1,0 +1,161 @@
+"""Norms of a sharded gradient, in one pass and one collective."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import deepspeed.comm as dist
+import torch
+from torch import Tensor
+
+from dsdecouple.gradients.shards import CPU_CHUNK, Shard
+from dsdecouple.gradients.store import Store
+
+_FP32_MAX = torch.finfo(torch.float32).max
+# A CPU sums in long runs, and loses digits in fp32. Rows of this length are combined in fp64.
+_ROW = 1024
+_SHORT = 4 * _ROW
+
+
+@dataclass(frozen=True)
+class Measurement:
+    norms: list[float]
+    finite: bool
+    """Whether every shard that was looked at is finite, on every rank."""
+    agreed: list[bool]
+    """For each checksum, whether all ranks gave the same."""
+
+
+def measure(
+    store: Store,
+    shards: Sequence[Shard],
+    norm_type: float,
+    *,
+    selected: Collection[int] | None = None,
+    per_param: bool = False,
+    checksums: Sequence[int] = (),
+) -> Measurement:
+    """The total norm of the selected shards, or the norm of each parameter."""
+
+    def attempt(*, exact: bool) -> Measurement:
+        norms, bounds = _local_norms(shards, norm_type, store.engine.device, exact=exact)
+        counted = [
+            store.placements[shard.slot.index].counted and (selected is None or shard.slot.index in selected)
+            for shard in shards
+        ]
+        if not all(counted):
+            norms = norms.where(torch.tensor(counted, device=norms.device), 0.0)
+        if per_param:
+            positions = torch.tensor([shard.slot.index for shard in shards], dtype=torch.long)
+            norms = norms.new_zeros(len(store.params)).index_copy_(0, positions.to(norms.device), norms)
+        return _combine(store, norms, bounds, norm_type, per_param, checksums)
+
+    quick = norm_type == 2.0
+    result = attempt(exact=not quick)
+    # Squares can overflow fp32 where the gradient itself is finite.
+    return attempt(exact=True) if quick and not result.finite and all(result.agreed) else result
+
+
+def _combine(
+    store: Store, norms: Tensor, bounds: Tensor, norm_type: float, per_param: bool, checksums: Sequence[int]
+) -> Measurement:
+    by_maximum = norm_type == math.inf
+    if by_maximum:
+        # A maximum over ranks need not keep a NaN, so each travels as a flag beside its value.
+        values = torch.stack([norms.nan_to_num(0.0, math.inf), norms.isnan().to(norms.dtype)])
+        if not per_param:
+            values = values.amax(1) if norms.numel() else norms.new_zeros(2)
+    else:
+        values = norms.pow(norm_type)
+        values = values if per_param else values.sum()
+    non_finite = (bounds <= _FP32_MAX).all().logical_not()
+    # Numbers are all equal if their maximum is their minimum, or if their variance is zero.
+    digits = [(checksum >> shift) & 0xFFFF for checksum in checksums for shift in (0, 16)]
+    probes = digits + [-digit if by_maximum else digit * digit for digit in digits]
+    message = torch.cat([values.reshape(-1), non_finite.reshape(1), norms.new_tensor(probes)])
+    group = store.engine.seq_data_parallel_group
+    dist.all_reduce(message, op=dist.ReduceOp.MAX if by_maximum else dist.ReduceOp.SUM, group=group)
+
+    received, count = message.tolist(), values.numel()
+    totals, flag, echoes = received[:count], received[count], [int(echo) for echo in received[count + 1 :]]
+    ranks = dist.get_world_size(group)
+    same = [
+        first == -second if by_maximum else first * first == ranks * second
+        for first, second in zip(echoes[: len(digits)], echoes[len(digits) :], strict=True)
+    ]
+    if by_maximum:
+        half = count // 2
+        result = [math.nan if nan else total for total, nan in zip(totals[:half], totals[half:], strict=True)]
+    else:
+        result = [_root(total, norm_type) for total in totals]
+    return Measurement(result, not flag, [all(same[at : at + 2]) for at in range(0, len(same), 2)])
+
+
+def _root(total: float, norm_type: float) -> float:
+    try:
+        return math.pow(total, 1.0 / norm_type)
+    except OverflowError:
+        return math.inf
+
+
+def _local_norms(
+    shards: Sequence[Shard], norm_type: float, device: torch.device, *, exact: bool
+) -> tuple[Tensor, Tensor]:
+    """Each shard's norm, and a bound on its largest element, in fp64."""
+    tensors = [shard.data.detach() for shard in shards]
+    factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
+    if not exact:
+        norms = _stack(_two_norms(tensors), device) * factors
+        return norms, norms
+    largest = _stack([_largest(tensor) for tensor in tensors], device) * factors
+    if norm_type == math.inf:
+        return largest, largest
+    return _stack([_exact_norm(tensor, norm_type) for tensor in tensors], device) * factors, largest
+
+
+def _stack(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
+    if not scalars:
+        return torch.zeros(0, dtype=torch.float64, device=device)
+    if len({scalar.device for scalar in scalars}) > 1:  # A partial offload.
+        scalars = [scalar.to(device) for scalar in scalars]
+    return torch.stack(list(scalars)).to(device, torch.float64)
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    low, high = tensor.aminmax()
+    return torch.maximum(-low, high)
+
+
+def _exact_norm(tensor: Tensor, norm_type: float) -> Tensor:
+    # In parts, to bound the size of the fp64 copy.
+    parts = tensor.reshape(-1).split(CPU_CHUNK if tensor.is_cpu else 1 << 24)
+    norms = torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=torch.float64) for part in parts])
+    norm: Tensor = torch.linalg.vector_norm(norms, norm_type)
+    return norm
+
+
+def _two_norms(tensors: list[Tensor]) -> list[Tensor]:
+    norms: dict[int, Tensor] = {}
+    batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor.is_cpu and tensor.numel() > _SHORT:
+            norms[position] = _two_norm_by_rows(tensor.reshape(-1))
+        else:
+            batches.setdefault((tensor.device, tensor.dtype), []).append(position)
+    for (_, dtype), positions in batches.items():
+        batch = [tensors[position] for position in positions]
+        results = torch._foreach_norm(batch, 2, dtype=torch.promote_types(dtype, torch.float32))
+        norms.update(zip(positions, results, strict=True))
+    return [norms[position] for position in range(len(tensors))]
+
+
+def _two_norm_by_rows(flat: Tensor) -> Tensor:
+    wide = torch.promote_types(flat.dtype, torch.float32)
+    in_rows = flat.numel() - flat.numel() % _ROW
+    rows = flat[:in_rows].view(-1, _ROW)
+    parts = [rows] if flat.dtype == wide else rows.split(CPU_CHUNK // _ROW)
+    norms = [torch.linalg.vector_norm(part.to(wide), dim=1) for part in parts]
+    if in_rows < flat.numel():
+        norms.append(torch.linalg.vector_norm(flat[in_rows:], dim=0, keepdim=True, dtype=wide))
+    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms), dtype=torch.float64)
+    return norm

@@ -1,0 +1,124 @@
+"""This rank's share of each gradient, and where it sits in the optimizer's master weights."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+# Few enough elements to stay in a CPU's cache between two operations on them.
+CPU_CHUNK = 1 << 17
+
+_FP16_MAX = torch.finfo(torch.float16).max
+# Under this largest value, fp16 rounds much of a tensor to subnormals or zero.
+_FP16_SMALL = 2.0**-6
+
+
+def full_shape(param: Tensor) -> torch.Size:
+    """The shape of a parameter, also while ZeRO-3 has it partitioned."""
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Elements `start` to `start + numel` of a flattened parameter, at `offset` in a master tensor."""
+
+    index: int
+    start: int
+    numel: int
+    offset: int
+
+
+@dataclass(eq=False)
+class Master:
+    """A tensor that the inner optimizer updates."""
+
+    tensor: Tensor
+    indices: list[int]
+    """The parameters that it stands for, on this rank or another."""
+    slots: list[Slot] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """How the ranks hold one parameter's reduced gradient."""
+
+    sharded_over: ProcessGroup | None
+    """None where each rank holds it whole."""
+    counted: bool = True
+    """False for a copy that another rank adds to norms."""
+
+
+@dataclass(eq=False)
+class Shard:
+    """A run of one gradient, worth `data * factor`.
+
+    The factor holds the inverse loss scale and any clip. It is applied when the gradient is cast for
+    the optimizer, which saves a pass and keeps a clip from rounding or overflowing 16-bit data.
+    """
+
+    slot: Slot
+    data: Tensor
+    factor: float
+
+    def read(self) -> Tensor:
+        """The true values, as a flat copy in at least fp32."""
+        values = self.data.reshape(-1).to(torch.promote_types(self.data.dtype, torch.float32), copy=True)
+        return values if self.factor == 1.0 else values.mul_(self.factor)
+
+    def read_into(self, target: Tensor) -> None:
+        source = self.data.reshape(-1)
+        if self.factor == 1.0:
+            target.copy_(source)
+        elif source.dtype == target.dtype:
+            torch.mul(source, self.factor, out=target)
+        elif target.is_cpu and source.numel() > CPU_CHUNK:
+            for part, into in zip(source.split(CPU_CHUNK), target.split(CPU_CHUNK), strict=True):
+                into.copy_(part).mul_(self.factor)
+        else:
+            target.copy_(source).mul_(self.factor)
+
+    def write(self, values: Tensor, factor: float, *, strict: bool) -> None:
+        """Store true values under `factor`, or under another where fp16 would lose them.
+
+        With `strict`, only an overflow is reason enough for another factor.
+        """
+        if self.data.dtype == torch.float16:
+            largest = values.abs().max().item()
+            stored = largest / factor
+            if math.isfinite(largest) and (stored > _FP16_MAX or (not strict and 0 < stored < _FP16_SMALL)):
+                factor = 2.0 ** (math.ceil(math.log2(largest)) - 14)
+        self.data.copy_((values if factor == 1.0 else values / factor).reshape(self.data.shape))
+        self.factor = factor
+
+    def rebase(self, factor: float) -> None:
+        """Keep the value, but under another factor."""
+        if self.factor != factor:
+            self.data.mul_(self.factor / factor)
+            self.factor = factor
+
+    def slice_of(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1).narrow(0, self.slot.start, self.slot.numel)
+
+
+def assemble(master: Master, shards: dict[int, Shard], into: Tensor | None = None) -> Tensor:
+    """Build a master tensor's gradient in one pass. Padding and absent shards become zeros."""
+    gradient = torch.empty_like(master.tensor, requires_grad=False) if into is None else into
+    if not gradient.is_contiguous():
+        return gradient.copy_(assemble(master, shards, gradient.contiguous()))
+    flat = gradient.view(-1)
+    filled = 0
+    for shard in present(master.slots, shards):
+        if shard.slot.offset > filled:
+            flat[filled : shard.slot.offset].zero_()
+        filled = shard.slot.offset + shard.slot.numel
+        shard.read_into(flat[shard.slot.offset : filled])
+    if filled < flat.numel():
+        flat[filled:].zero_()
+    return gradient
+
+
+def present(slots: Iterable[Slot], shards: dict[int, Shard]) -> list[Shard]:
+    return [shards[slot.index] for slot in slots if slot.index in shards]

@@ -1,0 +1,93 @@
+"""Which engines the layer drives, and with which store."""
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from dsdecouple.gradients.bf16 import BF16Store
+from dsdecouple.gradients.store import Store
+from dsdecouple.gradients.zero0 import FusedStore, PlainStore, UnfusedStore
+from dsdecouple.gradients.zero3 import Zero3OffloadStore, Zero3Store
+from dsdecouple.gradients.zero12 import Zero12OffloadStore, Zero12Store
+
+# By exact type, because a subclass may keep its gradients anywhere. The second is for optimizer offload.
+_STORES: dict[type, tuple[type[Store], type[Store]]] = {
+    FP16_Optimizer: (FusedStore, FusedStore),
+    FP16_UnfusedOptimizer: (UnfusedStore, UnfusedStore),
+    BF16_Optimizer: (BF16Store, BF16Store),
+    DeepSpeedZeroOptimizer: (Zero12Store, Zero12OffloadStore),
+    DeepSpeedZeroOptimizer_Stage3: (Zero3Store, Zero3OffloadStore),
+}
+
+
+def has_optimizer(engine: DeepSpeedEngine) -> bool:
+    return engine.basic_optimizer is not None
+
+
+def store_for(engine: DeepSpeedEngine) -> Store:
+    optimizer = engine.optimizer
+    if optimizer is engine.basic_optimizer:
+        return PlainStore(engine)
+    offloads = getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False)
+    return _STORES[type(optimizer)][bool(offloads)](engine)
+
+
+def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
+    """Name a feature of this engine that the layer cannot drive to PyTorch's result."""
+    return _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer(engine) else None)
+
+
+def _engine_feature(engine: DeepSpeedEngine) -> str | None:
+    experts = getattr(engine._config, "expert_parallel_config", None)
+    return _first(
+        {
+            "pipeline parallelism": engine.pipeline_parallelism,
+            "the hybrid engine": isinstance(engine, DeepSpeedHybridEngine),
+            "DeepCompile": engine.is_deepcompile_enabled(),
+            "sequence parallelism": engine.sequence_parallel_size > 1,
+            "tensor parallelism": engine.autotp_size() > 1 or engine.mp_world_size > 1,
+            "AutoEP expert parallelism": experts is not None and experts.enabled,
+            "data parallelism over a part of the ranks": engine.seq_dp_world_size != dist.get_world_size(),
+        }
+    )
+
+
+def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
+    optimizer, inner = engine.optimizer, engine.basic_optimizer
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    groups = optimizer.param_groups if optimizer is inner else []
+    return _first(
+        {
+            "ZenFlow": engine.zenflow,
+            "SuperOffload": engine.super_offload(),
+            "Reflow": getattr(engine._config.zero_config, "reflow", None) is not None,
+            # Under ZeRO, DeepSpeed replaces the gradient with Muon's update while it reduces.
+            "Muon": "muon" in type(inner).__name__.lower(),
+            "L-BFGS": isinstance(inner, torch.optim.LBFGS),
+            "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
+            "ZeRO++ quantization": engine.zero_quantized_weights() or engine.zero_quantized_gradients(),
+            "the legacy fused Adam and LAMB steps": getattr(optimizer, "fused_adam_legacy", False)
+            or getattr(optimizer, "fused_lamb_legacy", False),
+            "sparse gradients": any(
+                isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+                and module.sparse
+                and module.weight.requires_grad
+                for module in engine.module.modules()
+            ),
+            "an optimizer with parameters outside the model, which DeepSpeed never reduces": any(
+                param not in engine.param_names for group in groups for param in group["params"]
+            ),
+            f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
+            and type(optimizer) not in _STORES,
+        }
+    )
+
+
+def _first(features: dict[str, object]) -> str | None:
+    return next((name for name, used in features.items() if used), None)

@@ -1,0 +1,209 @@
+"""ZeRO-3: each rank owns one run of each parameter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import z3_leaf_parameter
+from torch import Tensor
+
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, full_shape
+from dsdecouple.gradients.store import Store, unscale_in_place, views
+from dsdecouple.overrides import do_nothing, overridden
+
+
+class Zero3Store(Store):
+    """Each backward adds its reduced gradients to a buffer that outlives the window."""
+
+    _restarts_after_boundary = False
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        super().__init__(engine)
+        optimizer = self.optimizer
+        self.masters, self.placements = [], []
+        for position, indices in enumerate(self._index(optimizer.fp16_groups)):
+            master, offset = Master(optimizer.fp32_partitioned_groups_flat[position], indices), 0
+            for index in indices:
+                param: Any = self.params[index]
+                group = optimizer._get_param_partition_group(param)
+                start = param.partition_numel() * dist.get_rank(group)
+                numel = min(param.partition_numel(), param.ds_numel - start)
+                if numel > 0:
+                    master.slots.append(Slot(index, start, numel, offset))
+                offset += param.partition_numel()
+                self.placements.append(Placement(group))
+            self.masters.append(master)
+        self._ds_ids = [param.ds_id for param in self.params]  # type: ignore[attr-defined]
+        self.bucketed_on_arrival = {
+            index for index, param in enumerate(self.params) if not z3_leaf_parameter(param)
+        }
+        self._slots = [slot for master in self.masters for slot in master.slots]
+
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        return not of_optimizer
+
+    def open(self) -> None:
+        super().open()
+        # DeepSpeed 0.19.9 overwrites the buffer while this is 0, and only a forward advances it.
+        self.optimizer.micro_step_id = int(bool(self._written))
+
+    @contextmanager
+    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
+        def prepare(position: int) -> None:
+            self.masters[position].tensor.grad = self._master_gradient(position, shards, adopt=False)
+
+        with self._without_checks(), overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare):
+            yield
+
+    @contextmanager
+    def _without_checks(self) -> Iterator[None]:
+        with overridden(
+            self.optimizer,
+            check_overflow=do_nothing,
+            _get_norm_groups=lambda: [torch.zeros(())],
+            _fill_missing_grad_partitions=do_nothing,
+            unscale_and_clip_grads=do_nothing,
+            _combined_grad_scale=lambda _norm: 1.0,
+        ):
+            yield
+
+    @property
+    def _written(self) -> set[int]:
+        """The `ds_id`s whose part of the buffer belongs to this window."""
+        written: set[int] = self.optimizer._offload_boundary_param_ids
+        return written
+
+    def _sum_of(self, index: int) -> Tensor:
+        sums = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        padded: Tensor = sums[self._ds_ids[index]]
+        return padded
+
+    def _resume(self, held: dict[int, Shard]) -> None:
+        self._written.clear()
+        for index, shard in held.items():
+            self._restore(shard)
+            self._written.add(self._ds_ids[index])
+        if held:
+            self._zero_unwritten()
+
+    def _restore(self, shard: Shard) -> None:
+        shard.rebase(self.unit)
+
+    def _zero_unwritten(self) -> None:
+        written = self._written
+        if len(written) < len(self._slots):
+            for slot in self._slots:
+                if self._ds_ids[slot.index] not in written:
+                    self._sum_of(slot.index).zero_()
+                    written.add(self._ds_ids[slot.index])
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        self._bucket_stranded_leaf_gradients()
+        yield
+        self._zero_unwritten()
+
+    def _bucket_stranded_leaf_gradients(self) -> None:
+        """A leaf module reduces when its input gets a gradient, which may be too early or never."""
+        optimizer = self.optimizer
+        for params in optimizer.leaf_parameters.values():
+            if all(param.grad is None for param in params):
+                continue
+            waiting = {param.ds_id for bucket in optimizer.ipg_buckets.values() for param in bucket.params}
+            stranded = [param for param in params if param.ds_id not in waiting]
+            if any(param.grad is not None for param in stranded):
+                for param in stranded:
+                    if param.grad is None:  # Another rank may have used it.
+                        _assign_zero_grad(param)
+                    optimizer.reduce_ready_partitions_and_remove_grads(param)
+
+    def _close_late(self, *, unfinished: bool) -> None:
+        if unfinished:
+            super()._close_late(unfinished=unfinished)
+        else:
+            self.optimizer.finalize_gradient_accumulation_boundary()
+
+    def _take(self) -> dict[int, Shard]:
+        return self._as_shards(self._reduced_tensors)
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        sums = (self._sum_of(slot.index) for slot in master.slots)
+        return [
+            padded if padded.numel() == slot.numel else padded[: slot.numel]
+            for slot, padded in zip(master.slots, sums, strict=True)
+        ]
+
+    def _publish(self) -> None:
+        self._written.update(self._ds_ids[slot.index] for slot in self._slots)
+        for position, master in enumerate(self.masters):
+            self.optimizer.averaged_gradients[position] = [self._sum_of(index) for index in master.indices]
+
+    def forget(self) -> None:
+        self._written.clear()
+        super().forget()
+
+    def _clear(self) -> None:
+        optimizer = self.optimizer
+        type(optimizer).zero_grad(optimizer, set_to_none=True)
+        optimizer.reset_cpu_buffers()
+        for bucket in optimizer.ipg_buckets.values():
+            bucket.clear_params()
+
+
+def _assign_zero_grad(param: Tensor) -> None:
+    # torch compares the shapes, and a partitioned parameter has no elements.
+    data = param.data
+    zeros = data.new_zeros(full_shape(param))
+    param.data, param.grad = zeros, zeros
+    param.data = data
+
+
+class Zero3OffloadStore(Zero3Store):
+    """With optimizer offload, the buffer is copied to the `.grad` of the master weights at a boundary."""
+
+    @contextmanager
+    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
+        # CPUAdam's shortcut writes the model's weights before those left out have been restored.
+        shortcut = {} if len(self.given) == len(self.params) else {"_can_copy_back_from_cpu_adam": do_nothing}
+        unscale_in_place(shards.values())
+        with self._without_checks(), overridden(self.optimizer, **shortcut):
+            yield
+
+    def _restore(self, shard: Shard) -> None:
+        shard.rebase(self.unit)
+        self._sum_of(shard.slot.index)[: shard.slot.numel].copy_(shard.data)
+
+    def _resume(self, held: dict[int, Shard]) -> None:
+        for kind in ("copied_param", "grad_set_param"):
+            getattr(self.optimizer, f"_offload_{kind}_ids", set()).clear()
+        super()._resume(held)
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        with super()._around_reduction(boundary):
+            yield
+        # DeepSpeed 0.19.9 copies only what this backward has reached.
+        copies_the_rest = hasattr(self.optimizer, "_offload_copied_param_ids")
+        if boundary and not copies_the_rest and len(self.arrived) < len(self.params):
+            self.optimizer.finalize_gradient_accumulation_boundary()
+
+    def _take(self) -> dict[int, Shard]:
+        get_accelerator().synchronize()  # The copies to the host don't block.
+        return super()._take()
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        assert master.tensor.grad is not None
+        return views(master, master.tensor.grad)
+
+    def _publish(self) -> None:
+        optimizer = self.optimizer
+        self._written.update(self._ds_ids[slot.index] for slot in self._slots)
+        if hasattr(optimizer, "_offload_copied_param_ids"):
+            optimizer._offload_copied_param_ids.update(self._written)
+        for index, shard in self._held().items():
+            param_id = optimizer.get_param_id(self.params[index])
+            optimizer.norm_for_param_grads[param_id] = optimizer._constant_buffered_norm2(shard.data)

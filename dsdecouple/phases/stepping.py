@@ -1,0 +1,125 @@
+"""`step()` on the engine and on its optimizers: stock's in a stock loop, and otherwise the phases."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from deepspeed import DeepSpeedEngine
+
+from dsdecouple import registry
+from dsdecouple.errors import PhaseOrderError
+from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.phases import phases, update, zeroing
+from dsdecouple.state import EngineState
+
+
+def engine_step(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> None:
+    state = registry.find(engine)
+    if state is None or state.delegating or not state.driven:
+        wrapped(*args, **kwargs)
+        return
+    if state.in_gathered_grads:
+        state.require_idle("step()")
+    if state.window.emptied and not state.phased:
+        raise PhaseOrderError(
+            "step() has nothing to apply, because zero_grad() dropped the gradient after the backward. Call "
+            "zero_grad() before the backward or after step(). To skip an update, use accumulation_boundary() "
+            "and optimizer_step()."
+        )
+    boundary = not engine.managed_gradient_accumulation() or engine.is_gradient_accumulation_boundary()
+    if state.phased or (boundary and _needs_the_phases(state)):
+        _remaining_phases(state, *args, **kwargs)
+    else:
+        _stock_step(state, lambda: wrapped(*args, **kwargs), boundary=boundary)
+
+
+def _needs_the_phases(state: EngineState) -> bool:
+    """Whether stock's update would be wrong, in a loop that has made no phase call."""
+    window = state.window
+    if window.fault is not None and not window.decoupled:
+        return False
+    return window.decoupled or state.ledger.overflowed or state.store.loss_scale.stock_clips_scaled
+
+
+def _remaining_phases(state: EngineState, lr_kwargs: dict[str, Any] | None = None) -> None:
+    window = state.window
+    phases.ready(state.engine, "step()", phase=True)
+    phases.check_lr_kwargs(state.engine, lr_kwargs)
+    if not window.updated and window.ended_as_boundary is None:
+        phases.end_micro_batch(state)
+    if window.ended_as_boundary and not window.updated:
+        threshold = state.store.threshold_in_stock_step()
+        if threshold > 0 and not window.clipped and state.store.has_gradient():
+            phases.clip(state, threshold, 2.0, None)
+        phases.apply_update(state, step_scheduler=True, lr_kwargs=lr_kwargs)
+    if window.updated:
+        zeroing.discard(state)
+    window.next_micro_batch()
+
+
+def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool) -> None:
+    engine, store = state.engine, state.store
+    with ExitStack() as stack:
+        if boundary and not engine.inside_no_sync_ctxt:
+            phases.check_not_withheld(state)
+            _hand_back(state)
+            if store.has_gradient() and not engine.managed_gradient_accumulation():
+                # It is closed now, and stock would close it again.
+                stack.enter_context(overridden(engine, allreduce_gradients=do_nothing))
+                stack.enter_context(
+                    overridden(store.optimizer, finalize_gradient_accumulation_boundary=do_nothing)
+                )
+        stack.enter_context(state.calling_deepspeed())
+        stack.enter_context(overridden(state, in_stock_step=True))
+        step()
+    if boundary:
+        _after_stock_update(state)
+    else:
+        state.window.end_micro_batch()
+        state.window.held_open = True
+
+
+def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """On the optimizer that `deepspeed.initialize` returned."""
+    if state.in_stock_step:
+        with state.store.in_stock_update():
+            return original(*args, **kwargs)
+    if state.delegating:
+        return original(*args, **kwargs)
+    if state.phased:
+        return _step_with_closure(state, *args, **kwargs)
+    _hand_back(state)
+    with state.calling_deepspeed(), state.store.in_stock_update():
+        result = original(*args, **kwargs)
+    _after_stock_update(state)
+    return result
+
+
+def inner_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """On the optimizer inside DeepSpeed's wrapper, which by itself would find no gradient."""
+    if state.phased and not state.delegating:
+        return _step_with_closure(state, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _step_with_closure(state: EngineState, closure: Callable[[], Any] | None = None) -> Any:
+    if closure is None:
+        return phases.optimizer_step(state.engine, step_scheduler=False)
+    with torch.enable_grad():
+        loss = closure()
+    phases.optimizer_step(state.engine, step_scheduler=False)
+    return loss
+
+
+def _hand_back(state: EngineState) -> None:
+    if not state.in_backward:
+        state.store.hand_back()
+
+
+def _after_stock_update(state: EngineState) -> None:
+    state.store.forget()
+    state.ledger.clear()
+    state.window.restart()
+    state.window.fault = None
+    update.after_update(state)

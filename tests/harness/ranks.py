@@ -1,0 +1,157 @@
+"""Pools of ranks that stay alive across tests. A hang fails with every rank's stack."""
+
+import faulthandler
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+
+TIMEOUT = 45
+GRACE = 2  # For the other ranks, once one has failed and they may be waiting for it.
+
+
+class Pools:
+    def __init__(self):
+        self._pools = {}
+
+    def run(self, world, function, arguments, timeout=TIMEOUT):
+        if 0 < torch.accelerator.device_count() < world:
+            pytest.skip(f"needs {world} devices")
+        if world not in self._pools:
+            self._pools[world] = _Pool(world)
+        try:
+            failures = self._pools[world].run(function, arguments, timeout)
+        except BaseException:
+            self._pools.pop(world).close()
+            raise
+        if failures:
+            self._pools.pop(world).close()  # Its ranks may be halfway through a collective.
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    def close(self):
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+
+class _Pool:
+    def __init__(self, world):
+        # A fork starts in milliseconds and keeps pytest's assertion messages, but cannot use a GPU.
+        context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        port = free_port()
+        for rank in range(world):
+            ours, theirs = context.Pipe()
+            arguments = (rank, world, port, theirs, self._log(rank))
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, function, arguments, timeout):
+        for pipe in self._pipes:
+            pipe.send((function, arguments))
+        waiting, failures = dict(zip(self._pipes, range(len(self._pipes)), strict=True)), []
+        deadline = time.monotonic() + timeout
+        while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    failure = pipe.recv()
+                except EOFError:
+                    failure = f"died:\n{self._output(rank)}"
+                if failure:
+                    failures.append(f"--- rank {rank} {failure}")
+                    deadline = min(deadline, time.monotonic() + GRACE)
+        for rank in waiting.values():
+            os.kill(self._processes[rank].pid, signal.SIGUSR1)
+            time.sleep(0.2)
+            failures.append(f"--- rank {rank} hangs:\n{self._output(rank)}")
+        return failures
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+    def _log(self, rank):
+        return Path(self._folder.name) / f"rank{rank}.log"
+
+    def _output(self, rank):
+        return self._log(rank).read_text()[-6000:]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, world, port, pipe, log):
+    output = log.open("a", buffering=1)
+    sys.stdout = sys.stderr = output
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    faulthandler.enable(output)
+    faulthandler.register(signal.SIGUSR1, output)
+    _join(rank, world, port)
+    gc.freeze()  # Keeps the collection after each test short.
+    while True:
+        function, arguments = pipe.recv()
+        output.truncate(0)
+        try:
+            function(**arguments)
+            _tidy_up()
+        except BaseException:
+            pipe.send(f"failed:\n{traceback.format_exc()}")
+        else:
+            pipe.send(None)
+
+
+def _join(rank, world, port):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world),
+        LOCAL_WORLD_SIZE=str(world),
+        LOCAL_SIZE=str(world),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    )
+    torch.set_num_threads(1)
+    import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() == "cpu":
+        # Training never uses this op, and building it takes minutes.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        type(accelerator).is_fp16_supported = lambda _self: True
+    else:
+        accelerator.set_device(rank)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.init_distributed(dist_backend="gloo" if accelerator.device_name() == "cpu" else None)
+
+
+def _tidy_up():
+    import dsdecouple
+    from dsdecouple import registry
+
+    for state in registry.states():
+        state.engine.destroy()
+    if dsdecouple.status().opt_ins or not dsdecouple.status().enabled:
+        dsdecouple.disable()
+        dsdecouple.enable("engine")
