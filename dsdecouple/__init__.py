@@ -27,6 +27,8 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "backward",
+    "clip_grad_norm_",
+    "clip_grad_value_",
     "disable",
     "enable",
     "engine_of",
@@ -50,6 +52,29 @@ def backward(
     from dsdecouple.backprop import entry
 
     entry.backward(loss, inputs=inputs, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | nn.Module | Iterable[Tensor | nn.Module],
+    max_norm: float | Tensor,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Clip by one norm over the parameters of any number of engines, and of none, as torch's does."""
+    activation.require_active("dsdecouple.clip_grad_norm_()")
+    from dsdecouple.phases import joint
+
+    return joint.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+
+
+def clip_grad_value_(
+    parameters: Tensor | nn.Module | Iterable[Tensor | nn.Module], clip_value: float | Tensor
+) -> None:
+    """Clamp the gradients of the parameters of any number of engines, and of none, as torch's does."""
+    activation.require_active("dsdecouple.clip_grad_value_()")
+    from dsdecouple.phases import joint
+
+    joint.clip_grad_value_(parameters, clip_value)
 
 
 def engine_of(module_or_param: nn.Module | Tensor) -> DeepSpeedEngine:

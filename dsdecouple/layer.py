@@ -24,6 +24,7 @@ _METHODS: list[Callable[..., Any]] = [
     phases.clip_grad_norm_,
     phases.optimizer_step,
     phases.scheduler_step,
+    phases.was_clipped,
     gradient_methods.grad_norm,
     gradient_methods.grad_norms,
     gradient_methods.clip_grad_value_,

@@ -49,6 +49,11 @@ def is_enabled(name: str) -> bool:
     return name in _switchboard.enabled
 
 
+def is_integrating() -> bool:
+    """Whether an opt-in has patched a framework."""
+    return _switchboard.is_integrating()
+
+
 def require_active(caller: str) -> None:
     """Raise unless DeepSpeed is patched."""
     reason = _switchboard.why_inactive()

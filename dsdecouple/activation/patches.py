@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import pkgutil
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeAlias
@@ -82,6 +83,47 @@ def _is_visible(installation: _Installation, attribute: object) -> bool:
     return wrapt.is_wrapped_by(
         attribute, predicate=lambda link: getattr(link, "_self_enabled", None) is installation
     )
+
+
+@dataclass(frozen=True)
+class WrapInside:
+    """Puts `wrapper` around the function that a decorator has closed over.
+
+    Unlike `Wrap`, this reaches those who have imported the decorated function by name.
+    """
+
+    module: str
+    path: str
+    wrapper: Wrapper
+    _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def apply(self) -> None:
+        if not self._installation.live:
+            cell = self._cell()
+            cell.cell_contents = wrapt.FunctionWrapper(cell.cell_contents, self.wrapper)
+            self._installation.handle, self._installation.live = (cell, cell.cell_contents), True
+
+    def remove(self) -> None:
+        if self._installation.live:
+            self._installation.live = False
+            cell, handle = self._installation.handle
+            holder = types.SimpleNamespace(function=cell.cell_contents)  # wrapt cannot unwrap in a cell.
+            wrapt.unwrap_object(holder, "function", handle, missing_ok=True)
+            cell.cell_contents = holder.function
+
+    def _cell(self) -> types.CellType:
+        function = wrapt.resolve_path(self.module, self.path)[2]
+        while True:
+            inner = function.__wrapped__
+            if type(function) is types.FunctionType and not hasattr(inner, "__wrapped__"):
+                for cell in function.__closure__ or ():
+                    if wrapt.unwrapped(cell.cell_contents) is inner:
+                        return cell
+            function = inner
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ class Switchboard:
     def patch_names(self) -> tuple[str, ...]:
         return tuple(patch.name for module in self._applied.values() for patch in module.PATCHES)
 
+    def is_integrating(self) -> bool:
+        return any(name != self._layer.patch_module for name in self._applied)
+
     def why_inactive(self) -> str | None:
         """The cause and the remedy if the layer is not applied, and otherwise None."""
         if self._layer.patch_module in self._applied:

@@ -55,8 +55,8 @@ class Ledger:
     def clip_norm(self, max_norm: float, norm_type: float, selection: Selection) -> float:
         call = ("max_norm", max_norm, norm_type, _ordered(selection))
         norm = self._measure(norm_type, selection, call=call).norms[0]
-        coefficient = 1.0 if max_norm == math.inf else max_norm / (norm + _TORCH_CLIP_EPSILON)
-        if coefficient >= 1.0:
+        coefficient = clip_coefficient(max_norm, norm)
+        if coefficient == 1.0:
             return norm
         known_norm = self._known_norm
         self._multiply(coefficient, selection)
@@ -203,6 +203,12 @@ class Ledger:
         if measurement.finite and selection is None and norm_type == 2.0:
             self._known_norm = math.hypot(*measurement.norms)
         return measurement
+
+
+def clip_coefficient(max_norm: float, norm: float) -> float:
+    """torch's, which is NaN for a NaN norm."""
+    ratio = 1.0 if max_norm == math.inf else max_norm / (norm + _TORCH_CLIP_EPSILON)
+    return 1.0 if ratio > 1.0 else ratio
 
 
 def _select(shards: dict[int, Shard], selection: Selection) -> list[Shard]:

@@ -148,6 +148,8 @@ class Zero3Store(Store):
 
     def _clear(self) -> None:
         optimizer = self.optimizer
+        for param in self.params:  # Its own zero_grad() fails on a CPU if there is one left.
+            param.grad = None
         type(optimizer).zero_grad(optimizer, set_to_none=True)
         optimizer.reset_cpu_buffers()
         for bucket in optimizer.ipg_buckets.values():

@@ -43,9 +43,7 @@ def clip_grad_value_(
 ) -> None:
     """Clamp each element of the gradient to `[-clip_value, clip_value]`."""
     state = ready(self, "clip_grad_value_()", phase=True)
-    bound = arguments.number("clip_value", clip_value)
-    if bound < 0:
-        raise ValueError(f"clip_value must be 0 or more, not {bound}.")
+    bound = checked_clip_value(clip_value)
     state.ledger.clip_value(bound, arguments.selection(state, params))
     state.window.clipped |= bound != math.inf
     state.note_phase_call()
@@ -81,6 +79,13 @@ def set_grad(self: DeepSpeedEngine, param: Tensor, value: Tensor | None) -> None
         state.ledger.assign({index: value})
     state.window.decoupled = True
     state.window.emptied = False
+
+
+def checked_clip_value(clip_value: object) -> float:
+    bound = arguments.number("clip_value", clip_value)
+    if bound < 0:
+        raise ValueError(f"clip_value must be 0 or more, not {bound}.")
+    return bound
 
 
 def check_gradient(name: str, value: object, param: Tensor) -> None:

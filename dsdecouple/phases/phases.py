@@ -79,6 +79,11 @@ def scheduler_step(self: DeepSpeedEngine, lr_kwargs: dict[str, Any] | None = Non
         self.lr_scheduler.step(self.train_batch_size())
 
 
+def was_clipped(self: DeepSpeedEngine) -> bool:
+    """Whether the loop has given a finite threshold, by norm or by value, since the last update or zeroing."""
+    return registry.state_of(self).window.clipped
+
+
 def ready(engine: DeepSpeedEngine, call: str, *, phase: bool = False) -> EngineState:
     """The engine's state, if its gradient can be looked at now."""
     state = registry.state_of(engine)

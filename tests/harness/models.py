@@ -59,3 +59,7 @@ def decaying(optimizer):
 def global_batch(number, width=5):
     generator = torch.Generator().manual_seed(1000 + number)
     return (torch.randn(ROWS * dist.get_world_size(), width, generator=generator) * 16).round() / 16
+
+
+def plain_sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05)

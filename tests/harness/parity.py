@@ -1,10 +1,13 @@
 """Runs one loop on DeepSpeed and on plain PyTorch, and compares what each did to the weights."""
 
+import contextlib
+
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 
+import dsdecouple
 from tests.harness import models
 from tests.harness.reference import Reference
 from tests.harness.setups import config_for, device, tolerance_of
@@ -29,6 +32,16 @@ def make_reference(setup, model=models.Net, optimizer=models.sgd, scheduler=None
     module = models.seeded(model, seed).to(device())
     optimizer = optimizer and optimizer(module)
     return Reference(module, optimizer, scheduler and scheduler(optimizer), config_for(setup, **config))
+
+
+@contextlib.contextmanager
+def stock():
+    """DeepSpeed without the layer."""
+    dsdecouple.disable()
+    try:
+        yield
+    finally:
+        dsdecouple.enable("engine")
 
 
 def batch(engine, number, width=5):
@@ -127,6 +140,21 @@ def assert_identical(actual, expected):
     assert list(actual) == list(expected)
     for name, weight in expected.items():
         assert torch.equal(actual[name], weight), f"{name} differs by {(actual[name] - weight).abs().max()}"
+
+
+def assert_as_stock(loop, setup, **options):
+    """Run `loop(engine)` with and without the layer, and compare the weights bit for bit."""
+    with stock():
+        engine = make_engine(setup, **options)
+        start = weights_of(engine)
+        loop(engine)
+        expected = weights_of(engine)
+        engine.destroy()
+    assert any(not torch.equal(start[name], expected[name]) for name in start)
+    engine = make_engine(setup, **options)
+    loop(engine)
+    assert_identical(weights_of(engine), expected)
+    return engine
 
 
 def check_many(loop, *specs):

@@ -100,6 +100,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def take_one_core(rank):
+    """Keep gloo's threads from preempting each other, which on few cores costs a time slice a collective."""
+    if hasattr(os, "sched_setaffinity") and not torch.accelerator.is_available():
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(rank, world, port, pipe, log):
     output = log.open("a", buffering=1)
     sys.stdout = sys.stderr = output
@@ -108,8 +116,8 @@ def _serve(rank, world, port, pipe, log):
     faulthandler.enable(output)
     faulthandler.register(signal.SIGUSR1, output)
     _join(rank, world, port)
-    gc.freeze()  # Keeps the collection after each test short.
     while True:
+        gc.freeze()  # DeepSpeed collects garbage when it makes an engine, and need not look at all this.
         function, arguments = pipe.recv()
         output.truncate(0)
         try:
@@ -133,6 +141,7 @@ def _join(rank, world, port):
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)
+    take_one_core(rank)
     import deepspeed
 
     accelerator = deepspeed.get_accelerator()
@@ -155,3 +164,4 @@ def _tidy_up():
     if dsdecouple.status().opt_ins or not dsdecouple.status().enabled:
         dsdecouple.disable()
         dsdecouple.enable("engine")
+    gc.collect()
