@@ -1,0 +1,1 @@
+"""The opt-ins that make training frameworks behave under DeepSpeed as they do on DDP."""
