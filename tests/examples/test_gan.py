@@ -1,0 +1,40 @@
+"""Runs the GAN example as a user would, on two ranks."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib.image import imread
+
+CHECKOUT = Path(__file__).parents[2]
+TIMEOUT = 120  # seconds: only for a hang, so it leaves room for a busy machine
+
+
+def torchrun(script, *arguments):
+    """Run an example that must succeed, and return all that it printed."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc-per-node=2", CHECKOUT / "examples" / script, *arguments]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as job:
+        try:
+            output, _ = job.communicate(timeout=TIMEOUT)
+        finally:
+            job.terminate()  # not the kill of subprocess.run(), which would leave the ranks running
+    assert job.returncode == 0, output
+    return output
+
+
+def test_a_short_run_learns_the_digits_and_draws_them(tmp_path):
+    out = tmp_path / "new folder" / "gan.png"
+
+    output = torchrun("gan.py", "--stage=2", "--steps=80", f"--out={out}")
+
+    # An untrained generator scores about 10%, and 80 steps reach about 90%.
+    (share,) = re.findall(r"([\d.]+)% of the samples", output)
+    assert float(share) > 60, output
+    assert imread(out).std() > 0.1, "the picture is blank"
