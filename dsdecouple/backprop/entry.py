@@ -205,7 +205,8 @@ def _may_reach_another_engine(state: EngineState, graph: Graph) -> bool:
 
 def _note_withheld(state: EngineState) -> None:
     state.window.withheld = True
-    if state.is_first("isolation") and state.engine.global_rank == 0:
+    firsts = [each.is_first("isolation") for each in registry.states()]
+    if all(firsts) and state.engine.global_rank == 0:
         _log.warning(
             "dsdecouple: isolate keeps another engine's backward from giving gradients to the engine of %s. "
             "To train both with one loss, name both in inputs=.",
@@ -221,9 +222,12 @@ def _naming_keep_gathered() -> Iterator[None]:
         yield
     except RuntimeError as error:
         released = any(each.built_second_order_graph and not each.is_holding for each in partitionings)
-        if released and type(error) is RuntimeError and any(word in str(error) for word in ("size", "shape")):
+        if released and type(error) is RuntimeError:
             raise UnsupportedError(
                 "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
                 "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
             ) from error
         raise
+    for each in partitionings:
+        if each.is_holding:
+            each.built_second_order_graph = False

@@ -63,6 +63,11 @@ def _is_reentrant(node_type: Any) -> bool:
     return "Checkpoint" in function.__name__ or (code is not None and "backward" in code.co_names)
 
 
+def is_in_reentrant_node() -> bool:
+    node = torch._C._current_autograd_node()
+    return hasattr(node, "_forward_cls") and _is_reentrant(type(node))
+
+
 def is_restricted() -> bool:
     """Whether the running backward was given `inputs`, as `torch.autograd.grad` always is."""
     return not _autograd.is_checkpoint_valid()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsdecouple.gradients.shards import assign_grad
+
 
 class OutsideGradients:
     """Sets each tensor's `.grad` aside for a backward, and then adds the new gradient, rescaled.
@@ -31,14 +33,4 @@ class OutsideGradients:
                 # Not in place: autograd may have handed the same tensor to another leaf.
                 grad = tensor.grad * factor
                 grad = grad if earlier is None else earlier.add_(grad)
-            _assign_grad(tensor, grad)
-
-
-def _assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    if grad is None or grad.shape == tensor.shape:
-        tensor.grad = grad
-        return
-    # A ZeRO-3 parameter that no optimizer has: its gradient is whole while it is partitioned.
-    data, tensor.data = tensor.data, grad
-    tensor.grad = grad
-    tensor.data = data
+            assign_grad(tensor, grad)

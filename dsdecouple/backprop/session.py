@@ -42,6 +42,7 @@ class Session:
         """The engine whose stock `backward` runs autograd, if any does."""
         self.factors: dict[EngineState, float] = {}
         """The engines that have joined, and what to multiply their gradients by."""
+        self.until_autograd_ends = ExitStack()
         self._own_divisors = own_divisors
         self._passed_through: set[EngineState] = set()
         self._exit = ExitStack()
@@ -74,7 +75,7 @@ class Session:
             try:
                 for state in self.targets.named:
                     self.join(state)
-                with self._as_current():
+                with self.until_autograd_ends, self._as_current():
                     yield
                 # In the order of creation, which is the same on every rank.
                 for state in registry.states():

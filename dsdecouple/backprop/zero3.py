@@ -12,6 +12,7 @@ from dsdecouple import registry
 from dsdecouple.backprop import graph, lifecycle, session
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.partitioning import Partitioning
+from dsdecouple.gradients.shards import fill_missing_grads, full_shape
 from dsdecouple.overrides import intercept
 from dsdecouple.state import EngineState
 
@@ -34,24 +35,46 @@ def keep_gathered(self: DeepSpeedEngine) -> Iterator[None]:
 
 def watch_modules(state: EngineState, partitioning: Partitioning) -> None:
     reference = weakref.ref(state)
-    released_after: list[int] = []
 
-    def before_module_backward(original: Callable[[Any], None], module: torch.nn.Module) -> None:
-        alive = reference()
-        if alive is not None and alive.partitioning is not None:
-            _before_module_backward(alive, alive.partitioning, module, released_after)
-        original(module)
+    def watch(name: str, before: Callable[[EngineState, Partitioning, torch.nn.Module], bool]) -> None:
+        def hook(original: Callable[[Any], None], module: torch.nn.Module) -> None:
+            alive = reference()
+            if alive is None or alive.partitioning is None or before(alive, alive.partitioning, module):
+                original(module)
 
-    state.cleanup.callback(
-        intercept(partitioning.offload, "pre_sub_module_backward_function", before_module_backward)
-    )
+        state.cleanup.callback(intercept(partitioning.offload, name, hook))
+
+    watch("pre_sub_module_backward_function", _before_module_backward)
+    watch("post_sub_module_backward_function", _before_backward_release)
+    watch("post_sub_module_forward_function", _before_forward_release)
     if state.has_store:
         _gate_leaf_hooks(state)
 
 
-def _before_module_backward(
-    state: EngineState, partitioning: Partitioning, module: torch.nn.Module, released_after: list[int]
-) -> None:
+def _before_backward_release(
+    _state: EngineState, partitioning: Partitioning, _module: torch.nn.Module
+) -> bool:
+    # A double backward leaves modules that it has not entered, and stock asserts that none does.
+    return partitioning.is_in_module_backward
+
+
+def _before_forward_release(state: EngineState, partitioning: Partitioning, module: torch.nn.Module) -> bool:
+    if (
+        graph.current_task() != -1
+        and not partitioning.is_in_module_backward
+        and not graph.is_in_reentrant_node()
+    ):
+        # A non-reentrant checkpoint around the whole engine is recomputing. It saves frozen parameters
+        # themselves, and ZeRO-3 keeps those whole only for a checkpoint inside the model.
+        running = session.current()
+        frozen = [param for param in module.parameters(recurse=False) if not param.requires_grad]
+        if running is not None and frozen:
+            running.pass_through(state)
+            running.until_autograd_ends.enter_context(partitioning.holding(frozen))
+    return True
+
+
+def _before_module_backward(state: EngineState, partitioning: Partitioning, module: torch.nn.Module) -> bool:
     if torch.is_grad_enabled():  # Within a backward, that means create_graph=True.
         if partitioning.releases_any(module):
             raise UnsupportedError(
@@ -63,12 +86,17 @@ def _before_module_backward(
     running = session.current()
     if running is not None:
         running.pass_through(state)
-    elif graph.is_restricted() and not state.in_backward and released_after != [graph.current_task()]:
+    elif (
+        graph.is_restricted()
+        and not state.in_backward
+        and partitioning.releases_after != graph.current_task()
+    ):
         # No epilogue follows torch.autograd.grad().
-        released_after[:] = [graph.current_task()]
+        partitioning.releases_after = graph.current_task()
         counts = partitioning.release_counts()
         graph.after_this_backward(partitioning.release_unused)
         graph.after_this_backward(lambda: partitioning.restore_release_counts(counts))
+    return True
 
 
 def _gate_leaf_hooks(state: EngineState) -> None:
@@ -98,6 +126,11 @@ def _leaf_takes_part(state: EngineState, indices: list[int]) -> bool:
     running = session.current()
     if not (state.in_backward if running is None else state in running.factors):
         # If its parameters get gradients after all, the end of the backward finds them.
+        return False
+    params = [state.store.params[index] for index in indices]
+    if any(param.shape != full_shape(param) for param in params):
+        # With no gradient for its input, it fires before the module's backward, and would fail.
+        fill_missing_grads(param for param in params if param.requires_grad)
         return False
     for index in indices:
         lifecycle.before_bucketing(state, index)

@@ -25,6 +25,9 @@ def sparing_left_out(store: Store) -> Iterator[None]:
                 if optimizer is not None:
                     stack.enter_context(_sparing(optimizer, affected, store.given))
         yield
+    if affected and hasattr(store.optimizer, "_hp_optimizer_states_linked"):
+        # DeepSpeed's accessors look for the moments once, and a group that was passed over has none yet.
+        store.optimizer._hp_optimizer_states_linked = False
 
 
 @contextmanager

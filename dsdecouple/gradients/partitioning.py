@@ -17,6 +17,8 @@ class Partitioning:
     def __init__(self, offload: DeepSpeedZeRoOffload) -> None:
         self.offload = offload
         self.built_second_order_graph = False
+        self.releases_after = -1
+        """The backward at whose end `release_unused()` is going to run."""
         self._holds: Counter[Any] = Counter()
 
     @classmethod
@@ -28,7 +30,8 @@ class Partitioning:
     def holding(self, params: Iterable[Any]) -> Iterator[None]:
         """Keep these parameters whole, through any forward and backward."""
         params = sorted(set(params), key=lambda param: param.ds_id)
-        self._settle_prefetches()
+        if any(param.ds_status == ZeroParamStatus.INFLIGHT for param in params):
+            self._settle_prefetches()
         before = [(param, param.is_external_param, param.ds_status) for param in params]
         self._holds.update(params)
         for param in params:
@@ -46,6 +49,11 @@ class Partitioning:
     @property
     def is_holding(self) -> bool:
         return bool(self._holds)
+
+    @property
+    def is_in_module_backward(self) -> bool:
+        coordinator = self.offload.get_param_coordinator()
+        return bool(coordinator._PartitionedParameterCoordinator__active_backward_submodules)
 
     def gather_held(self) -> None:
         """Gather what is being held, which an update releases all the same."""

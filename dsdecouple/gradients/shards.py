@@ -21,6 +21,22 @@ def full_shape(param: Tensor) -> torch.Size:
     return torch.Size(getattr(param, "ds_shape", param.shape))
 
 
+def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    """Set `.grad`, also a whole one on a parameter that ZeRO-3 has partitioned, which torch would refuse."""
+    if grad is None or grad.shape == tensor.shape:
+        tensor.grad = grad
+        return
+    data, tensor.data = tensor.data, grad
+    tensor.grad = grad
+    tensor.data = data
+
+
+def fill_missing_grads(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if param.grad is None:
+            assign_grad(param, param.data.new_zeros(full_shape(param)))
+
+
 @dataclass(frozen=True, eq=False)
 class Slot:
     """Elements `start` to `start + numel` of a flattened parameter, at `offset` in a master tensor."""

@@ -180,6 +180,8 @@ class _LowPrecisionStore(GradStore):
             original(saved, load_optimizer_states)
 
         cleanup.callback(intercept(self.optimizer, "load_state_dict", load))
+        if self.loss_scale.value() != 1.0:  # Stock's updates are wrong here, so there are no bits to keep.
+            self.start_as_pytorch()
 
     def start_as_pytorch(self) -> None:
         if self._dummy_step_stands and (self._masters_are_loaded or self._is_untrained()):

@@ -11,7 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import z3_leaf_parameter
 from torch import Tensor
 
-from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, full_shape
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, fill_missing_grads
 from dsdecouple.gradients.store import Store, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
 
@@ -116,9 +116,8 @@ class Zero3Store(Store):
             waiting = {param.ds_id for bucket in optimizer.ipg_buckets.values() for param in bucket.params}
             stranded = [param for param in params if param.ds_id not in waiting]
             if any(param.grad is not None for param in stranded):
+                fill_missing_grads(stranded)  # Another rank may have used them.
                 for param in stranded:
-                    if param.grad is None:  # Another rank may have used it.
-                        _assign_zero_grad(param)
                     optimizer.reduce_ready_partitions_and_remove_grads(param)
 
     def _close_late(self, *, unfinished: bool) -> None:
@@ -154,14 +153,6 @@ class Zero3Store(Store):
         optimizer.reset_cpu_buffers()
         for bucket in optimizer.ipg_buckets.values():
             bucket.clear_params()
-
-
-def _assign_zero_grad(param: Tensor) -> None:
-    # torch compares the shapes, and a partitioned parameter has no elements.
-    data = param.data
-    zeros = data.new_zeros(full_shape(param))
-    param.data, param.grad = zeros, zeros
-    param.data = data
 
 
 class Zero3OffloadStore(Zero3Store):

@@ -80,7 +80,7 @@ def scheduler_step(self: DeepSpeedEngine, lr_kwargs: dict[str, Any] | None = Non
 
 
 def was_clipped(self: DeepSpeedEngine) -> bool:
-    """Whether the loop has given a finite threshold, by norm or by value, since the last update or zeroing."""
+    """Whether the loop has given this window a finite threshold, by norm or by value."""
     return registry.state_of(self).window.clipped
 
 

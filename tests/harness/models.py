@@ -34,22 +34,26 @@ def seeded(make_model, seed=0):
     return model
 
 
-def _groups(model):
+def _is_matrix(param):
+    return len(getattr(param, "ds_shape", param.shape)) > 1
+
+
+def groups_of(model):
     params = list(model.parameters())
     groups = [
-        {"params": [param for param in params if param.ndim > 1], "weight_decay": 0.05},
-        {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.01},
+        {"params": [param for param in params if _is_matrix(param)], "weight_decay": 0.05},
+        {"params": [param for param in params if not _is_matrix(param)], "weight_decay": 0.01},
     ]
     return [group for group in groups if group["params"]]
 
 
 def sgd(model):
     """With momentum, and not Adam, which would hide a gradient of the wrong scale."""
-    return torch.optim.SGD(_groups(model), lr=0.05, momentum=0.8)
+    return torch.optim.SGD(groups_of(model), lr=0.05, momentum=0.8)
 
 
 def adamw(model):
-    return torch.optim.AdamW(_groups(model), lr=0.01, eps=1e-2)
+    return torch.optim.AdamW(groups_of(model), lr=0.01, eps=1e-2)
 
 
 def decaying(optimizer):

@@ -3,6 +3,7 @@
 import contextlib
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
@@ -67,6 +68,13 @@ def update(engine, max_norm=None):
     applied = engine.optimizer_step()
     engine.zero_grad()
     return norm, applied
+
+
+def refused(engine, error, text, call):
+    """A call that an engine must refuse, and that the reference goes without."""
+    if not isinstance(engine, Reference):
+        with pytest.raises(error, match=text):
+            call()
 
 
 def weights_of(engine):

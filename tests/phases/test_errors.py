@@ -18,19 +18,13 @@ from tests.harness.parity import (
     check,
     loss_on,
     make_engine,
+    refused,
     update,
     weights_of,
 )
-from tests.harness.reference import Reference
 from tests.harness.setups import STAGES, config_for
 
 pytestmark = pytest.mark.ranks(2)
-
-
-def refused(engine, error, text, call):
-    if not isinstance(engine, Reference):
-        with pytest.raises(error, match=text):
-            call()
 
 
 @pytest.mark.parametrize("setup", STAGES)

@@ -1,0 +1,165 @@
+"""Random sequences of calls, on real ranks, against plain PyTorch. `make soak` runs many more.
+
+Every rank runs the same seeded state machine. A failure on one rank is made a failure on all, so that
+they go on to shrink it together.
+"""
+
+import math
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from tests.harness import models
+from tests.harness.parity import assert_close, loss_on, make_engine, make_reference, weights_of
+from tests.harness.setups import EVERY, device, tolerance_of
+
+SOAK = int(os.environ.get("SOAK_EXAMPLES", "0"))
+QUICK = ["z0", "z1", "z2", "z3", "z1-overlap", "z2-offload", "z3-offload", "z2-fp16-growing"]
+
+parts = st.sampled_from([None, None, "first", "tied", "last"])
+names = st.sampled_from(["first.weight", "middle.weight", "tied.bias", "last.bias"])
+
+
+def part_of(engine, name):
+    return None if name is None else engine.module.get_submodule(name)
+
+
+class Loop(RuleBasedStateMachine):
+    setup = None
+
+    @initialize(gas=st.integers(1, 3))
+    def start(self, gas):
+        options = {"gas": gas, "scheduler": models.decaying, "gradient_clipping": 0.6}
+        if "growing" in self.setup:  # A real overflow would be skipped, which PyTorch has no cause to.
+            options["fp16"] = {
+                "enabled": True,
+                "initial_scale_power": 3,
+                "loss_scale_window": 3,
+                "hysteresis": 1,
+            }
+        self.pair = make_engine(self.setup, **options), make_reference(self.setup, **options)
+        self.weights = weights_of(self.pair[1])
+        self.scaled = "fp16" in self.setup or "autocast16" in self.setup
+        self.batches = 0
+        self.both(lambda engine: engine.optimizer_step())  # A phase call, after which zero_grad() is real.
+
+    def both(self, call, floor=0.0):
+        actual, expected = (call(engine) for engine in self.pair)
+        self.agree(actual, expected, floor)
+
+    def agree(self, actual, expected, floor):
+        # Gradients of opposite sign cancel, so the error is measured against no less than `floor`.
+        failure = None
+        try:
+            if torch.is_tensor(expected) and actual is not None:
+                actual, expected = (
+                    torch.cat([x.flatten().cpu(), torch.tensor([floor])]) for x in (actual, expected)
+                )
+            assert_close(actual, expected, tolerance_of(self.setup))
+        except AssertionError as error:
+            failure = str(error)
+        failures = [None] * dist.get_world_size()
+        dist.all_gather_object(failures, failure)
+        assert not any(failures), failures
+
+    @rule(part=parts, through=st.sampled_from(["engine", "engine", "module"]))
+    def backward(self, part, through):
+        self.batches += 1
+        if "autocast" in self.setup:
+            through = "engine"
+        for engine in self.pair:
+            loss = loss_on(engine, self.batches, engine.module if through == "module" else None)
+            engine.backward(loss / 4, inputs=part_of(engine, part))
+
+    @rule()
+    def whole_backward(self):
+        self.backward(None, "engine")
+
+    @rule(force=st.booleans())
+    def boundary(self, force):
+        self.both(lambda engine: engine.accumulation_boundary(force))
+
+    @rule(part=parts, norm_type=st.sampled_from([2.0, 1.0, math.inf]))
+    def norm(self, part, norm_type):
+        self.both(lambda engine: engine.grad_norm(norm_type, params=part_of(engine, part)), floor=1.0)
+
+    @rule(name=names)
+    def get(self, name):
+        self.both(lambda engine: engine.get_grad(engine.module.get_parameter(name)), floor=1.0)
+
+    @rule(part=parts, max_norm=st.sampled_from([0.1, 1.0, math.inf]))
+    def clip(self, part, max_norm):
+        self.both(lambda engine: engine.clip_grad_norm_(max_norm, params=part_of(engine, part)), floor=1.0)
+
+    @rule(part=parts)
+    def clip_value(self, part):
+        self.both(lambda engine: engine.clip_grad_value_(0.05, params=part_of(engine, part)))
+
+    @rule(part=parts, factor=st.sampled_from([0.0, -0.7, 1.5]))
+    def scale(self, part, factor):
+        self.both(lambda engine: engine.scale_grads_(factor, params=part_of(engine, part)))
+
+    @rule(name=names, value=st.sampled_from([None, 0.125, 0.125, math.nan]))
+    def put(self, name, value):
+        if self.scaled and value is not None:
+            value = 0.125  # Under a loss scale a NaN can count as an overflow, which holds.
+        grad = None if value is None else torch.full_like(self.weights[name], value, device=device())
+        self.both(lambda engine: engine.set_grad(engine.module.get_parameter(name), grad))
+
+    @rule(name=names)
+    def edit_in_place(self, name):
+        for engine in self.pair:
+            param = engine.module.get_parameter(name)
+            with engine.gathered_grads(param):
+                if param.grad is not None:
+                    param.grad[0] = 0.25
+
+    @rule()
+    def update(self):
+        self.both(lambda engine: engine.optimizer_step())
+        self.compare_weights()
+
+    @rule()
+    def backward_and_step(self):
+        self.whole_backward()
+        self.both(lambda engine: engine.step())
+
+    @rule(set_to_none=st.booleans())
+    def zero_grad(self, set_to_none):
+        self.both(lambda engine: engine.zero_grad(set_to_none))
+
+    def compare_weights(self):
+        def changes(engine):
+            return torch.cat(
+                [(weight - self.weights[name]).flatten() for name, weight in weights_of(engine).items()]
+            )
+
+        self.both(changes, floor=0.1)
+
+    def teardown(self):
+        if hasattr(self, "pair"):
+            self.compare_weights()
+            self.pair[0].destroy()
+
+
+@pytest.mark.ranks(2, timeout=45 + 5 * SOAK)
+@pytest.mark.parametrize("setup", EVERY if SOAK else QUICK)
+def test_random_orders(setup):
+    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (Loop,), {"setup": setup}))
+    run_state_machine_as_test(
+        machine,
+        settings=settings(
+            max_examples=SOAK or 8,
+            stateful_step_count=30,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate, Phase.shrink],
+            suppress_health_check=list(HealthCheck),
+            report_multiple_bugs=False,
+        ),
+    )
