@@ -1,6 +1,8 @@
 PYTHON ?= python3
 STAGE ?= 2
 DEMO_TIMEOUT ?= 600
+EXAMPLES ?= 200
+SEED ?= 1
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -15,10 +17,13 @@ WITH_TIMEOUT := $(BIN)/python -c \
 	'import os, signal, sys; signal.alarm(int(sys.argv[1])); os.execv(sys.argv[2], sys.argv[2:])'
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: test lint demo venv
+.PHONY: test soak lint demo venv
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+soak: $(INSTALLED)
+	SOAK_EXAMPLES=$(EXAMPLES) SOAK_SEED=$(SEED) $(BIN)/pytest tests/gradients/test_random_orders.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,7 +31,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 demo: $(INSTALLED)
-	GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(DEMO_TIMEOUT) \
+	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(DEMO_TIMEOUT) \
 		$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM \
 		examples/gan.py --stage $(STAGE)

@@ -24,8 +24,8 @@ KINDS = {
     None: lambda function, x: function(x),
     "torch": lambda function, x: checkpoint(function, x, use_reentrant=False),
     "torch-reentrant": lambda function, x: checkpoint(function, x, use_reentrant=True),
-    "deepspeed": lambda function, x: deepspeed.checkpointing.non_reentrant_checkpoint(function, x),
-    "deepspeed-reentrant": lambda function, x: deepspeed.checkpointing.checkpoint(function, x),
+    "deepspeed": deepspeed.checkpointing.non_reentrant_checkpoint,
+    "deepspeed-reentrant": deepspeed.checkpointing.checkpoint,
 }
 
 

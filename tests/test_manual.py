@@ -1,0 +1,70 @@
+"""The manual's code runs, and does on DeepSpeed what it does in plain PyTorch."""
+
+import re
+
+import pytest
+from torch.nn.functional import softplus
+
+from tests.engines.loops import pair
+from tests.harness import manual
+from tests.harness.parity import batch, check, check_many, loss_on
+
+SETUPS = ["z0", "z2-bf16", "z3"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("page", ["README.md", "docs/gradients.md"])
+def test_the_loop_body(page, setup):
+    def loop(engine):
+        for number in range(4):
+            manual.run(
+                manual.block_with(page, "engine.backward"), engine=engine, loss=loss_on(engine, number)
+            )
+
+    check(loop, setup, gas=2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_the_phases(setup):
+    code = manual.block_with("docs/phases.md", "for batch")
+    check(
+        lambda engine: manual.run(code, engine=engine, batches=range(4), loss_of=loss_on) and None,
+        setup,
+        gas=2,
+    )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_several_engines(setup):
+    def loop(g, d):
+        code = "\n".join(manual.blocks_of("docs/several-engines.md"))
+        manual.run(
+            f"import torch\n{code}",
+            generator=g,
+            discriminator=d,
+            noise=batch(g, 0),
+            real=batch(g, 1),
+            softplus=softplus,
+        )
+
+    check_many(loop, *pair(setup))
+
+
+def test_every_link_leads_somewhere():
+    pages = [manual.ROOT / "README.md", *(manual.ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
+    ]
+    assert links
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name}: {link}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                link
+            )
