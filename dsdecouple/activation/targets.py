@@ -20,4 +20,11 @@ class Target(NamedTuple):
 
 LAYER = Target(ENGINE, "deepspeed", "dsdecouple.layer")
 
-TARGETS = (LAYER,)
+TARGETS = (
+    LAYER,
+    Target("accelerate", "accelerate", "dsdecouple.integrations.accelerate.patches"),
+    Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
+    Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),
+    Target("lightning", "lightning_fabric", "dsdecouple.integrations.lightning.for_lightning_fabric"),
+    Target("lightning", "pytorch_lightning", "dsdecouple.integrations.lightning.for_pytorch_lightning"),
+)

@@ -1,0 +1,139 @@
+"""Gives each engine a config of its own, made from the plugin's."""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from dsdecouple.integrations.accelerate import trainer
+from dsdecouple.overrides import overridden
+
+_log = logging.getLogger("dsdecouple")
+
+_AUTO = "auto"
+_CLIPPING = "gradient_clipping"
+_STEPS = "gradient_accumulation_steps"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_BATCH = "train_batch_size"
+_FILLED = "_dsdecouple_filled"
+_FILLED_PER_ENGINE = ("optimizer", "scheduler", _CLIPPING)
+
+Config = dict[str, Any]
+Path = tuple[str, ...]
+
+
+@contextmanager
+def own_config(
+    accelerator: Any, loaders: Sequence[DataLoader[Any]], optimizer: object, *, has_model: bool
+) -> Iterator[Config]:
+    """Have Accelerate work on a copy. What it fills in for "auto" shows in the plugin's config afterwards."""
+    plugin = accelerator.deepspeed_plugin
+    shared = plugin.deepspeed_config
+    filled: dict[Path, object] = vars(plugin).setdefault(_FILLED, {})
+    config = copy.deepcopy(shared)
+    for path, node in _entries(config):
+        if path in filled and node[path[-1]] == filled[path]:
+            node[path[-1]] = _AUTO
+
+    _keep_only_written_clipping(accelerator, config)
+    _settle_accumulation(accelerator, config)
+    is_guess = _guess_micro_batch(accelerator, config, loaders)
+    if optimizer is None:
+        _drop_training(config)
+    elif isinstance(optimizer, torch.optim.Optimizer) and not _equals_cpu_adam(optimizer):
+        config["zero_force_ds_cpu_optimizer"] = False  # Accelerate would put Adam in its place.
+
+    steps = accelerator.gradient_accumulation_steps
+    try:
+        with overridden(plugin, deepspeed_config=config), overridden(plugin.hf_ds_config, config=config):
+            yield config
+    finally:
+        accelerator.deepspeed_config = shared
+        if trainer.arguments_of(accelerator) is not None:
+            accelerator.gradient_accumulation_steps = steps  # The Trainer divides the loss itself.
+
+    values = {path: node[path[-1]] for path, node in _entries(config)}
+    if has_model:
+        values.setdefault((_CLIPPING,), 1.0)
+    for path, node in _entries(shared):
+        guessed = is_guess and path[0] in (_MICRO_BATCH, _BATCH)
+        if node[path[-1]] == _AUTO and path in values and not guessed:
+            node[path[-1]] = values[path]
+            if path[0] in _FILLED_PER_ENGINE:
+                filled[path] = values[path]
+
+
+def forget_unwritten_clipping(accelerator: Any, config: Config) -> None:
+    """For an engine that stock has prepared. Only the plugin still knows that its 1.0 was "auto"."""
+    if config.get(_CLIPPING) == 1.0 and accelerator.deepspeed_plugin.gradient_clipping == _AUTO:
+        del config[_CLIPPING]
+
+
+def _entries(config: Config, prefix: Path = ()) -> Iterator[tuple[Path, Config]]:
+    """The path of each value, and the dict that holds it."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _entries(value, (*prefix, key))
+        else:
+            yield (*prefix, key), config
+
+
+def _keep_only_written_clipping(accelerator: Any, config: Config) -> None:
+    if config.get(_CLIPPING) == _AUTO or trainer.has_filled_clipping(accelerator):
+        config.pop(_CLIPPING, None)
+
+
+def _settle_accumulation(accelerator: Any, config: Config) -> None:
+    """The Accelerator's steps count, as on DDP. Where it has none, Accelerate takes the config's."""
+    steps, configured = accelerator.gradient_accumulation_steps, config.get(_STEPS)
+    if steps == 1 or configured in (steps, _AUTO):
+        return
+    if configured != 1 and accelerator.is_main_process:  # Accelerate writes 1 where the config has nothing.
+        _log.warning(
+            "dsdecouple: gradient_accumulation_steps is %s in the DeepSpeed config and %s on the "
+            "Accelerator. The Accelerator's applies, as on DDP.",
+            configured,
+            steps,
+        )
+    config[_STEPS] = steps
+    if _BATCH in config:
+        config[_BATCH] = _AUTO
+        config.setdefault(_MICRO_BATCH, _AUTO)
+
+
+def _guess_micro_batch(accelerator: Any, config: Config, loaders: Sequence[DataLoader[Any]]) -> bool:
+    """Stand in where Accelerate would find no batch size. DeepSpeed only counts samples with it."""
+    if config.get(_MICRO_BATCH) != _AUTO or (loaders and all(loader.batch_size for loader in loaders)):
+        return False
+    if isinstance(config.get(_BATCH), int):
+        del config[_MICRO_BATCH]
+    else:
+        sizes = (_batch_size(loader) for loader in [*loaders, *accelerator._dataloaders])
+        config[_MICRO_BATCH] = next(filter(None, sizes), 1)
+    return True
+
+
+def _batch_size(loader: Any) -> int | None:
+    size: int | None = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size
+
+
+def _drop_training(config: Config) -> None:
+    config.pop("optimizer", None)
+    config.pop("scheduler", None)
+    if config["zero_optimization"].get("stage") != 3:  # ZeRO-1 and 2 have nothing else to partition.
+        config["zero_optimization"] = {"stage": 0}
+
+
+def _equals_cpu_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer that Accelerate swaps in for offloading computes the same, or has to do."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("bitsandbytes") or kind.__name__ == "FusedAdam":
+        return True
+    special = ["amsgrad", "maximize", *(["decoupled_weight_decay"] if kind is torch.optim.Adam else [])]
+    is_special = any(group.get(option) for group in optimizer.param_groups for option in special)
+    return kind in (torch.optim.Adam, torch.optim.AdamW) and not is_special

@@ -1,0 +1,85 @@
+"""The Accelerator's methods that make, hold back and clip gradients."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+import dsdecouple
+from dsdecouple.integrations.accelerate import engines, optimizer, plain_backward, start
+
+
+def under_deepspeed(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper that leaves every other kind of run to stock."""
+
+    def wrapper(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+        if not engines.uses_deepspeed(accelerator):
+            return wrapped(*args, **kwargs)
+        start.adopt(accelerator)
+        return replacement(accelerator, *args, **kwargs)
+
+    return wrapper
+
+
+def backward(accelerator: Any, loss: Tensor, *, scale_wrt_gas: bool = True, **kwargs: Any) -> None:
+    if not accelerator._optimizers and any(record.has_lost_optimizer for record in _records(accelerator)):
+        raise engines.refusal(
+            "The DeepSpeed config names an optimizer, but the loop has none to step. Pass an "
+            "accelerate.utils.DummyOptim to prepare() with the model, and call its step() and zero_grad()."
+        )
+    # The Accelerator's number and not the engines': a program may change it between windows.
+    steps = accelerator.gradient_accumulation_steps if scale_wrt_gas else 1
+    plain_backward.run(loss if steps == 1 else loss / steps, **kwargs)
+
+
+def no_sync(wrapped: Callable[..., Any], _accelerator: Any, args: Any, kwargs: Any) -> Any:
+    record = engines.find(args[0] if args else kwargs.get("model"))
+    return wrapped(*args, **kwargs) if record is None else record.no_sync()
+
+
+def clip_grad_norm_(
+    accelerator: Any, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+) -> Tensor:
+    return dsdecouple.clip_grad_norm_(_listed(accelerator, parameters), max_norm, norm_type)
+
+
+def clip_grad_value_(accelerator: Any, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    dsdecouple.clip_grad_value_(_listed(accelerator, parameters), clip_value)
+
+
+def unscale_gradients(accelerator: Any, optimizer: object = None) -> None:
+    """The engines' methods and the clips never show the loss scale. Only ZeRO-0's `.grad` does."""
+    chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in accelerator._optimizers if optimizer is None else chosen:
+        for record in getattr(each, "records", ()):
+            engine = record.engine
+            if not engine.zero_optimization() and (
+                engine.fp16_enabled() or engine.torch_autocast_z0_gradscaler
+            ):
+                engine.grad_norm()  # Notes an overflow before an edit of `.grad` can hide it.
+                warnings.warn(
+                    "On ZeRO-0, p.grad keeps the loss scale after unscale_gradients(). The clip functions "
+                    "and the engine's methods see true values. Read or edit p.grad only inside "
+                    "`with model.gathered_grads():`.",
+                    stacklevel=3,
+                )
+
+
+def _records(accelerator: Any) -> list[engines.Prepared]:
+    return [record for record in map(engines.find, accelerator._models) if record is not None]
+
+
+def _listed(accelerator: Any, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Refuse what `optimizer.param_groups` has under DeepSpeed, which would clip nothing."""
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    stand_ins: set[int] = set()
+    for each in optimizer.of(accelerator):
+        in_groups = {id(param) for group in each.param_groups for param in group["params"]}
+        stand_ins |= in_groups.difference(map(id, each.params))
+    if not listed or not stand_ins.isdisjoint(map(id, listed)):
+        raise ValueError(
+            "parameters is empty, or comes from optimizer.param_groups, where DeepSpeed keeps its master "
+            "weights. Pass model.parameters(), anew for each call."
+        )
+    return listed

@@ -1,0 +1,52 @@
+"""Finds which models an optimizer trains, by its parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from accelerate.utils.deepspeed import DummyOptim
+from torch import Tensor, nn
+
+from dsdecouple.integrations.accelerate import engines
+
+
+def params_of(optimizer: Any) -> list[Tensor]:
+    """Ask before DeepSpeed has put its partitions in their place."""
+    if not isinstance(optimizer, DummyOptim):
+        return [param for group in optimizer.param_groups for param in group["params"]]
+    if optimizer.params is None:
+        return []
+    # Generators, as a rule, and DeepSpeed has yet to read them.
+    optimizer.params = [_listed(item) if isinstance(item, dict) else item for item in optimizer.params]
+    groups = (item["params"] if isinstance(item, dict) else [item] for item in optimizer.params)
+    return [param for group in groups for param in group]
+
+
+def _listed(group: dict[str, Any]) -> dict[str, Any]:
+    params = group["params"]
+    return {**group, "params": [params] if isinstance(params, Tensor) else list(params)}
+
+
+def ids_in(module: nn.Module) -> set[int]:
+    return {id(param) for param in module.parameters()}
+
+
+def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The fewest of `modules` that have these parameters between them, in their order."""
+    wanted = {id(param) for param in params}
+    owned = {module: ids_in(module) for module in modules}
+    chosen = []
+    while owned:
+        best = max(owned, key=lambda module: (len(owned[module] & wanted), -len(owned[module])))
+        if owned[best].isdisjoint(wanted):
+            break
+        wanted -= owned.pop(best)
+        chosen.append(best)
+    return [module for module in modules if module in chosen]
+
+
+def two_optimizers(module: nn.Module) -> Exception:
+    return engines.refusal(
+        f"Two optimizers train one model, {type(module).__name__}, but a DeepSpeed engine has only one. "
+        "Merge them into one optimizer with a parameter group for each, or prepare each part of the model "
+        "as a model of its own."
+    )

@@ -1,0 +1,270 @@
+"""`prepare()`: any number of models, optimizers and schedulers, in any number of calls.
+
+Stock's makes one engine from one of each, so it is called once for each model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils.deepspeed import DeepSpeedEngineWrapper, DeepSpeedOptimizerWrapper, DummyOptim
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from dsdecouple.integrations import common
+from dsdecouple.integrations.accelerate import (
+    configs,
+    engines,
+    optimizer,
+    pairing,
+    plain_backward,
+    schedulers,
+    spanning,
+    start,
+    unprepared,
+)
+from dsdecouple.integrations.accelerate.engines import Prepared
+from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
+from dsdecouple.integrations.accelerate.spanning import Part
+from dsdecouple.overrides import overridden
+
+
+def prepare(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+    if not engines.uses_deepspeed(accelerator) or not args or kwargs.get("device_placement") is not None:
+        return wrapped(*args, **kwargs)
+    start.adopt(accelerator)
+    results = _Call(wrapped, accelerator, args).run()
+    return results if len(results) > 1 else results[0]
+
+
+def prepare_one(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+    """`prepare_optimizer()` and `prepare_scheduler()`, which by themselves know nothing of engines."""
+    if not engines.uses_deepspeed(accelerator):
+        return wrapped(*args, **kwargs)
+    return accelerator.prepare(args[0] if args else kwargs.get("optimizer", kwargs.get("scheduler")))
+
+
+def prepare_model(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+    """This makes no engine, so nothing would average the model's gradients."""
+    model = wrapped(*args, **kwargs)
+    if engines.uses_deepspeed(accelerator):
+        unprepared.watch(accelerator)
+    return model
+
+
+@dataclass(eq=False)
+class _Training:
+    """An optimizer that has no engine yet, and what goes with it."""
+
+    source: Any
+    params: list[Tensor]
+    wrapper: PhasedOptimizer | None = None
+    modules: list[nn.Module] = field(default_factory=list)
+    scheduler: Any = None
+    """One that the engine is to own."""
+    parts: list[Part] = field(default_factory=list)
+    records: list[Prepared] = field(default_factory=list)
+
+
+class _Call:
+    """Checks all that it can before it makes the first engine."""
+
+    def __init__(self, stock: Callable[..., Any], accelerator: Any, args: tuple[Any, ...]) -> None:
+        self._stock, self._accelerator, self._args = stock, accelerator, args
+        self._results: dict[int, Any] = {}
+        unique = list({id(item): item for item in args}.values())
+        self._loaders = [item for item in unique if isinstance(item, DataLoader)]
+        self._schedulers = [item for item in unique if schedulers.is_scheduler(item)]
+        self._optimizers = [item for item in unique if isinstance(item, Optimizer | DummyOptim)]
+        self._models = [item for item in unique if isinstance(item, nn.Module)]
+
+        returning = [item for item in self._models if engines.find(item) and not engines.is_destroyed(item)]
+        for item in self._optimizers:
+            returning += [record.engine for record in getattr(item, "records", ())]
+        self._engines = {
+            model.module: model for model in [*accelerator._models, *returning] if engines.is_engine(model)
+        }
+        self._new = [module for module in map(_module_of, self._models) if module not in self._engines]
+
+    def run(self) -> tuple[Any, ...]:
+        accelerator = self._accelerator
+        trainings = self._plan()
+        _extend(accelerator._models, list(self._engines.values()))
+        training_of = {module: training for training in trainings for module in training.modules}
+        for module in [*self._engines, *self._new]:
+            if module in training_of or module in self._new:
+                self._make_engine(module, training_of.get(module))
+        if self._loaders:
+            with configs.own_config(accelerator, self._loaders, None, has_model=False):
+                self._call_stock()
+
+        for training in trainings:
+            self._wrap_optimizer(training)
+        _extend(accelerator._optimizers, [self._results.get(id(item), item) for item in self._optimizers])
+        for scheduler in self._schedulers:
+            if id(scheduler) not in self._results:
+                self._results[id(scheduler)] = schedulers.wrap(accelerator, scheduler)
+        _extend(accelerator._schedulers, [self._results[id(item)] for item in self._schedulers])
+        self._results.update({id(model): self._engines[_module_of(model)] for model in self._models})
+
+        _point_stock_at_an_engine(accelerator)
+        unprepared.watch(accelerator)
+        for training in trainings:
+            for record in training.records:
+                plain_backward.switch_on()
+                start.log(accelerator, record)
+        return tuple(self._results.get(id(item), item) for item in self._args)
+
+    def _plan(self) -> list[_Training]:
+        known = optimizer.of(self._accelerator)
+        trainings = [_Training(each.source, each.params, each) for each in known if not each.records]
+        for item in self._optimizers:
+            earlier = next((each for each in known if each.source is item), None)
+            if earlier is not None:
+                self._results[id(item)] = earlier
+            elif not isinstance(item, AcceleratedOptimizer):
+                trainings.append(_Training(item, pairing.params_of(item)))
+
+        modules = [*self._engines, *self._new]
+        taken = {record.engine.module for each in known for record in each.records}
+        for training in trainings:
+            training.modules = pairing.models_of(training.params, modules)
+            if not training.params and len(self._new) == 1:  # DummyOptim(None) stands for them all.
+                training.modules = self._new
+            for module in training.modules:
+                if module in taken:
+                    raise pairing.two_optimizers(module)
+                taken.add(module)
+            self._find_scheduler(training, alone=len(trainings) == 1)
+            self._check(training)
+            if len(training.modules) > 1:
+                training.parts = spanning.split(training.source, training.modules)
+        return trainings
+
+    def _find_scheduler(self, training: _Training, *, alone: bool) -> None:
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        for scheduler in self._schedulers:
+            if alone or getattr(scheduler, "optimizer", None) is training.source:
+                if not schedulers.belongs_to_engine(scheduler):
+                    schedulers.check_torch_scheduler(training.source, config)
+                elif training.modules and training.scheduler is None:
+                    training.scheduler = scheduler
+
+    def _check(self, training: _Training) -> None:
+        is_dummy = isinstance(training.source, DummyOptim)
+        if is_dummy and not training.modules:
+            raise engines.refusal(
+                "No prepared model has the parameters of this DummyOptim. Prepare it with its model."
+            )
+        inside = set().union(*map(pairing.ids_in, training.modules))
+        if training.modules and not inside.issuperset(map(id, training.params)):
+            raise engines.refusal(
+                f"The optimizer of {type(training.modules[0]).__name__} also has parameters that are in no "
+                "prepared model. Pass it and all of its models to one prepare(), and give other tensors an "
+                "optimizer of their own."
+            )
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        is_configured = is_dummy or training.scheduler is not None or "scheduler" in config
+        if len(training.modules) > 1 and is_configured:
+            raise engines.refusal(
+                "An optimizer over several models has to be a torch optimizer, with a torch scheduler if "
+                "any. Take both out of the DeepSpeed config, or give each model its own."
+            )
+
+    def _make_engine(self, module: nn.Module, training: _Training | None) -> None:
+        accelerator = self._accelerator
+        extras = []
+        if training is not None:
+            part = training.parts[training.modules.index(module)] if training.parts else None
+            extras = [part.optimizer if part else training.source]
+            extras += [training.scheduler] if training.scheduler is not None else []
+
+        earlier = self._engines.get(module)
+        has_configured_optimizer = "optimizer" in accelerator.deepspeed_plugin.deepspeed_config
+        with (
+            configs.own_config(
+                accelerator, self._loaders, extras[0] if extras else None, has_model=True
+            ) as config,
+            overridden(
+                accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]
+            ),
+            nullcontext() if earlier is None else _rebuilding(earlier),
+        ):
+            engine, *_ = self._call_stock(module, *extras)
+        record = Prepared(engine, common.written_threshold(config))
+        record.has_lost_optimizer = has_configured_optimizer and training is None
+        try:
+            record.start_phases(fresh=True)
+        except BaseException:
+            engine.destroy()
+            raise
+        self._engines[module] = engine
+        _extend(accelerator._models, [engine])
+        if training is not None:
+            training.records.append(record)
+
+    def _call_stock(self, *items: object) -> list[Any]:
+        """The dataloaders go with the first call, which takes the batch size from them."""
+        loaders, self._loaders = self._loaders, []
+        returned = self._stock(*items, *loaders)
+        results = list(returned) if len(items) + len(loaders) > 1 else [returned]
+        self._results.update(zip(map(id, loaders), results[len(items) :], strict=True))
+        return results[: len(items)]
+
+    def _wrap_optimizer(self, training: _Training) -> None:
+        source = training.source
+        wrapper = training.wrapper or PhasedOptimizer.take_over(
+            DeepSpeedOptimizerWrapper(source), source, training.params
+        )
+        self._results[id(source)] = wrapper
+        if training.records:
+            wrapper.params = wrapper.params or list(training.modules[0].parameters())
+            wrapper.bind(training.records, training.parts)
+        if training.scheduler is not None:
+            self._results[id(training.scheduler)] = schedulers.give_to_engine(wrapper, training.scheduler)
+
+
+def _module_of(model: Any) -> nn.Module:
+    module: nn.Module = model.module if engines.is_engine(model) else model
+    return module
+
+
+def _extend(items: list[Any], more: list[Any]) -> None:
+    for item in more:
+        if not any(item is known for known in items):
+            items.append(item)
+
+
+def _point_stock_at_an_engine(accelerator: Any) -> None:
+    """Other libraries read `deepspeed_engine_wrapped`, and stock needs it after `dsdecouple.disable()`."""
+    records = [record for record in map(engines.find, accelerator._models) if record is not None]
+    if records:
+        engine = next((record for record in records if record.trains), records[0]).engine
+        if getattr(accelerator.deepspeed_engine_wrapped, "engine", None) is not engine:
+            accelerator.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
+
+
+@contextmanager
+def _rebuilding(engine: Any) -> Iterator[None]:
+    """Have `deepspeed.initialize` make this very object anew.
+
+    An engine cannot be given an optimizer afterwards, and the program holds the one that it got before.
+    """
+    import deepspeed
+
+    engine_class = deepspeed.DeepSpeedEngine
+
+    def rebuild(**kwargs: Any) -> Any:
+        deepspeed.DeepSpeedEngine = engine_class
+        engine.destroy()
+        vars(engine).clear()
+        engine_class.__init__(engine, **kwargs)
+        return engine
+
+    with overridden(deepspeed, DeepSpeedEngine=rebuild):
+        yield

@@ -1,0 +1,73 @@
+"""A torch scheduler is the loop's, as on DDP. One of DeepSpeed's, or from a callable, is the engine's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from dsdecouple.integrations.accelerate import engines, optimizer
+from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
+
+
+def is_scheduler(item: object) -> bool:
+    return isinstance(item, LRScheduler) or belongs_to_engine(item)
+
+
+def belongs_to_engine(scheduler: object) -> bool:
+    from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
+
+    return isinstance(scheduler, DummyScheduler) or type(scheduler).__name__ in VALID_LR_SCHEDULES
+
+
+def check_torch_scheduler(source: object, config: Mapping[str, object]) -> None:
+    if "scheduler" in config or isinstance(source, DummyOptim):
+        raise ValueError(
+            "A torch scheduler cannot go with a scheduler or an optimizer from the DeepSpeed config. Take "
+            "those out of the config, or pass an accelerate.utils.DummyScheduler."
+        )
+
+
+def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
+    engine = wrapper.records[0].engine
+    if engine.lr_scheduler is None:  # Stock hands it over only in some cases.
+        if not isinstance(scheduler, DummyScheduler):
+            engine.lr_scheduler = scheduler
+        elif scheduler.lr_scheduler_callable is not None:
+            engine.lr_scheduler = scheduler.lr_scheduler_callable(engine.basic_optimizer)
+        else:
+            raise ValueError("A DummyScheduler needs a scheduler in the config, or lr_scheduler_callable.")
+    return DeepSpeedSchedulerWrapper(engine.lr_scheduler, wrapper)
+
+
+def wrap(accelerator: Any, scheduler: Any) -> Any:
+    """For a scheduler that has not gone into the making of an engine."""
+    scheduled = getattr(scheduler, "optimizer", None)
+    owner = next(
+        (each for each in optimizer.of(accelerator) if any(scheduled is it for it in (each, each.source))),
+        None,
+    )
+    records = owner.records if owner is not None else []
+    if belongs_to_engine(scheduler):
+        return _wrap_late(owner, scheduler)
+    if any(record.engine.lr_scheduler is not None for record in records):
+        check_torch_scheduler(None, {"scheduler": None})
+    if owner is not None and len(records) == 1 and scheduled is owner.source:
+        scheduler.optimizer = records[0].engine.basic_optimizer  # For offloading, Accelerate swaps it.
+    return AcceleratedScheduler(
+        scheduler,
+        accelerator._optimizers if owner is None else owner,
+        step_with_optimizer=accelerator.step_scheduler_with_optimizer,
+        split_batches=accelerator.split_batches,
+    )
+
+
+def _wrap_late(owner: PhasedOptimizer | None, scheduler: Any) -> Any:
+    if not isinstance(scheduler, DummyScheduler):
+        return scheduler  # The loop steps it, on stock as on DDP.
+    if owner is None or len(owner.records) != 1:
+        raise engines.refusal(
+            "This DummyScheduler belongs to no engine. Pass it to prepare() with its optimizer and model."
+        )
+    return give_to_engine(owner, scheduler)

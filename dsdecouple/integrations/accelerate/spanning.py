@@ -1,0 +1,56 @@
+"""One optimizer over several models. Each engine needs one of its own, so each gets a part."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+_PER_PARAMETER = ("params", "param_names")
+
+
+class Part:
+    """A twin of `whole` with only some parameters. Schedulers and the program go on editing `whole`."""
+
+    def __init__(self, whole: Optimizer, param_ids: Container[int]) -> None:
+        self._whole = whole
+        self._positions: list[int] = []
+        self.optimizer = twin = object.__new__(type(whole))
+        # Not copy.copy(), which keeps only the attributes of torch's base class.
+        vars(twin).update({key: value for key, value in vars(whole).items() if key != "step"})
+        twin.param_groups = []
+        twin.state = defaultdict(dict, {p: state for p, state in whole.state.items() if id(p) in param_ids})
+        for position, group in enumerate(whole.param_groups):
+            params = [param for param in group["params"] if id(param) in param_ids]
+            if params:
+                self._positions.append(position)
+                twin.param_groups.append({**_settings(group), "params": params})
+
+    def push_settings(self, engine_optimizer: Optimizer) -> None:
+        for ours, theirs in self._pairs(engine_optimizer):
+            theirs.update(_settings(ours))
+
+    def pull_settings(self, engine_optimizer: Optimizer) -> None:
+        """After a checkpoint is loaded. Counters that the engine's optimizer has added stay its own."""
+        for ours, theirs in self._pairs(engine_optimizer):
+            ours.update({key: theirs[key] for key in _settings(ours).keys() & theirs.keys()})
+
+    def _pairs(self, engine_optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        groups = [self._whole.param_groups[position] for position in self._positions]
+        return zip(groups, engine_optimizer.param_groups, strict=True)
+
+
+def split(whole: Optimizer, modules: Iterable[Module]) -> list[Part]:
+    """A part for each module. A parameter that several have goes to the first."""
+    parts = []
+    given: set[int] = set()
+    for module in modules:
+        param_ids = {id(param) for param in module.parameters()} - given
+        parts.append(Part(whole, param_ids))
+        given |= param_ids
+    return parts
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _PER_PARAMETER}

@@ -1,0 +1,94 @@
+"""The Hugging Face Trainer. It gets its phases from Accelerate, and needs only its set-up mended.
+
+transformers can be installed without Accelerate, so this module does not import it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dsdecouple.activation.patches import Patch, Wrap
+from dsdecouple.integrations.accelerate import engines
+from dsdecouple.overrides import overridden
+
+_ARGUMENTS = "_dsdecouple_training_arguments"
+_KEPT = "_dsdecouple_kept_engine"
+
+
+def arguments_of(accelerator: Any) -> Any:
+    """The `TrainingArguments`, if a Trainer owns this Accelerator."""
+    return vars(accelerator).get(_ARGUMENTS)
+
+
+def kept_engine(accelerator: Any) -> Any:
+    """The engine that a second `train()` goes on with, although it starts with `free_memory()`."""
+    return vars(accelerator).get(_KEPT)
+
+
+def has_filled_clipping(accelerator: Any) -> bool:
+    """Whether the config's threshold is only a copy of `max_grad_norm`, which the Trainer applies itself."""
+    arguments = arguments_of(accelerator)
+    if arguments is None:
+        return False
+    if not arguments.deepspeed:
+        return bool(accelerator.deepspeed_plugin.gradient_clipping == "auto")
+    from accelerate.utils import HfDeepSpeedConfig
+
+    return bool(HfDeepSpeedConfig(arguments.deepspeed).get_value("gradient_clipping") == "auto")
+
+
+def _claim_accelerator(trainer: Any) -> None:
+    if trainer.is_deepspeed_enabled:
+        vars(trainer.accelerator)[_ARGUMENTS] = trainer.args
+
+
+def _create_accelerator(wrapped: Callable[..., None], trainer: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    _claim_accelerator(trainer)
+
+
+def _train(wrapped: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> Any:
+    if not trainer.is_deepspeed_enabled:
+        return wrapped(*args, **kwargs)
+    _claim_accelerator(trainer)
+    engine = trainer.model_wrapped
+    if not _can_go_on(trainer, engine):
+        engine, trainer.model_wrapped = None, trainer.model
+    with overridden(trainer.accelerator, **{_KEPT: engine}):
+        return wrapped(*args, **kwargs)
+
+
+def _can_go_on(trainer: Any, engine: Any) -> bool:
+    """On DDP a second `train()` keeps the optimizer's moments, and starts a new schedule."""
+    record = engines.find(engine)
+    if record is None or not record.trains or engines.is_destroyed(engine):
+        return False
+    is_replaced = trainer.model_init is not None or trainer.args.auto_find_batch_size
+    has_same_optimizer = getattr(trainer.optimizer, "optimizer", None) is engine.optimizer
+    return not is_replaced and has_same_optimizer and engine.lr_scheduler is None
+
+
+def _deepspeed_init(wrapped: Callable[..., Any], _instance: None, args: Any, kwargs: Any) -> Any:
+    """Stock drops the optimizer and the scheduler that the Trainer was given."""
+    trainer = args[0] if args else kwargs["trainer"]
+    optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
+    if kwargs.get("inference"):
+        return wrapped(*args, **kwargs)
+    if kept_engine(trainer.accelerator) is not None:
+        return optimizer, scheduler
+
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.utils import DummyOptim
+
+    config = trainer.accelerator.deepspeed_plugin.deepspeed_config
+    if optimizer is None or isinstance(optimizer, AcceleratedOptimizer | DummyOptim) or "optimizer" in config:
+        return wrapped(*args, **kwargs)
+    with overridden(trainer, create_optimizer=lambda: optimizer):
+        _, configured_scheduler = wrapped(*args, **kwargs)
+    return optimizer, configured_scheduler or scheduler
+
+
+PATCHES: list[Patch] = [
+    Wrap("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
+    Wrap("transformers.trainer", "Trainer.train", _train),
+    Wrap("transformers.trainer", "deepspeed_init", _deepspeed_init),
+]

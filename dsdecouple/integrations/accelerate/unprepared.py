@@ -1,0 +1,59 @@
+"""Refuses the step of an optimizer that went past `prepare()`. DDP would have averaged its gradients."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+import dsdecouple
+from dsdecouple.integrations.accelerate import engines, optimizer
+
+_model_names = WeakIdKeyDictionary()
+"""By each parameter of a prepared model that no engine trains."""
+_hooks: list[RemovableHandle] = []
+
+
+def watch(accelerator: Any) -> None:
+    trained = {id(param) for each in optimizer.of(accelerator) if each.records for param in each.params}
+    for model in accelerator._models:
+        for param in model.parameters():
+            if id(param) in trained:
+                _model_names.pop(param, None)
+            else:
+                _model_names[param] = type(model.module if engines.is_engine(model) else model).__name__
+    if _model_names and not _hooks:
+        _hooks.append(register_optimizer_step_pre_hook(_check))
+
+
+def forget(accelerator: Any) -> None:
+    for model in accelerator._models:
+        for param in model.parameters():
+            _model_names.pop(param, None)
+
+
+def switch_off() -> None:
+    _model_names.clear()
+    while _hooks:
+        _hooks.pop().remove()
+
+
+def _check(stepping: Optimizer, _args: object, _kwargs: object) -> None:
+    for group in stepping.param_groups:
+        for param in group["params"]:
+            if param in _model_names and param.grad is not None and not _has_engine(param):
+                raise engines.refusal(
+                    f"This optimizer trains parameters of {_model_names[param]} that no engine trains, so "
+                    "their gradients are not averaged over ranks. Pass the model and its one optimizer "
+                    "to accelerator.prepare()."
+                )
+
+
+def _has_engine(param: Any) -> bool:
+    """It may have got one since, by `add_param_group()` or from another Accelerator."""
+    try:
+        dsdecouple.engine_of(param)
+    except ValueError:
+        return False
+    return True
