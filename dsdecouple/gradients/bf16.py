@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 
 import deepspeed.comm as dist
+import torch
 from deepspeed import DeepSpeedEngine
 
 from dsdecouple.gradients.replicas import Replicas
@@ -47,7 +48,7 @@ class BF16Store(Store):
         unscale_in_place(shards.values())
         return overridden(
             self.optimizer,
-            get_grads_for_norm=lambda: ([], {}),
+            get_grads_for_norm=lambda: ([torch.zeros(1, device=self.engine.device)], {}),
             has_moe_layers=False,
             clip_grad=0.0,
             clear_hp_grads=do_nothing,

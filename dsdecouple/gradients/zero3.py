@@ -47,9 +47,10 @@ class Zero3Store(Store):
         return not of_optimizer
 
     def open(self) -> None:
-        super().open()
-        # DeepSpeed 0.19.9 overwrites the buffer while this is 0, and only a forward advances it.
-        self.optimizer.micro_step_id = int(bool(self._written))
+        if not self.is_open:
+            super().open()
+            # DeepSpeed 0.19.9 overwrites the buffer while this is 0, and only a forward advances it.
+            self.optimizer.micro_step_id = int(bool(self._written))
 
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
