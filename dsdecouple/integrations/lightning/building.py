@@ -1,0 +1,111 @@
+"""Makes the engines for a module and any number of optimizers.
+
+Each of several optimizers gets an engine around a skeleton that holds just its parameters, and is never
+called. One more engine, around the whole module, casts it, runs its forward and under ZeRO-3 gathers for
+it. So no submodule is hooked twice, and optimizers need not line up with submodules.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.lightning.assembly import Assembly, assemblies
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+_ONLY_FOR_TRAINING = ("optimizer", "scheduler", "tensorboard", "wandb", "comet", "csv_monitor")
+
+
+def assemble(
+    strategy: Any,
+    module: nn.Module,
+    optimizers: Sequence[Any],
+    initialize: Callable[[nn.Module, Any], DeepSpeedEngine],
+) -> Assembly:
+    """`initialize` is the strategy's own way of making an engine."""
+    owned = _names_by_optimizer(module, optimizers)
+    if len(optimizers) == 1:
+        engine = initialize(module, optimizers[0])
+        return Assembly(engine, [engine])
+    front = _front(strategy, module)
+    skeletons = [_skeleton(module, names) for names in owned]
+    return Assembly(front, [initialize(*pair) for pair in zip(skeletons, optimizers, strict=True)])
+
+
+def assemble_without_optimizer(strategy: Any, module: nn.Module) -> Assembly:
+    return Assembly(_front(strategy, module), [])
+
+
+def sharing_parameters_with(module: nn.Module) -> list[Assembly]:
+    params = set(module.parameters())
+    return [
+        other
+        for other in assemblies()
+        if other.module is module or not params.isdisjoint(other.module.parameters())
+    ]
+
+
+def parameters_of(optimizer: Any) -> list[nn.Parameter]:
+    """Ask before `deepspeed.initialize`, which replaces them with flat partitions."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _names_by_optimizer(module: nn.Module, optimizers: Sequence[Any]) -> list[list[str]]:
+    names = {param: name for name, param in module.named_parameters()}
+    owners: dict[nn.Parameter, int] = {}
+    for position, optimizer in enumerate(optimizers):
+        for param in parameters_of(optimizer):
+            if param not in names:
+                raise UnsupportedError(
+                    f"Optimizer {position} has a tensor of the shape {tuple(param.shape)} that is not a "
+                    f"parameter of {type(module).__name__}, so DeepSpeed cannot train it. Register it there "
+                    "as an nn.Parameter, or put all that the optimizer trains into one module."
+                )
+            if owners.setdefault(param, position) != position:
+                raise UnsupportedError(
+                    f"Optimizers {owners[param]} and {position} both have {names[param]}, and under "
+                    "DeepSpeed each would keep a master copy of its own. Give it to one optimizer only."
+                )
+    return [
+        [name for param, name in names.items() if owners.get(param) == position]
+        for position in range(len(optimizers))
+    ]
+
+
+def _front(strategy: Any, module: nn.Module) -> DeepSpeedEngine:
+    import deepspeed
+
+    config = {key: value for key, value in strategy.config.items() if key not in _ONLY_FOR_TRAINING}
+    if not strategy.zero_stage_3:
+        config.pop("zero_optimization", None)  # Stages 1 and 2 partition only what an optimizer has.
+    engine, *_ = deepspeed.initialize(
+        args=argparse.Namespace(device_rank=strategy.root_device.index),
+        config=config,
+        model=module,
+        model_parameters=[],
+        dist_init_required=False,
+    )
+    return engine
+
+
+def _skeleton(module: nn.Module, names: list[str]) -> nn.Module:
+    """These parameters of the module, under the same names."""
+    root = nn.Module()
+    for name in names:
+        *path, last = name.split(".")
+        holder = root
+        for step in path:
+            if step not in holder._modules:
+                holder.add_module(step, nn.Module())
+            holder = holder.get_submodule(step)
+        holder.register_parameter(last, module.get_parameter(name))
+    if hasattr(module, "ds_inflight_param_registry"):
+        # A ZeRO-3 update has to wait for what the front is prefetching.
+        root.ds_inflight_param_registry = module.ds_inflight_param_registry
+    return root

@@ -1,0 +1,203 @@
+"""Saves and restores assemblies, in our layout or, with a single optimizer, in stock's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.integrations.lightning import layout, weights
+from dsdecouple.integrations.lightning.assembly import Assembly
+from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
+
+
+def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mapping[str, Any]) -> None:
+    for assembly in models.values():
+        if any(engine.checkpoint_engine.is_decoupled() for engine in assembly.engines):
+            raise UnsupportedError(
+                "A checkpoint of several engines has to be complete when the call returns. Turn off the "
+                "decoupled checkpoint writer in the DeepSpeed config."
+            )
+    folder = Path(strategy.broadcast(path))
+    if strategy.is_global_zero:
+        layout.begin(folder)
+        torch.save(dict(state), folder / layout.STATE)
+    strategy.barrier()
+    saved = {
+        name: _save_model(strategy, folder, layout.model_folder(position), assembly)
+        for position, (name, assembly) in enumerate(models.items())
+    }
+    strategy.barrier()
+    if strategy.is_global_zero:
+        layout.finish(folder, Manifest(strategy.world_size, saved))
+    strategy.barrier()
+
+
+def prepare_resume(
+    folder: Path,
+    manifest: Manifest,
+    name: str,
+    assembly: Assembly,
+    optimizers: Container[Any],
+    *,
+    strict: bool,
+) -> Callable[[], None]:
+    """Check a model, and return what loads it with the optimizers of the engines in `optimizers`."""
+    model = manifest.models[name]
+    _check_engines(folder, manifest, model, assembly)
+    rest = weights.read(folder / model.rest)
+    shapes = weights.shapes_of(rest)
+    for engine in model.engines:
+        shapes.update(engine.parameters)
+    shapes.update({alias: shapes[name] for alias, name in model.aliases.items()})
+    weights.check_fit(assembly.module, shapes, strict=strict)
+
+    def resume() -> None:
+        with _trainable_only(assembly, assembly.trained()):
+            for engine, saved in zip(assembly.engines, model.engines, strict=True):
+                engine.load_checkpoint(
+                    str(folder / saved.folder),
+                    tag=layout.TAG,
+                    load_module_strict=False,
+                    load_optimizer_states=engine in optimizers,
+                    load_lr_scheduler_states=False,
+                )
+        weights.put(assembly.module, rest)
+
+    return resume
+
+
+def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool) -> Callable[[], None]:
+    """Check whole weights, which fit any stage and number of ranks, and return what loads them."""
+    weights.check_fit(module, weights.shapes_of(whole), strict=strict)
+    return lambda: weights.put(module, whole)
+
+
+@contextmanager
+def saving_as_stock(strategy: Any, path: Any, assembly: Assembly) -> Iterator[None]:
+    """ZeRO-3 saves what is optimized and what is frozen, and would lose a parameter that is neither."""
+    if strategy.is_global_zero:
+        layout.clear(Path(path))
+    trained = assembly.trained()
+    if strategy.exclude_frozen_parameters or not strategy.zero_stage_3:
+        trained = trained | {p: name for name, p in assembly.module.named_parameters() if p.requires_grad}
+    with _trainable_only(assembly, trained):
+        yield
+
+
+def restore_unowned(assembly: Assembly, loaded: Mapping[str, Any]) -> None:
+    """After stock's load, which takes only frozen parameters from what `saving_as_stock` had it write."""
+    fragments = loaded.get("frozen_param_fragments") or {}
+    trained = assembly.trained()
+    unowned: dict[str, Any] = {
+        name: param
+        for name, param in assembly.module.named_parameters()
+        if name in fragments and hasattr(param, "ds_tensor") and param.requires_grad and param not in trained
+    }
+    if unowned:
+        assembly.front.empty_partition_cache()
+    for name, param in unowned.items():
+        param.ds_tensor.data.copy_(fragments[name])
+
+
+def check_stock_is_complete(folder: Path, engine: Any) -> None:
+    """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
+    files = folder / layout.TAG
+    if not files.is_dir() or engine.load_universal_checkpoint() or engine.use_node_local_storage():
+        return
+    if not engine.zero_optimization():
+        return
+    saved_ranks = weights.stock_state(folder)["dp_world_size"]
+    names = [f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(saved_ranks)]
+    if not (files / weights.WHOLE_MODEL_STATES).exists():
+        names += [f"zero_pp_rank_{rank}_{weights.WHOLE_MODEL_STATES}" for rank in range(saved_ranks)]
+    faults = [f"{layout.TAG}/{name} is missing" for name in names if not any(files.glob(f"*{name}"))]
+    if faults:
+        raise layout.incomplete(folder, faults)
+
+
+def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly) -> SavedModel:
+    trained = assembly.trained()
+    rest, aliases = {}, {}
+    for name, value in assembly.module.state_dict(keep_vars=True).items():
+        if not isinstance(value, nn.Parameter):
+            rest[name] = value.detach().cpu() if isinstance(value, Tensor) else value
+        elif value in trained:
+            if trained[value] != name:
+                aliases[name] = trained[value]
+        elif value.requires_grad or not strategy.exclude_frozen_parameters:
+            rest[name] = _gathered(value, keep=strategy.is_global_zero)
+    model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
+    if strategy.is_global_zero:
+        (folder / subfolder).mkdir()
+        torch.save(rest, folder / model.rest)
+
+    with _trainable_only(assembly, trained):
+        for position, engine in enumerate(assembly.engines):
+            saved = _describe(assembly, engine, f"{subfolder}/optimizer-{position}")
+            engine.save_checkpoint(str(folder / saved.folder), layout.TAG, exclude_frozen_parameters=True)
+            model.engines.append(saved)
+    return model
+
+
+def _gathered(param: nn.Parameter, *, keep: bool) -> Tensor | None:
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(param):
+        return param.detach().to("cpu", copy=True) if keep else None
+
+
+def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
+    stage = int(engine.zero_optimization_stage())
+    params = assembly.trained_by(engine)
+    names = {param: name for name, param in engine.module.named_parameters()}
+    groups = [] if stage else getattr(engine.optimizer, "fp16_groups", [])
+    return SavedEngine(
+        folder,
+        stage,
+        {name: weights.shape_of(param) for name, param in params.items()},
+        [[names[param] for param in group] for group in groups],
+    )
+
+
+def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly: Assembly) -> None:
+    faults = []
+    if len(model.engines) != len(assembly.engines):
+        faults.append(f"it has {len(model.engines)} optimizers, and the model {len(assembly.engines)}")
+    for position, (saved, engine) in enumerate(zip(model.engines, assembly.engines, strict=False)):
+        own = _describe(assembly, engine, saved.folder)
+        if saved.zero_stage != own.zero_stage:
+            faults.append(f"it is for ZeRO-{saved.zero_stage}, not ZeRO-{own.zero_stage}")
+        if saved.zero_stage and manifest.world_size != dist.get_world_size():
+            faults.append(f"it is for {manifest.world_size} ranks, not {dist.get_world_size()}")
+        # An unwrapped optimizer holds frozen parameters too, and checks its groups itself.
+        differing = sorted(saved.parameters.keys() ^ own.parameters.keys())
+        if differing and engine.optimizer is not engine.basic_optimizer:
+            faults.append(f"optimizer {position} trains {differing[0]} in only one of the two")
+        elif foreign := sorted(saved.parameters.keys() - dict(engine.module.named_parameters()).keys()):
+            faults.append(f"optimizer {position} trains {foreign[0]} in only one of the two")
+    if faults:
+        raise DecoupleError(
+            f"This run cannot resume from {folder}: {'; '.join(dict.fromkeys(faults))}. Nothing has been "
+            "loaded. Resume as it was saved, or start from its weights, which "
+            "dsdecouple.integrations.lightning.fp32_state_dict() reads."
+        )
+
+
+@contextmanager
+def _trainable_only(assembly: Assembly, params: Container[nn.Parameter]) -> Iterator[None]:
+    """DeepSpeed's checkpoints go by `requires_grad`, which a toggled optimizer or the loop has changed."""
+    flipped = [param for param in assembly.module.parameters() if param.requires_grad != (param in params)]
+    for param in flipped:
+        param.requires_grad = not param.requires_grad
+    try:
+        yield
+    finally:
+        for param in flipped:
+            param.requires_grad = not param.requires_grad

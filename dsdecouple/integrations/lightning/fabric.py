@@ -1,0 +1,177 @@
+"""Fabric under `DeepSpeedStrategy`: any number of models and optimizers, as on DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import dsdecouple
+from dsdecouple.activation.patches import Patch
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations import common
+from dsdecouple.integrations.lightning import backward, building, fabric_checkpoints, replicas
+from dsdecouple.integrations.lightning.assembly import (
+    Assembly,
+    assemblies,
+    assembly_of,
+    engine_behind,
+    threshold_of,
+    update,
+    with_written_threshold,
+    wrap_optimizer,
+)
+from dsdecouple.integrations.lightning.patching import method
+from dsdecouple.overrides import overridden
+
+
+def patches(package: str) -> list[Patch]:
+    def strategy(name: str, handler: Callable[..., Any]) -> Patch:
+        return method(f"{package}.strategies.deepspeed", f"DeepSpeedStrategy.{name}", handler)
+
+    def precision(name: str, handler: Callable[..., Any]) -> Patch:
+        return method(f"{package}.plugins.precision.deepspeed", f"DeepSpeedPrecision.{name}", handler)
+
+    return [
+        strategy("setup_module_and_optimizers", _setup_with_optimizers),
+        strategy("setup_module", _setup_module),
+        strategy("clip_gradients_norm", _clip_norm),
+        strategy("clip_gradients_value", _clip_value),
+        strategy("save_checkpoint", fabric_checkpoints.save),
+        strategy("load_checkpoint", fabric_checkpoints.load),
+        precision("backward", _backward),
+        precision("optimizer_step", _optimizer_step),
+        method(f"{package}.fabric", "Fabric.backward", _backward_of_any_model),
+        method(f"{package}.fabric", "Fabric.no_backward_sync", _no_backward_sync),
+        method(f"{package}.wrappers", "_FabricOptimizer.__init__", wrap_optimizer),
+    ]
+
+
+def _setup_with_optimizers(
+    _stock: Any, strategy: Any, module: nn.Module, optimizers: list[Any], scheduler: Any = None
+) -> tuple[Any, list[Any], Any]:
+    if len(optimizers) > 1 and "scheduler" in strategy.config:
+        raise UnsupportedError(
+            "setup() returns one scheduler, and the DeepSpeed config would make one for each optimizer. "
+            "Take it out of the config, and make a torch scheduler for each."
+        )
+    _make_room(strategy, module, optimizers)
+
+    def initialize(part: nn.Module, optimizer: Any) -> Any:
+        return strategy._initialize_engine(part, optimizer, scheduler if part is module else None)[0]
+
+    with overridden(strategy, config=with_written_threshold(strategy.config)):
+        assembly = building.assemble(strategy, module, optimizers, initialize)
+    _install(strategy, assembly)
+    strategy._set_deepspeed_activation_checkpointing()
+    common.log_start(
+        assembly.front,
+        "lightning",
+        clipping=common.describe_threshold(threshold_of(assembly.front)),
+        loss="only the loop divides it, whatever gradient_accumulation_steps is",
+        scheduler="the loop steps it",
+    )
+    if assembly.is_as_stock:
+        scheduler = assembly.front.lr_scheduler
+    return assembly.front, [engine.optimizer for engine in assembly.engines], scheduler
+
+
+def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
+    if "optimizer" in strategy.config:  # Fabric returns no optimizer then, so the loop drives the engine.
+        return stock(module)
+    _make_room(strategy, module, [])
+    _install(strategy, building.assemble_without_optimizer(strategy, module))
+    return strategy.model
+
+
+def _make_room(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> None:
+    """Setting a module up again replaces its engines. Different modules have to get along."""
+    wanted = {param for optimizer in optimizers for param in building.parameters_of(optimizer)}
+    earlier = building.sharing_parameters_with(module)
+    for other in (other for other in earlier if other.module is not module):
+        for param, name in other.trained().items():
+            if param in wanted:
+                raise UnsupportedError(
+                    f"The optimizer of an earlier setup() has {name} too, and under DeepSpeed each would "
+                    "keep a master copy of its own. Give it to one optimizer only."
+                )
+        if strategy.zero_stage_3:
+            theirs = set(other.module.parameters())
+            name = next(name for name, param in module.named_parameters() if param in theirs)
+            raise UnsupportedError(
+                f"{name} is also in a model of an earlier setup(), and ZeRO-3 cannot gather it for two. "
+                "Put both models into one module, and pass that to setup() with all their optimizers."
+            )
+    for other in earlier:
+        if other.module is module:
+            other.release()
+
+
+def _install(strategy: Any, assembly: Assembly) -> None:
+    strategy._deepspeed_engine = assembly.front
+    # A loop may evaluate on one rank only, which a broadcast would turn into a hang.
+    replicas.share_buffers(assembly, without_grad=False)
+
+
+def _backward_of_any_model(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
+    """Stock demands `model=` once there are several. As on DDP, the loss decides who gets a gradient."""
+    is_ours = assembly_of(vars(fabric.strategy).get("_deepspeed_engine")) is not None
+    with overridden(fabric, _models_setup=1) if is_ours else nullcontext():
+        stock(*args, **kwargs)
+
+
+def _backward(stock: Any, _plugin: Any, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
+    if assembly_of(model) is None:
+        stock(tensor, model, *args, **kwargs)
+    else:
+        backward.backward(tensor, *args, **kwargs)
+
+
+def _no_backward_sync(stock: Any, _fabric: Any, module: Any, enabled: bool = True) -> Any:
+    wrapped = getattr(getattr(module, "_orig_mod", module), "_forward_module", None)
+    assembly = assembly_of(getattr(wrapped, "_orig_mod", wrapped)) or assembly_of(wrapped)
+    if assembly is None:
+        return stock(module, enabled)
+    return assembly.not_syncing() if enabled else nullcontext()
+
+
+def _optimizer_step(stock: Any, _plugin: Any, optimizer: Any, **kwargs: Any) -> Any:
+    engine = engine_behind(optimizer)
+    if engine is None:
+        return stock(optimizer, **kwargs)
+    closure = kwargs.pop("closure", None)
+    with torch.enable_grad():
+        result = None if closure is None else closure()
+    update(engine, **kwargs)
+    return result
+
+
+def _clip_norm(
+    stock: Any,
+    _strategy: Any,
+    module: Any,
+    optimizer: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = True,
+) -> Any:
+    engine = engine_behind(optimizer)
+    if engine is None:
+        return stock(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+    return dsdecouple.clip_grad_norm_(_trained_by(engine), max_norm, norm_type, error_if_nonfinite)
+
+
+def _clip_value(stock: Any, _strategy: Any, module: Any, optimizer: Any, clip_val: float) -> None:
+    engine = engine_behind(optimizer)
+    if engine is None:
+        stock(module, optimizer, clip_val)
+    else:
+        engine.clip_grad_value_(clip_val)
+
+
+def _trained_by(engine: Any) -> list[nn.Parameter]:
+    assembly = next(assembly for assembly in assemblies() if engine in assembly.engines)
+    return list(assembly.trained_by(engine).values())

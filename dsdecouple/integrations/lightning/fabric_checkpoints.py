@@ -1,0 +1,132 @@
+"""`fabric.save` and `fabric.load`, with any number of models in the state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.integrations.lightning import checkpoints, layout, weights
+from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of, engine_behind
+
+
+def save(
+    stock: Any, strategy: Any, path: Any, state: Any, storage_options: Any = None, filter: Any = None
+) -> None:
+    models = _models_in(state)
+    if not models or storage_options is not None or filter is not None:  # Stock refuses these two.
+        stock(path, state, storage_options, filter)
+    elif (only := _only_stock_model(models)) is not None:
+        _engines_in(state, models)
+        with checkpoints.saving_as_stock(strategy, path, only):
+            stock(path, state)
+    else:
+        held = models.keys() | _engines_in(state, models).keys()
+        others = {key: value for key, value in state.items() if key not in held}
+        checkpoints.save(
+            strategy, path, models, strategy._convert_stateful_objects_in_state(others, filter={})
+        )
+
+
+def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any) -> Any:
+    folder = Path(path)
+    if not isinstance(state, Mapping | None):  # load_raw()
+        remainder = stock(path, state, strict, **kwargs)
+        assembly = assembly_of(state)
+        weights.refresh_masters(assembly.engines if assembly else [])
+        return remainder
+    if layout.is_ours(folder):
+        return _load_ours(folder, state, strict=strict)
+
+    models = _models_in(state or {})
+    if len(models) != 1 or not (folder / layout.TAG).is_dir():
+        return stock(path, state, strict, **kwargs)
+    [assembly] = models.values()
+    if assembly.is_as_stock:
+        checkpoints.check_stock_is_complete(folder, assembly.front)
+        remainder = stock(path, state, strict, **kwargs)
+        checkpoints.restore_unowned(assembly, remainder)
+        if remainder.get("lr_scheduler") and hasattr(state.get("lr_scheduler"), "load_state_dict"):
+            state["lr_scheduler"].load_state_dict(remainder.pop("lr_scheduler"))  # Stock skips this key.
+        return remainder
+    if _engines_in(state, models):
+        raise DecoupleError(
+            f"The checkpoint {folder} has one optimizer, and the model {len(assembly.engines)}. "
+            "Leave the optimizers out of the state to load only the weights."
+        )
+    checkpoints.prepare_weights(assembly.module, weights.of_stock(folder), strict=strict)()
+    weights.refresh_masters(assembly.engines)
+    return _move_into(state, weights.stock_state(folder), skipped=models.keys())
+
+
+def _load_ours(folder: Path, state: Any, *, strict: bool) -> dict[str, Any]:
+    manifest = layout.read(folder)
+    saved = weights.read(folder / layout.STATE, mapped=False)
+    if not state:
+        return saved | {
+            key: weights.in_fp32(weights.of_model(folder, model)) for key, model in manifest.models.items()
+        }
+    models = _models_in(state)
+    engines = _engines_in(state, models)
+    missing = [key for key in state if key not in {*saved, *manifest.models, *engines}]
+    if strict and missing:
+        raise KeyError(
+            f"The checkpoint {folder} has no {missing[0]!r}. Take it out of the state, or pass strict=False."
+        )
+    steps: list[Callable[[], None]] = []
+    for key in (key for key in state if key in manifest.models):
+        assembly = models.get(key)
+        if assembly is not None and any(engine in assembly.engines for engine in engines.values()):
+            wanted = engines.values()
+            steps.append(checkpoints.prepare_resume(folder, manifest, key, assembly, wanted, strict=strict))
+        else:
+            whole = weights.of_model(folder, manifest.models[key])
+            steps.append(
+                checkpoints.prepare_weights(assembly.module if assembly else state[key], whole, strict=strict)
+            )
+            steps.append(partial(weights.refresh_masters, assembly.engines if assembly else []))
+    for step in steps:
+        step()
+    return _move_into(state, saved, skipped=models.keys() | engines.keys())
+
+
+def _move_into(state: Any, saved: dict[str, Any], *, skipped: Any) -> dict[str, Any]:
+    """Restore the entries that are neither models nor optimizers, and return what nobody asked for."""
+    for key in [key for key in state if key in saved and key not in skipped]:
+        if hasattr(state[key], "load_state_dict"):
+            state[key].load_state_dict(saved.pop(key))
+        else:
+            state[key] = saved.pop(key)
+    return saved
+
+
+def _models_in(state: Mapping[str, Any]) -> dict[str, Assembly]:
+    models = {key: assembly for key, value in state.items() if (assembly := assembly_of(value)) is not None}
+    for key, value in state.items():
+        is_container = models and key not in models and isinstance(value, nn.Module)
+        if is_container and any(assembly_of(part) for part in value.modules()):
+            raise UnsupportedError(
+                f"state[{key!r}] contains a model that setup() returned. Give that model a key of its own."
+            )
+    return models
+
+
+def _engines_in(state: Mapping[str, Any], models: Mapping[str, Assembly]) -> dict[str, Any]:
+    """The engines whose optimizers are in the state."""
+    engines = {key: engine for key, value in state.items() if (engine := engine_behind(value)) is not None}
+    for key, engine in engines.items():
+        if not any(engine in assembly.engines for assembly in models.values()):
+            raise ValueError(
+                f"state[{key!r}] is an optimizer whose model is not in the state, and DeepSpeed keeps the "
+                "two together. Add the model."
+            )
+    return engines
+
+
+def _only_stock_model(models: Mapping[str, Assembly]) -> Assembly | None:
+    first, *others = models.values()
+    return first if first.is_as_stock and not others else None

@@ -1,0 +1,116 @@
+"""The folder that holds a checkpoint of several engines. docs/lightning.md describes it.
+
+Users keep these for years: a change that version 1's reader would misread needs a new version, and the
+readers of the old ones stay.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dsdecouple.errors import DecoupleError
+
+VERSION = 1
+MANIFEST = "dsdecouple.json"
+STATE = "state.pt"
+TAG = "checkpoint"
+_FORMAT = "dsdecouple-lightning"
+_MODELS = "dsdecouple-models"
+
+
+@dataclass
+class SavedEngine:
+    folder: str
+    """What `engine.save_checkpoint` wrote."""
+    zero_stage: int
+    parameters: dict[str, list[int]]
+    """The shape of each that it trains."""
+    master_groups: list[list[str]]
+    """On ZeRO-0 in 16 bits, the order of the fp32 master weights, which DeepSpeed does not save."""
+
+
+@dataclass
+class SavedModel:
+    rest: str
+    """The file with all of the state dict that no engine trains."""
+    aliases: dict[str, str]
+    """Further names of trained parameters that are tied."""
+    engines: list[SavedEngine]
+
+
+@dataclass
+class Manifest:
+    world_size: int
+    models: dict[str, SavedModel]
+
+
+def model_folder(position: int) -> str:
+    return f"{_MODELS}/{position}"
+
+
+def is_ours(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / _MODELS).exists()
+
+
+def clear(folder: Path) -> None:
+    """Remove a checkpoint in this layout, the manifest first so that no part of it passes for the whole."""
+    if is_ours(folder):
+        (folder / MANIFEST).unlink(missing_ok=True)
+        (folder / STATE).unlink(missing_ok=True)
+        if (folder / _MODELS).exists():
+            shutil.rmtree(folder / _MODELS)
+
+
+def begin(folder: Path) -> None:
+    clear(folder)
+    (folder / _MODELS).mkdir(parents=True)
+
+
+def finish(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, once every rank has written everything else."""
+    paths = [folder / STATE, *sorted((folder / _MODELS).rglob("*.pt"))]
+    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    unfinished = folder / f"{MANIFEST}.partial"
+    content = {"format": _FORMAT, "version": VERSION, **asdict(manifest), "files": files}
+    unfinished.write_text(json.dumps(content, indent=1))
+    unfinished.replace(folder / MANIFEST)
+
+
+def read(folder: Path) -> Manifest:
+    """The manifest, if the checkpoint is complete."""
+    try:
+        content = json.loads((folder / MANIFEST).read_text())
+    except FileNotFoundError:
+        raise incomplete(folder, [f"{MANIFEST}, which is written last, is missing"]) from None
+    except ValueError as error:
+        raise incomplete(folder, [f"{MANIFEST} cannot be read ({error})"]) from None
+    if content.get("format") != _FORMAT or content.get("version") != VERSION:
+        raise DecoupleError(
+            f"The checkpoint {folder} has version {content.get('version')} of the layout "
+            f"{content.get('format')!r}, and this release reads version {VERSION}. Upgrade dsdecouple."
+        )
+    faults = [fault for name, size in content["files"].items() if (fault := _fault(folder, name, size))]
+    if faults:
+        raise incomplete(folder, faults)
+    models = {
+        name: SavedModel(model["rest"], model["aliases"], [SavedEngine(**each) for each in model["engines"]])
+        for name, model in content["models"].items()
+    }
+    return Manifest(content["world_size"], models)
+
+
+def incomplete(folder: Path, faults: list[str]) -> DecoupleError:
+    return DecoupleError(
+        f"The checkpoint {folder} is incomplete: {'; '.join(faults)}. Nothing has been loaded. "
+        "Copy it again, or use an earlier one."
+    )
+
+
+def _fault(folder: Path, name: str, size: int) -> str | None:
+    if not (folder / name).is_file():
+        return f"{name} is missing"
+    found = (folder / name).stat().st_size
+    return None if found == size else f"{name} has {found} bytes, not {size}"

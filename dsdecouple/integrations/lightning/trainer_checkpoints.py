@@ -1,0 +1,103 @@
+"""The Trainer's checkpoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations.lightning import checkpoints, layout, trainer_setup, weights
+from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of
+
+_MODEL = "state_dict"
+_HELD_BY_ENGINES = (_MODEL, "optimizer_states")
+
+
+def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+    assembly = assembly_of(strategy.model)
+    if assembly is None or storage_options is not None:  # Stock refuses storage options.
+        stock(checkpoint, filepath, storage_options)
+    elif assembly.is_as_stock:
+        with checkpoints.saving_as_stock(strategy, filepath, assembly):
+            stock(checkpoint, filepath)
+    else:
+        state = {key: value for key, value in checkpoint.items() if key not in _HELD_BY_ENGINES}
+        checkpoints.save(strategy, filepath, {_MODEL: assembly}, state)
+
+
+def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    assembly, folder = assembly_of(strategy.model), Path(checkpoint_path)
+    is_ours = layout.is_ours(folder)
+    if assembly is None or not (is_ours or (folder / layout.TAG).is_dir()):
+        return stock(checkpoint_path, *args, **kwargs)  # One file of whole weights, or stock's error.
+    module = strategy.lightning_module
+    if module.trainer.state.fn == "fit":
+        if is_ours:
+            return _resume(folder, assembly, strict=module.strict_loading)
+        if not assembly.is_as_stock:
+            raise DecoupleError(
+                f"This run cannot resume from {folder}: it has one optimizer, and the model "
+                f"{len(assembly.engines)}. Start from its weights, which "
+                "dsdecouple.integrations.lightning.fp32_state_dict() reads."
+            )
+        checkpoints.check_stock_is_complete(folder, assembly.front)
+        state = stock(checkpoint_path, *args, **kwargs)
+        checkpoints.restore_unowned(assembly, state)
+        return state
+
+    if is_ours:
+        whole, state = weights.of_model(folder, _model_in(folder, layout.read(folder))), _state_in(folder)
+    elif assembly.front.has_moe_layers:  # Only DeepSpeed knows which experts are this rank's.
+        return stock(checkpoint_path, *args, **kwargs)
+    else:
+        whole, state = weights.of_stock(folder), weights.stock_state(folder)
+    put = checkpoints.prepare_weights(module, whole, strict=module.strict_loading)
+    if assembly.engines:  # Their master weights and moments belong to the weights that are now replaced.
+        trainer_setup.evaluate_only(strategy, module)
+    put()
+    return state
+
+
+def restore_full_weights(stock: Any, strategy: Any, ckpt: Any, *args: Any, **kwargs: Any) -> None:
+    """For `load_full_weights=True`. From a folder, `load` has loaded the weights already."""
+    assembly = assembly_of(strategy.model)
+    if assembly is None or _MODEL in ckpt:
+        stock(ckpt, *args, **kwargs)
+        weights.refresh_masters(assembly.engines if assembly else [])
+
+
+def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
+    """Lightning's converter, which writes a file that `load_from_checkpoint` reads."""
+    folder = Path(checkpoint_dir)
+    if layout.is_ours(folder):
+        whole, state = weights.fp32_state_dict(folder), _state_in(folder)
+    elif (folder / layout.TAG).is_dir() and not any((folder / layout.TAG).glob("*_optim_states.pt")):
+        # ZeRO-0, at which stock's fails.
+        whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder)
+        state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
+    else:
+        return stock(checkpoint_dir, output_file, tag)
+    converted = {**state, _MODEL: whole}
+    torch.save(converted, output_file)
+    return converted
+
+
+def _resume(folder: Path, assembly: Assembly, *, strict: bool) -> dict[str, Any]:
+    manifest = layout.read(folder)
+    _model_in(folder, manifest)
+    resume = checkpoints.prepare_resume(folder, manifest, _MODEL, assembly, assembly.engines, strict=strict)
+    state = _state_in(folder)
+    resume()
+    return state
+
+
+def _model_in(folder: Path, manifest: layout.Manifest) -> layout.SavedModel:
+    if _MODEL not in manifest.models:
+        raise DecoupleError(f"The checkpoint {folder} is not a Trainer's. Load it with fabric.load().")
+    return manifest.models[_MODEL]
+
+
+def _state_in(folder: Path) -> dict[str, Any]:
+    return weights.read(folder / layout.STATE, mapped=False)

@@ -1,0 +1,118 @@
+"""How the Trainer's `DeepSpeedStrategy` gets its engines, for `fit` and for the other three."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from torch import nn
+
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations import common
+from dsdecouple.integrations.lightning import building, replicas
+from dsdecouple.integrations.lightning.assembly import (
+    Assembly,
+    assembly_of,
+    threshold_of,
+    with_written_threshold,
+)
+
+_LAST = "_dsdecouple_last_assembly"
+
+
+def format_config(stock: Any, strategy: Any) -> None:
+    if strategy.config is not None:
+        strategy.config = with_written_threshold(strategy.config)
+    stock()
+
+
+def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
+    """Stock's adds only a warning and an error, about clips that now work."""
+    plugins = importlib.import_module(f"{package}.plugins")
+    if not isinstance(strategy.precision_plugin, plugins.DeepSpeedPrecision):
+        raise UnsupportedError(
+            f"{type(strategy.precision_plugin).__name__} would run the backward past DeepSpeed. Use "
+            "Trainer(precision=...), or derive the plugin from DeepSpeedPrecision."
+        )
+    module = strategy.model
+    if not strategy.lightning_module.trainer.training:
+        strategy._initialize_deepspeed_inference(module)
+        return
+    _release_earlier_engines(strategy, module)
+    strategy._initialize_deepspeed_train(module)
+    assembly = assembly_of(strategy.model)
+    if assembly is None:  # A subclass has made the engine in its own way.
+        assembly = Assembly(strategy.model, [strategy.model])
+        _install(strategy, assembly)
+        strategy.optimizers = strategy.optimizers  # Wraps them anew, now that their engine is known.
+    _log_start(assembly, module.trainer, automatic=module.automatic_optimization)
+
+
+def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) -> None:
+    if "optimizer" in strategy.config:
+        stock(model)
+        return
+    lightning = importlib.import_module(f"{package}.core.optimizer")
+    optimizers, configs = lightning._init_optimizers_and_lr_schedulers(model)
+    if isinstance(optimizers[0], lightning._MockOptimizer):  # configure_optimizers() returned None.
+        _install(strategy, building.assemble_without_optimizer(strategy, model))
+        strategy.optimizers = optimizers
+        return
+
+    def initialize(module: nn.Module, optimizer: Any) -> Any:
+        own = next((config.scheduler for config in configs if config.scheduler.optimizer is optimizer), None)
+        engine, _ = strategy._setup_model_and_optimizer(module, optimizer, own)
+        if own is None and engine.lr_scheduler is not None:  # From the DeepSpeed config.
+            configs.append(lightning.LRSchedulerConfig(engine.lr_scheduler, interval="step"))
+        engine.lr_scheduler = None  # Lightning steps, saves and restores them.
+        return engine
+
+    assembly = building.assemble(strategy, model, optimizers, initialize)
+    strategy._set_deepspeed_activation_checkpointing()
+    _install(strategy, assembly)
+    strategy.optimizers = [engine.optimizer for engine in assembly.engines]
+    strategy.lr_scheduler_configs = configs
+
+
+def initialize_inference(_stock: Any, strategy: Any, model: nn.Module) -> None:
+    """Stock's strips the module of all hooks, the user's too, and drops the optimizers of a `fit`."""
+    last: Assembly | None = vars(strategy).get(_LAST)
+    if last is not None and last.is_alive and last.module is model:
+        model.to(strategy.root_device)  # The end of each run moves it to the CPU.
+        last.buffers_are_due = True
+        strategy.model = last.front
+    else:
+        evaluate_only(strategy, model)
+
+
+def evaluate_only(strategy: Any, module: nn.Module) -> None:
+    _release_earlier_engines(strategy, module)
+    _install(strategy, building.assemble_without_optimizer(strategy, module))
+
+
+def _release_earlier_engines(strategy: Any, module: nn.Module) -> None:
+    for assembly in building.sharing_parameters_with(module):
+        assembly.release()
+    strategy.optimizers, strategy.lr_scheduler_configs = [], []
+
+
+def _install(strategy: Any, assembly: Assembly) -> None:
+    strategy.model = assembly.front
+    vars(strategy)[_LAST] = assembly
+    replicas.share_buffers(assembly, every_update=strategy.lightning_module.automatic_optimization)
+
+
+def _log_start(assembly: Assembly, trainer: Any, *, automatic: bool) -> None:
+    clipping = common.describe_threshold(threshold_of(assembly.front))
+    if trainer.gradient_clip_val:
+        algorithm = getattr(trainer.gradient_clip_algorithm, "value", "norm")
+        clipping = f"the Trainer's gradient_clip_val of {trainer.gradient_clip_val:g}, by {algorithm}"
+    batches = trainer.accumulate_grad_batches
+    loss = "not divided"
+    if batches > 1:
+        loss = (
+            f"Lightning divides it by {batches}, once. Without the opt-in DeepSpeed divides it again, so "
+            f"gradients are now {batches} times as large as in such a run"
+        )
+    scheduler = "Lightning steps it" if automatic else "the module steps it"
+    common.log_start(assembly.front, "lightning", clipping=clipping, loss=loss, scheduler=scheduler)

@@ -1,0 +1,164 @@
+"""Manual optimization with one optimizer and with several, against DDP."""
+
+import deepspeed
+import pytest
+import torch
+from torch import nn
+
+import dsdecouple
+from dsdecouple import UnsupportedError
+from tests.harness import models
+from tests.harness.setups import STAGES
+from tests.lightning_opt_in.modules import Gan, Manual, error_of, sgd
+from tests.lightning_opt_in.running import check_fit, loader, trainer_for
+
+pytestmark = pytest.mark.ranks(2)
+
+
+class Irregular(Manual):
+    def training_step(self, x, index):
+        optimizer = self.optimizers()
+        loss = error_of(self.net, x)
+        if index == 0:
+            self.manual_backward(loss, retain_graph=True)
+            self.manual_backward(loss, torch.tensor(0.5, device=x.device))
+            self.clip_gradients(optimizer, 0.5, "norm")
+        elif index == 1:  # A skipped update.
+            self.manual_backward(100 * loss)
+            optimizer.zero_grad()
+            return
+        elif index == 2:  # A gradient that the next batch adds to.
+            self.manual_backward(loss)
+            return
+        elif index == 3:
+            self.manual_backward(loss)
+            self.clip_gradients(optimizer, 0.1, "value")
+        else:
+            self.manual_backward(loss)
+            self.seen.append(nn.utils.clip_grad_norm_(self.parameters(), 0.3))
+        optimizer.step()
+        self.optimizers(use_pl_optimizer=False).zero_grad()
+        self.lr_schedulers().step()
+        self.seen.append(self.trainer.global_step)
+
+
+@pytest.mark.parametrize("setup", [*STAGES, "z2-offload"])
+def test_any_order_of_backwards_clips_and_steps(setup):
+    trainer, _ = check_fit(Irregular, setup, batches=5)
+    assert trainer.global_step == trainer.model.global_steps == 3
+
+
+@pytest.mark.parametrize("setup", [*STAGES, "z0-bf16", "z2-fp16", "z3-bf16", "z3-persistent"])
+def test_toggled_optimizers_that_do_not_line_up_with_submodules(setup):
+    trainer, _ = check_fit(Gan, setup)
+    assert trainer.global_step == 8
+
+
+class Untoggled(Gan):
+    """Each loss reaches both optimizers, and the generator's applies what the critic's loss left it."""
+
+    def training_step(self, x, index):
+        generator, critic = self.optimizers()
+        critic.zero_grad()
+        self.manual_backward(self.critic_loss(x))
+        critic.step()
+
+        def closure():
+            loss = self.generator_loss(x)
+            self.manual_backward(loss)
+            return loss
+
+        self.seen.append(generator.step(closure=closure).detach())
+        if index % 2:
+            # This norm has the gradient of the part without an optimizer in it.
+            self.seen.append(nn.utils.clip_grad_norm_(self.parameters(), 1e3))
+            generator.zero_grad()
+
+
+@pytest.mark.parametrize("setup", STAGES)
+def test_losses_reach_every_optimizer_that_is_not_toggled_off(setup):
+    check_fit(Untoggled, setup)
+
+
+class Accumulating(Gan):
+    def training_step(self, x, index):
+        generator, critic = self.optimizers()
+        trained = [param for param in self.generator_side() if param.requires_grad]
+        self.manual_backward(self.generator_loss(x), inputs=trained[index:])
+        generator.step()
+        generator.zero_grad()
+        with critic.toggle_model(sync_grad=bool(index % 2)):
+            self.seen.append([param.requires_grad for param in self.parameters()])
+            self.manual_backward(self.critic_loss(x))
+        self.seen.append([param.requires_grad for param in self.parameters()])
+        if index % 2:
+            critic.step()
+            critic.zero_grad()
+
+
+@pytest.mark.parametrize("setup", STAGES)
+def test_inputs_and_toggle_model_without_sync(setup):
+    check_fit(Accumulating, setup, oracle={"setup": "averaging"})
+
+
+def test_modules_made_under_zero_init():
+    class Late(Gan):
+        def __init__(self):
+            super().__init__()
+            self.start = self.generator.state_dict()
+
+        def configure_model(self):
+            self.generator = models.Net(outputs=5)
+            self.seen.append(hasattr(self.generator.first.weight, "ds_id") == self.is_partitioned())
+            with deepspeed.zero.GatheredParameters(list(self.generator.parameters()), modifier_rank=0):
+                self.generator.load_state_dict(self.start)
+
+        def is_partitioned(self):
+            return getattr(self.trainer.strategy, "zero_stage_3", False)
+
+    _, module = check_fit(Late, "z3")
+    assert module.seen == [True]
+
+
+def test_overlapping_optimizers_are_refused_by_a_shared_name():
+    class Overlapping(Gan):
+        def critic_side(self):
+            return list(self.net.parameters())
+
+    dsdecouple.enable("lightning")
+    with pytest.raises(UnsupportedError, match=r"Optimizers 0 and 1 both have net\.first\.bias"):
+        trainer_for("z0").fit(Overlapping(), loader())
+
+
+def test_a_tensor_outside_the_module_is_refused():
+    class Outside(Gan):
+        def critic_side(self):
+            return [torch.zeros(3, requires_grad=True)]
+
+    dsdecouple.enable("lightning")
+    with pytest.raises(UnsupportedError, match=r"Optimizer 1 .* \(3,\) .* nn\.Parameter"):
+        trainer_for("z2").fit(Outside(), loader())
+
+
+def test_create_graph_is_refused():
+    class SecondOrder(Manual):
+        def training_step(self, x, _index):
+            self.manual_backward(error_of(self.net, x), create_graph=True)
+
+    dsdecouple.enable("lightning")
+    with pytest.raises(UnsupportedError, match=r"torch\.autograd\.grad"):
+        trainer_for("z1").fit(SecondOrder(), loader())
+
+
+def test_an_engine_that_the_layer_cannot_drive_is_refused_before_training():
+    class Sparse(Manual):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(3, 3, sparse=True)
+
+        def configure_optimizers(self):
+            return sgd(self.parameters())
+
+    dsdecouple.enable("lightning")
+    with pytest.raises(UnsupportedError, match=r"sparse gradients.*DSDECOUPLE=engine"):
+        trainer_for("z0").fit(Sparse(), loader())
