@@ -1,17 +1,21 @@
-"""Saving, loading and freeing. Stock's loops over the engines are right, but miss what is outside them."""
+"""Saving, loading and freeing. Stock's loops over the engines are right, but miss what no engine trains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unprepared
 from dsdecouple.overrides import overridden
 
 # Users keep these files: docs/accelerate.md has the layout, and every later release reads version 1.
-_FILE = "dsdecouple_outside_engines.pt"
+_WEIGHTS = "dsdecouple_weights.pt"
+_OPTIMIZERS = "dsdecouple_optimizers.pt"
 _VERSION = 1
 
 
@@ -21,59 +25,24 @@ def save_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs:
     for each in optimizer.of(accelerator):
         for part, record in zip(each.parts, each.records, strict=False):
             part.push_settings(record.engine.basic_optimizer)
-    outside = _outside_engines(accelerator)
-    with overridden(accelerator, _models=list(filter(engines.is_engine, accelerator._models))):
+    with _standing_in_for_deepspeed(accelerator):
         folder = wrapped(*args, **kwargs)
-    if any(outside.values()):
-        states = {kind: [item.state_dict() for item in items] for kind, items in outside.items()}
-        accelerator.save({"version": _VERSION, **states}, Path(folder) / _FILE)
-        accelerator.wait_for_everyone()
+    if outside := _optimizers_outside_engines(accelerator):
+        _write(accelerator, Path(folder) / _OPTIMIZERS, optimizers=[each.state_dict() for each in outside])
     return folder
 
 
 def load_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
     if not engines.uses_deepspeed(accelerator):
         return wrapped(*args, **kwargs)
-    outside = _outside_engines(accelerator)
-    with (
-        overridden(accelerator, _models=list(filter(engines.is_engine, accelerator._models))),
-        # Only a hook learns which folder automatic naming has picked.
-        accelerator.register_load_state_pre_hook(lambda _, folder: _load(accelerator, outside, Path(folder))),
-    ):
+    # Only a hook learns which folder automatic naming has picked.
+    hook = accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder))
+    with hook, _standing_in_for_deepspeed(accelerator):
         result = wrapped(*args, **kwargs)
     for each in optimizer.of(accelerator):
         for part, record in zip(each.parts, each.records, strict=False):
             part.pull_settings(record.engine.basic_optimizer)
     return result
-
-
-def _outside_engines(accelerator: Any) -> dict[str, list[Any]]:
-    return {
-        "models": [model for model in accelerator._models if not engines.is_engine(model)],
-        "optimizers": [each for each in optimizer.of(accelerator) if not each.records],
-    }
-
-
-def _load(accelerator: Any, outside: dict[str, list[Any]], folder: Path) -> None:
-    for position in range(len(accelerator._models)):
-        tag = f"pytorch_model_{position}" if position else "pytorch_model"
-        if not (folder / tag).is_dir():  # DeepSpeed would log it and go on with the weights it has.
-            raise DecoupleError(f"{folder} has no {tag}. Prepare the models that were saved, in that order.")
-    if not any(outside.values()):
-        return
-    path = folder / _FILE
-    saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
-    if saved.get("version", _VERSION) > _VERSION:
-        raise DecoupleError(f"{path} is from a later release of dsdecouple. Upgrade it.")
-    for kind, items in outside.items():
-        states = saved.get(kind, [])
-        if len(states) != len(items):
-            raise DecoupleError(
-                f"{folder} has {len(states)} {kind} outside DeepSpeed's engines, but this Accelerator has "
-                f"{len(items)}. Prepare what was saved, and anything else after load_state()."
-            )
-        for item, state in zip(items, states, strict=True):
-            item.load_state_dict(state)
 
 
 def get_state_dict(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
@@ -94,3 +63,79 @@ def free_memory(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs
                 model.destroy()
         accelerator.deepspeed_engine_wrapped = None
     return wrapped(*args, **kwargs)
+
+
+@contextmanager
+def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
+    """Give the two methods that stock calls to each model that DeepSpeed cannot checkpoint."""
+    with ExitStack() as stack:
+        for model in accelerator._models:
+            if not engines.is_engine(model):
+                module = model
+            elif model.basic_optimizer is None and model.optimizer is not None:  # ZeRO-3 or bf16.
+                module = model.module
+            else:
+                continue
+            save, load = partial(_save_weights, accelerator, module), partial(_load_weights, module)
+            stack.enter_context(overridden(model, save_checkpoint=save, load_checkpoint=load))
+        yield
+
+
+def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **_options: object) -> None:
+    from deepspeed import zero
+
+    writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
+    weights = module.state_dict()
+    for name, param in _partitioned(module):
+        with zero.GatheredParameters(param):
+            weights[name] = param.detach().to("cpu", copy=True) if writes else None
+    _write(accelerator, Path(folder, tag, _WEIGHTS), weights=weights)
+
+
+def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
+    from deepspeed import zero
+
+    weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
+    for name, param in _partitioned(module):
+        with zero.GatheredParameters(param, modifier_rank=0), torch.no_grad():
+            param.copy_(weights[name])
+        weights[name] = param.detach()  # Its placeholder, which loads as itself.
+    module.load_state_dict(weights)
+
+
+def _partitioned(module: nn.Module) -> list[tuple[str, Tensor]]:
+    named = module.state_dict(keep_vars=True).items()
+    return [(name, tensor) for name, tensor in named if hasattr(tensor, "ds_id")]
+
+
+def _optimizers_outside_engines(accelerator: Any) -> list[optimizer.PhasedOptimizer]:
+    return [each for each in optimizer.of(accelerator) if not each.records]
+
+
+def _load_optimizers(accelerator: Any, folder: str) -> None:
+    outside = _optimizers_outside_engines(accelerator)
+    states = _read(Path(folder, _OPTIMIZERS))["optimizers"] if outside else []
+    if len(states) != len(outside):
+        raise DecoupleError(
+            f"{folder} has {len(states)} optimizers without a model, but this Accelerator has "
+            f"{len(outside)}. Prepare what was saved, and anything else after load_state()."
+        )
+    for each, state in zip(outside, states, strict=True):
+        each.load_state_dict(state)
+
+
+def _write(accelerator: Any, path: Path, **contents: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    accelerator.save({"version": _VERSION, **contents}, path)
+    accelerator.wait_for_everyone()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise DecoupleError(
+            f"{path} is missing. Prepare what was saved, in that order, and anything else after load_state()."
+        )
+    saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    if saved["version"] > _VERSION:
+        raise DecoupleError(f"{path} is from a later release of dsdecouple. Upgrade dsdecouple.")
+    return saved

@@ -34,13 +34,13 @@ def own_config(
     plugin = accelerator.deepspeed_plugin
     shared = plugin.deepspeed_config
     filled: dict[Path, object] = vars(plugin).setdefault(_FILLED, {})
+    _settle_accumulation(accelerator, shared)
     config = copy.deepcopy(shared)
     for path, node in _entries(config):
         if path in filled and node[path[-1]] == filled[path]:
             node[path[-1]] = _AUTO
 
     _keep_only_written_clipping(accelerator, config)
-    _settle_accumulation(accelerator, config)
     is_guess = _guess_micro_batch(accelerator, config, loaders)
     if optimizer is None:
         _drop_training(config)

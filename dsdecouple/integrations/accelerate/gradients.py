@@ -33,7 +33,9 @@ def backward(accelerator: Any, loss: Tensor, *, scale_wrt_gas: bool = True, **kw
     plain_backward.run(loss if steps == 1 else loss / steps, **kwargs)
 
 
-def no_sync(wrapped: Callable[..., Any], _accelerator: Any, args: Any, kwargs: Any) -> Any:
+def no_sync(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+    if engines.uses_deepspeed(accelerator):
+        start.adopt(accelerator)
     record = engines.find(args[0] if args else kwargs.get("model"))
     return wrapped(*args, **kwargs) if record is None else record.no_sync()
 

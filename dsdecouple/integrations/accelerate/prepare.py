@@ -86,8 +86,10 @@ class _Call:
         returning = [item for item in self._models if engines.find(item) and not engines.is_destroyed(item)]
         for item in self._optimizers:
             returning += [record.engine for record in getattr(item, "records", ())]
-        self._engines = {
-            model.module: model for model in [*accelerator._models, *returning] if engines.is_engine(model)
+        self._engines: dict[nn.Module, Any] = {
+            _module_of(model): model
+            for model in [*accelerator._models, *returning]
+            if engines.is_engine(model)
         }
         self._new = [module for module in map(_module_of, self._models) if module not in self._engines]
 
@@ -149,11 +151,13 @@ class _Call:
     def _find_scheduler(self, training: _Training, *, alone: bool) -> None:
         config = self._accelerator.deepspeed_plugin.deepspeed_config
         for scheduler in self._schedulers:
-            if alone or getattr(scheduler, "optimizer", None) is training.source:
-                if not schedulers.belongs_to_engine(scheduler):
-                    schedulers.check_torch_scheduler(training.source, config)
-                elif training.modules and training.scheduler is None:
+            if not alone and getattr(scheduler, "optimizer", None) is not training.source:
+                continue
+            if schedulers.belongs_to_engine(scheduler):
+                if training.modules and training.scheduler is None:
                     training.scheduler = scheduler
+            elif "scheduler" in config or isinstance(training.source, DummyOptim):
+                raise schedulers.clash_with_config()
 
     def _check(self, training: _Training) -> None:
         is_dummy = isinstance(training.source, DummyOptim)

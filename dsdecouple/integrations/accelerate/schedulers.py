@@ -1,10 +1,9 @@
 """A torch scheduler is the loop's, as on DDP. One of DeepSpeed's, or from a callable, is the engine's."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from dsdecouple.integrations.accelerate import engines, optimizer
@@ -21,12 +20,11 @@ def belongs_to_engine(scheduler: object) -> bool:
     return isinstance(scheduler, DummyScheduler) or type(scheduler).__name__ in VALID_LR_SCHEDULES
 
 
-def check_torch_scheduler(source: object, config: Mapping[str, object]) -> None:
-    if "scheduler" in config or isinstance(source, DummyOptim):
-        raise ValueError(
-            "A torch scheduler cannot go with a scheduler or an optimizer from the DeepSpeed config. Take "
-            "those out of the config, or pass an accelerate.utils.DummyScheduler."
-        )
+def clash_with_config() -> ValueError:
+    return ValueError(
+        "A torch scheduler cannot go with a scheduler or an optimizer from the DeepSpeed config. Take "
+        "those out of the config, or pass an accelerate.utils.DummyScheduler."
+    )
 
 
 def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
@@ -52,7 +50,7 @@ def wrap(accelerator: Any, scheduler: Any) -> Any:
     if belongs_to_engine(scheduler):
         return _wrap_late(owner, scheduler)
     if any(record.engine.lr_scheduler is not None for record in records):
-        check_torch_scheduler(None, {"scheduler": None})
+        raise clash_with_config()
     if owner is not None and len(records) == 1 and scheduled is owner.source:
         scheduler.optimizer = records[0].engine.basic_optimizer  # For offloading, Accelerate swaps it.
     return AcceleratedScheduler(

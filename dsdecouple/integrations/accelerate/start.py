@@ -29,10 +29,11 @@ def adopt(accelerator: Any) -> None:
             continue
         configs.forget_unwritten_clipping(accelerator, engine.config)
         record = Prepared(engine, common.written_threshold(engine.config))
-        for wrapper in accelerator._optimizers:
-            if wrapper.optimizer is engine.optimizer:
-                taken = PhasedOptimizer.take_over(wrapper, engine.client_optimizer, engine.parameters())
-                taken.bind([record], [])
-                log(accelerator, record)
-    if accelerator._models:
-        plain_backward.switch_on()
+        wrappers = [wrapper for wrapper in accelerator._optimizers if wrapper.optimizer is engine.optimizer]
+        record.has_lost_optimizer = record.trains and not wrappers
+        for wrapper in wrappers:
+            PhasedOptimizer.take_over(wrapper, engine.client_optimizer, engine.parameters()).bind(
+                [record], []
+            )
+            log(accelerator, record)
+            plain_backward.switch_on()

@@ -51,9 +51,10 @@ def _train(wrapped: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) ->
         return wrapped(*args, **kwargs)
     _claim_accelerator(trainer)
     engine = trainer.model_wrapped
-    if not _can_go_on(trainer, engine):
-        engine, trainer.model_wrapped = None, trainer.model
-    with overridden(trainer.accelerator, **{_KEPT: engine}):
+    kept = engine if _can_go_on(trainer, engine) else None
+    if kept is None and engines.is_engine(engine):
+        trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
+    with overridden(trainer.accelerator, **{_KEPT: kept}):
         return wrapped(*args, **kwargs)
 
 

@@ -1,0 +1,109 @@
+"""save_state() and load_state()."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import dsdecouple
+from tests.accelerate_opt_in import runs
+from tests.accelerate_opt_in.runs import loss_of, train
+from tests.harness import models
+from tests.harness.parity import assert_close
+from tests.harness.setups import STAGES
+
+pytestmark = runs.on_two_ranks
+
+
+class Everything:
+    """A model with its optimizer, two that share one, a frozen one, one with no engine, and a tensor."""
+
+    def __init__(self, setup, seed, **options):
+        self.accelerator = accelerator = runs.make_accelerator(setup, **options)
+        alone, left, right, frozen, plain = (runs.net(seed + n, outputs=5) for n in range(5))
+        self.gain = torch.ones(1, device=accelerator.device, requires_grad=True)
+        optimizers = [
+            models.adamw(alone),
+            models.sgd(nn.ModuleList([left, right])),
+            torch.optim.SGD([self.gain], 0.01, momentum=0.9),
+        ]
+        schedulers = [models.decaying(optimizer) for optimizer in optimizers]
+        items = accelerator.prepare(
+            frozen.requires_grad_(False), alone, left, right, *optimizers, *schedulers
+        )
+        self.models, self.optimizers, self.schedulers = list(items[:4]), items[4:7], items[7:]
+        self.models.insert(0, accelerator.prepare_model(plain.requires_grad_(False), evaluation_mode=True))
+
+    def train(self, numbers):
+        for number in numbers:
+            self.accelerator.backward(self.gain * loss_of(nn.Sequential(*self.models), number))
+            self.gain.grad = self.accelerator.reduce(self.gain.grad, "mean")
+            for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        return [*map(runs.weights, self.models), self.gain.detach().clone()]
+
+
+@pytest.mark.parametrize("setup", [*STAGES, "z1-bf16"])
+def test_a_resumed_run_equals_an_unbroken_one(setup, tmp_path):
+    with runs.fresh_process():
+        run = Everything(setup, seed=0)
+        *_, gain = run.train(range(2))
+        run.accelerator.save_state(tmp_path)
+        expected = run.train(range(2, 4))
+    with runs.fresh_process():
+        run = Everything(setup, seed=10)
+        run.accelerator.load_state(tmp_path)
+        run.gain.data.copy_(gain)  # Accelerate saves no tensor outside a model, on DDP either.
+        assert_close(run.train(range(2, 4)), expected, 0)
+
+
+def test_the_layout_of_version_1_is_read_and_a_later_one_is_refused(tmp_path):
+    with runs.fresh_process():
+        accelerator = runs.make_accelerator("z3")
+        gain = torch.ones(1, requires_grad=True)
+        frozen, optimizer = accelerator.prepare(
+            runs.net().requires_grad_(False), torch.optim.SGD([gain], 0.1)
+        )
+
+        def load(name, **contents):
+            dist.barrier()
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            accelerator.save(contents, tmp_path / name)
+            dist.barrier()
+            accelerator.load_state(tmp_path)
+
+        weights, optimizers = runs.net(7).state_dict(), [torch.optim.SGD([gain], 0.7).state_dict()]
+        with pytest.raises(dsdecouple.DecoupleError, match="is missing"):
+            load("pytorch_model/dsdecouple_weights.pt", version=1, weights=weights)
+        with pytest.raises(dsdecouple.DecoupleError, match="later release"):
+            load("dsdecouple_optimizers.pt", version=2, optimizers=optimizers)
+        with pytest.raises(dsdecouple.DecoupleError, match="0 optimizers"):
+            load("dsdecouple_optimizers.pt", version=1, optimizers=[])
+        load("dsdecouple_optimizers.pt", version=1, optimizers=optimizers)
+        assert optimizer.param_groups[0]["lr"] == 0.7
+        assert_close(runs.weights(frozen), runs.weights(runs.net(7)), 0)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
+@pytest.mark.parametrize(("writer", "reader"), [("accelerate", None), (None, "accelerate")])
+def test_a_checkpoint_moves_to_and_from_stock(setup, writer, reader, tmp_path):
+    def resumable():
+        accelerator, model = runs.make_accelerator(setup, {"gradient_clipping": 0}), runs.net()
+        optimizer = models.adamw(model)
+        return accelerator, *accelerator.prepare(model, optimizer, models.decaying(optimizer))
+
+    with runs.fresh_process(writer):
+        accelerator, model, optimizer, scheduler = resumable()
+        train(accelerator, model, optimizer, range(2), scheduler)
+        accelerator.save_state(tmp_path)
+        train(accelerator, model, optimizer, range(2, 4), scheduler)
+        expected = runs.weights(model)
+    dist.barrier()
+    with runs.fresh_process(reader):
+        accelerator, model, optimizer, scheduler = resumable()
+        accelerator.load_state(tmp_path)
+        train(accelerator, model, optimizer, range(2, 4), scheduler)
+        assert_close(runs.weights(model), expected, 1e-6)
+        assert model.global_steps == 4
