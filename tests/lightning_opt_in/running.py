@@ -111,8 +111,9 @@ def master_state_of(module):
     """With the fp32 weights that ZeRO keeps, since 16 bits round away much of a small change."""
     state = state_of(module)
     for name, param in module.named_parameters(remove_duplicate=False):
-        if param.dtype != torch.float32 and (master := safe_get_full_fp32_param(param)) is not None:
-            state[name] = master.detach().cpu().clone()
+        has_master = hasattr(param, "_z3_optimizer") or hasattr(param, "_hp_mapping")
+        if has_master and param.requires_grad and param.dtype != torch.float32:
+            state[name] = safe_get_full_fp32_param(param).detach().cpu().clone()
     return state
 
 

@@ -32,10 +32,10 @@ class Watching(Regression):
 @pytest.mark.parametrize("setup", [*STAGES, "z1-bf16", "z3-fp16"])
 def test_accumulation_with_a_short_window_and_a_clip_by_norm(setup):
     trainer, module = check_fit(
-        Watching, setup, batches=4, max_epochs=2, accumulate_grad_batches=3, gradient_clip_val=1.0
+        Watching, setup, batches=4, max_epochs=2, accumulate_grad_batches=3, gradient_clip_val=2.0
     )
     assert len(module.seen) == trainer.model.global_steps == 4
-    assert min(module.seen) < 1.0 < max(module.seen)
+    assert min(module.seen) < 2.0 < max(module.seen)
     assert trainer.model.global_samples == 2 * 4 * 2 * models.ROWS
 
 

@@ -114,6 +114,23 @@ def test_a_written_threshold_applies_where_the_loop_does_not_clip():
     check(loop, "z2", models.Net, gradient_clipping=0.1)
 
 
+@pytest.mark.parametrize("setup", ["z1", "z3"])
+def test_the_optimizer_from_setup_takes_a_scheduler_and_lists_the_parameters(setup):
+    def loop(fabric, net):
+        model, optimizer = fabric.setup(net, models.sgd(net))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=6)
+        norms = []
+        for step in range(2):
+            fabric.backward(error_of(model, rows(step)))
+            norms.append(nn.utils.clip_grad_norm_(optimizer.param_groups[1]["params"], 0.5))
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return norms
+
+    check(loop, setup, models.Net)
+
+
 def test_the_layer_can_be_switched_off_and_on_between_updates():
     def loop(fabric, parts):
         state = set_up(fabric, parts)

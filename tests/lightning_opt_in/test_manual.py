@@ -1,9 +1,13 @@
 """Manual optimization with one optimizer and with several, against DDP."""
 
+from contextlib import nullcontext
+
 import deepspeed
 import pytest
 import torch
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dsdecouple
 from dsdecouple import UnsupportedError
@@ -150,6 +154,14 @@ def test_create_graph_is_refused():
         trainer_for("z1").fit(SecondOrder(), loader())
 
 
+def test_expert_layers_with_several_optimizers_are_refused():
+    dsdecouple.enable("lightning")
+    module = Gan()
+    module.experts = deepspeed.moe.layer.MoE(5, nn.Linear(5, 5), num_experts=2, ep_size=2)
+    with pytest.raises(UnsupportedError, match="experts is a DeepSpeed MoE layer"):
+        trainer_for("z1").fit(module, loader())
+
+
 def test_an_engine_that_the_layer_cannot_drive_is_refused_before_training():
     class Sparse(Manual):
         def __init__(self):
@@ -162,3 +174,88 @@ def test_an_engine_that_the_layer_cannot_drive_is_refused_before_training():
     dsdecouple.enable("lightning")
     with pytest.raises(UnsupportedError, match=r"sparse gradients.*DSDECOUPLE=engine"):
         trainer_for("z0").fit(Sparse(), loader())
+
+
+class Penalized(Gan):
+    """A gradient penalty, which on ZeRO-3 needs the critic's parameters to stay whole."""
+
+    def training_step(self, x, _index):
+        generator, critic = self.optimizers()
+        is_ddp = not isinstance(self.trainer.strategy, DeepSpeedStrategy)
+        with nullcontext() if is_ddp else dsdecouple.engine_of(self.net.last).keep_gathered():
+            x = x.clone().requires_grad_()
+            [slope] = torch.autograd.grad(self.net(x).sum(), x, create_graph=True)
+            self.manual_backward(self.critic_loss(x) + slope.square().mean())
+        for optimizer in (generator, critic):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def generator_side(self):
+        return [*self.generator.parameters(), self.gain]
+
+    def critic_side(self):
+        return list(self.net.parameters())
+
+
+def test_a_gradient_penalty_on_zero_3():
+    check_fit(Penalized, "z3", batches=3)
+
+
+def test_an_update_while_zero_3_is_prefetching_its_parameters():
+    class Late(Gan):
+        def training_step(self, x, _index):
+            generator, critic = self.optimizers()
+            self.manual_backward(self.critic_loss(x))
+            self.seen.append(self.unowned(x).sum().detach())
+            for optimizer in (generator, critic):
+                optimizer.step()
+                optimizer.zero_grad()
+            self.seen.append(self.generator_loss(x).detach())
+
+    zero = {"stage3_prefetch_bucket_size": 1000, "stage3_max_reuse_distance": 0}
+    check_fit(Late, "z3", config={"zero": zero})
+
+
+def test_zero_3_leaf_modules_and_activation_checkpoints():
+    class Checkpointed(Gan):
+        def __init__(self):
+            super().__init__()
+            deepspeed.utils.set_z3_leaf_module(self.generator, True)
+
+        def generator_loss(self, x):
+            return (checkpoint(self.net, self.fake(x), use_reentrant=True) - 1).square().mean()
+
+    check_fit(Checkpointed, "z3", batches=3, oracle={"setup": "averaging"})
+
+
+def test_one_optimizer_stepped_twice_with_a_parameter_on_the_module_itself():
+    class Twice(Manual):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(5))
+
+        def training_step(self, x, _index):
+            for _ in range(2):
+                self.manual_backward(error_of(self.net, self.gain * x))
+                self.optimizers().step()
+                self.zero_grad()
+
+        def configure_optimizers(self):
+            return sgd(self.parameters())
+
+    check_fit(Twice, "z3", batches=3)
+
+
+def test_sync_batchnorm_converts_the_layers():
+    class Normalizing(Manual):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(5)
+
+        def training_step(self, _x, _index):
+            self.seen.append(type(self.norm))
+
+    dsdecouple.enable("lightning")
+    module = Normalizing()
+    trainer_for("z1", sync_batchnorm=True).fit(module, loader(1))
+    assert module.seen == [nn.SyncBatchNorm]

@@ -32,6 +32,8 @@ class Assembly:
         self.front = front
         self.module: nn.Module = front.module
         self.engines = list(engines)
+        self.groups: dict[DeepSpeedEngine, list[list[nn.Parameter]]] = {}
+        """What each optimizer's groups held before DeepSpeed flattened them."""
         self.syncs = True
         """False where the loop has asked that backwards do not communicate."""
         self.buffers_are_due = True
@@ -105,6 +107,10 @@ def assembly_of(front: object) -> Assembly | None:
     return assembly if assembly is not None and assembly.is_alive else None
 
 
+def assembly_with(engine: DeepSpeedEngine) -> Assembly:
+    return next(assembly for assembly in assemblies() if engine in assembly.engines)
+
+
 def engine_behind(optimizer: object) -> DeepSpeedEngine | None:
     """The engine of the user's optimizer, of DeepSpeed's wrapper around it, or of Lightning's."""
     inner = getattr(optimizer, "__dict__", {}).get("_optimizer", optimizer)
@@ -128,18 +134,6 @@ def with_written_threshold(config: dict[str, Any]) -> dict[str, Any]:
 def update(engine: DeepSpeedEngine, **kwargs: Any) -> None:
     common.clip_unless_clipped(engine, threshold_of(engine))
     engine.optimizer_step(step_scheduler=False, **kwargs)
-
-
-def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    """Lightning's wrappers inherit `zero_grad` from the optimizer's class, which goes past the engine."""
-    stock(*args, **kwargs)
-    if engine_behind(wrapper) is not None:
-        optimizer = wrapper.optimizer
-
-        def zero_grad(*args: Any, **kwargs: Any) -> None:
-            optimizer.zero_grad(*args, **kwargs)
-
-        vars(wrapper)["zero_grad"] = zero_grad
 
 
 def started() -> None:

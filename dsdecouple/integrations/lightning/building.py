@@ -30,12 +30,18 @@ def assemble(
 ) -> Assembly:
     """`initialize` is the strategy's own way of making an engine."""
     owned = _names_by_optimizer(module, optimizers)
+    groups = [[list(g["params"]) for g in each.param_groups if g["params"]] for each in optimizers]
     if len(optimizers) == 1:
-        engine = initialize(module, optimizers[0])
-        return Assembly(engine, [engine])
-    front = _front(strategy, module)
-    skeletons = [_skeleton(module, names) for names in owned]
-    return Assembly(front, [initialize(*pair) for pair in zip(skeletons, optimizers, strict=True)])
+        front = initialize(module, optimizers[0])
+        engines = [front]
+    else:
+        _check_skeletons_suffice(module)
+        front = _front(strategy, module)
+        skeletons = [_skeleton(module, names) for names in owned]
+        engines = [initialize(*pair) for pair in zip(skeletons, optimizers, strict=True)]
+    assembly = Assembly(front, engines)
+    assembly.groups.update(zip(engines, groups, strict=True))
+    return assembly
 
 
 def assemble_without_optimizer(strategy: Any, module: nn.Module) -> Assembly:
@@ -76,6 +82,22 @@ def _names_by_optimizer(module: nn.Module, optimizers: Sequence[Any]) -> list[li
         [name for param, name in names.items() if owners.get(param) == position]
         for position in range(len(optimizers))
     ]
+
+
+def _check_skeletons_suffice(module: nn.Module) -> None:
+    """An engine knows these two by their modules, and would treat their bare parameters as any other."""
+    from deepspeed.moe.layer import MoE
+
+    for name, part in module.named_modules():
+        if isinstance(part, MoE):
+            raise UnsupportedError(
+                f"{name} is a DeepSpeed MoE layer, which the lightning opt-in trains only in a module "
+                "with one optimizer. Merge the optimizers into parameter groups of one."
+            )
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse and part.weight.requires_grad:
+            raise UnsupportedError(
+                f"{name} has sparse gradients, which the lightning opt-in cannot drive. Use sparse=False."
+            )
 
 
 def _front(strategy: Any, module: nn.Module) -> DeepSpeedEngine:

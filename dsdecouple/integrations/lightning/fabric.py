@@ -16,14 +16,14 @@ from dsdecouple.integrations import common
 from dsdecouple.integrations.lightning import backward, building, fabric_checkpoints, replicas
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
-    assemblies,
     assembly_of,
+    assembly_with,
     engine_behind,
     threshold_of,
     update,
     with_written_threshold,
-    wrap_optimizer,
 )
+from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
 from dsdecouple.integrations.lightning.patching import method
 from dsdecouple.overrides import overridden
 
@@ -161,7 +161,8 @@ def _clip_norm(
     engine = engine_behind(optimizer)
     if engine is None:
         return stock(module, optimizer, max_norm, norm_type, error_if_nonfinite)
-    return dsdecouple.clip_grad_norm_(_trained_by(engine), max_norm, norm_type, error_if_nonfinite)
+    params = assembly_with(engine).trained_by(engine).values()
+    return dsdecouple.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
 
 
 def _clip_value(stock: Any, _strategy: Any, module: Any, optimizer: Any, clip_val: float) -> None:
@@ -170,8 +171,3 @@ def _clip_value(stock: Any, _strategy: Any, module: Any, optimizer: Any, clip_va
         stock(module, optimizer, clip_val)
     else:
         engine.clip_grad_value_(clip_val)
-
-
-def _trained_by(engine: Any) -> list[nn.Parameter]:
-    assembly = next(assembly for assembly in assemblies() if engine in assembly.engines)
-    return list(assembly.trained_by(engine).values())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from dsdecouple.errors import DecoupleError, UnsupportedError
 from dsdecouple.integrations.lightning import checkpoints, layout, weights
@@ -34,7 +35,7 @@ def save(
 
 def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any) -> Any:
     folder = Path(path)
-    if not isinstance(state, Mapping | None):  # load_raw()
+    if isinstance(state, nn.Module | Optimizer):  # load_raw()
         remainder = stock(path, state, strict, **kwargs)
         assembly = assembly_of(state)
         weights.refresh_masters(assembly.engines if assembly else [])
@@ -42,7 +43,7 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
     if layout.is_ours(folder):
         return _load_ours(folder, state, strict=strict)
 
-    models = _models_in(state or {})
+    models = _models_in(state) if isinstance(state, Mapping) else {}
     if len(models) != 1 or not (folder / layout.TAG).is_dir():
         return stock(path, state, strict, **kwargs)
     [assembly] = models.values()

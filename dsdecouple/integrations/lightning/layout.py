@@ -66,6 +66,7 @@ def clear(folder: Path) -> None:
 
 def begin(folder: Path) -> None:
     clear(folder)
+    (folder / "latest").unlink(missing_ok=True)  # Or stock would load an older checkpoint of its own.
     (folder / _MODELS).mkdir(parents=True)
 
 

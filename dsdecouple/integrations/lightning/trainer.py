@@ -18,8 +18,8 @@ from dsdecouple.integrations.lightning.assembly import (
     assembly_of,
     engine_behind,
     update,
-    wrap_optimizer,
 )
+from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
 from dsdecouple.integrations.lightning.patching import Property, method
 from dsdecouple.overrides import overridden
 

@@ -39,6 +39,8 @@ def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
         strategy._initialize_deepspeed_inference(module)
         return
     _release_earlier_engines(strategy, module)
+    if strategy._layer_sync:  # Stock ignores sync_batchnorm=True, but undoes it at the end as DDP does.
+        strategy._layer_sync.apply(module)
     strategy._initialize_deepspeed_train(module)
     assembly = assembly_of(strategy.model)
     if assembly is None:  # A subclass has made the engine in its own way.

@@ -153,7 +153,7 @@ def _of_bf16_partitions(folder: Path) -> dict[str, Any]:
         folder / layout.TAG / _BF16_PARTITION.format(rank=rank) for rank in range(state["dp_world_size"])
     ]
     by_rank = [read(file)["optimizer_state_dict"]["single_partition_of_fp32_groups"] for file in files]
-    weights = {}
+    weights: dict[str, Any] = {}
     for shapes, partitions in zip(state["param_shapes"], zip(*by_rank, strict=True), strict=True):
         sizes = [math.prod(shape) for shape in shapes.values()]
         parts = torch.cat(partitions)[: sum(sizes)].split(sizes)

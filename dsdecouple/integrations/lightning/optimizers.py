@@ -1,0 +1,65 @@
+"""Makes the optimizers that Lightning and Fabric hand to the loop look like the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
+
+
+def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Around the constructor of `LightningOptimizer` and of Fabric's, which make a class for each object."""
+    stock(*args, **kwargs)
+    engine = engine_behind(wrapper)
+    if engine is None:
+        return
+    optimizer, inner = wrapper.optimizer, engine.basic_optimizer
+
+    def zero_grad(_self: object, *args: Any, **kwargs: Any) -> None:
+        optimizer.zero_grad(*args, **kwargs)  # The inherited method would go past the engine.
+
+    bases: tuple[type, ...] = (type(wrapper),)
+    members: dict[str, Any] = {"zero_grad": zero_grad}
+    if not isinstance(wrapper, Optimizer) and isinstance(inner, Optimizer):
+        bases += (Optimizer,)  # torch's schedulers insist on it.
+        members["defaults"] = inner.defaults
+    groups = assembly_with(engine).groups.get(engine, [])
+    if optimizer is not inner and len(groups) == len(inner.param_groups):
+        members["param_groups"] = [_Group(inner, *numbered) for numbered in enumerate(groups)]
+    wrapper.__class__ = type(type(wrapper).__name__, bases, members)
+
+
+class _Group(MutableMapping[str, Any]):
+    """A parameter group with the module's parameters, where DeepSpeed has put its flat partitions."""
+
+    def __init__(self, optimizer: Any, position: int, params: list[nn.Parameter]) -> None:
+        self._optimizer = optimizer
+        self._position = position
+        self._params = params
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        # Looked up each time, since loading a checkpoint replaces the groups.
+        options: dict[str, Any] = self._optimizer.param_groups[self._position]
+        return options
+
+    def __getitem__(self, key: str) -> Any:
+        return tuple(self._params) if key == "params" else self._options[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "params":
+            raise TypeError("DeepSpeed cannot change an optimizer's parameters. Set up a new optimizer.")
+        self._options[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._options[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
