@@ -200,7 +200,7 @@ def accumulates_with_a_short_last_window(accelerator):
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, x))
             if accelerator.sync_gradients:
-                seen.append(accelerator.clip_grad_norm_(model.parameters(), 1.0))
+                seen.append(accelerator.clip_grad_norm_(model.parameters(), 0.7))
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from dsdecouple.integrations.accelerate import trainer
@@ -28,7 +29,7 @@ Path = tuple[str, ...]
 
 @contextmanager
 def own_config(
-    accelerator: Any, loaders: Sequence[DataLoader[Any]], optimizer: object, *, has_model: bool
+    accelerator: Any, loaders: Sequence[DataLoader[Any]], module: nn.Module | None, optimizer: object
 ) -> Iterator[Config]:
     """Have Accelerate work on a copy. What it fills in for "auto" shows in the plugin's config afterwards."""
     plugin = accelerator.deepspeed_plugin
@@ -43,7 +44,7 @@ def own_config(
     _keep_only_written_clipping(accelerator, config)
     is_guess = _guess_micro_batch(accelerator, config, loaders)
     if optimizer is None:
-        _drop_training(config)
+        _drop_training(config, module)
     elif isinstance(optimizer, torch.optim.Optimizer) and not _equals_cpu_adam(optimizer):
         config["zero_force_ds_cpu_optimizer"] = False  # Accelerate would put Adam in its place.
 
@@ -57,7 +58,7 @@ def own_config(
             accelerator.gradient_accumulation_steps = steps  # The Trainer divides the loss itself.
 
     values = {path: node[path[-1]] for path, node in _entries(config)}
-    if has_model:
+    if module is not None:
         values.setdefault((_CLIPPING,), 1.0)
     for path, node in _entries(shared):
         guessed = is_guess and path[0] in (_MICRO_BATCH, _BATCH)
@@ -122,10 +123,12 @@ def _batch_size(loader: Any) -> int | None:
     return size
 
 
-def _drop_training(config: Config) -> None:
+def _drop_training(config: Config, module: nn.Module | None) -> None:
     config.pop("optimizer", None)
     config.pop("scheduler", None)
-    if config["zero_optimization"].get("stage") != 3:  # ZeRO-1 and 2 have nothing else to partition.
+    # With no optimizer, only ZeRO-3 has anything to partition, and only if there are parameters.
+    is_empty = module is not None and not list(module.parameters())
+    if config["zero_optimization"].get("stage") != 3 or is_empty:
         config["zero_optimization"] = {"stage": 0}
 
 

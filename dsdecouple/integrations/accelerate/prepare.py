@@ -102,7 +102,7 @@ class _Call:
             if module in training_of or module in self._new:
                 self._make_engine(module, training_of.get(module))
         if self._loaders:
-            with configs.own_config(accelerator, self._loaders, None, has_model=False):
+            with configs.own_config(accelerator, self._loaders, None, None):
                 self._call_stock()
 
         for training in trainings:
@@ -191,9 +191,7 @@ class _Call:
         earlier = self._engines.get(module)
         has_configured_optimizer = "optimizer" in accelerator.deepspeed_plugin.deepspeed_config
         with (
-            configs.own_config(
-                accelerator, self._loaders, extras[0] if extras else None, has_model=True
-            ) as config,
+            configs.own_config(accelerator, self._loaders, module, extras[0] if extras else None) as config,
             overridden(
                 accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]
             ),
