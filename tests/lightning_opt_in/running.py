@@ -61,7 +61,7 @@ def _placement(setup):
 
 def trainer_for(setup, package="lightning.pytorch", config=None, strategy_options=None, **options):
     strategy = strategy_for(setup, package, strategy_options, **(config or {}))
-    return importlib.import_module(package).Trainer(
+    trainer = importlib.import_module(package).Trainer(
         strategy=strategy,
         **_placement(setup),
         **{
@@ -75,6 +75,9 @@ def trainer_for(setup, package="lightning.pytorch", config=None, strategy_option
             **options,
         },
     )
+    # It would reset every handler afterwards, also the one by which the pool shows a hang.
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    return trainer
 
 
 def fabric_for(setup, package="lightning.fabric", **config):

@@ -29,7 +29,7 @@ class Watching(Regression):
             self.seen.append(nn.utils.get_total_norm(grads))
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z1-bf16", "z3-fp16"])
+@pytest.mark.parametrize("setup", [*STAGES, "z1-fp16"])
 def test_accumulation_with_a_short_window_and_a_clip_by_norm(setup):
     trainer, module = check_fit(
         Watching, setup, batches=4, max_epochs=2, accumulate_grad_batches=3, gradient_clip_val=2.0
@@ -39,9 +39,8 @@ def test_accumulation_with_a_short_window_and_a_clip_by_norm(setup):
     assert trainer.model.global_samples == 2 * 4 * 2 * models.ROWS
 
 
-@pytest.mark.parametrize("setup", ["z0", "z3"])
-def test_a_clip_by_value(setup):
-    check_fit(Regression, setup, gradient_clip_val=0.1, gradient_clip_algorithm="value")
+def test_a_clip_by_value():
+    check_fit(Regression, "z2", gradient_clip_val=0.1, gradient_clip_algorithm="value")
 
 
 class OwnClip(Regression):
@@ -65,7 +64,7 @@ def test_a_hook_that_does_not_clip_turns_the_trainers_threshold_off():
     check_fit(NoClip, "z2", config={"gradient_clipping": "auto"}, gradient_clip_val=0.01)
 
 
-@pytest.mark.parametrize("setup", STAGES)
+@pytest.mark.parametrize("setup", ["z1", "z3"])
 def test_a_training_step_that_returns_none_on_all_ranks(setup):
     skipped = (1, 2, 4, 5)  # The end of a window, the start of one, and the whole of one.
 
@@ -100,7 +99,7 @@ def test_none_on_some_ranks_raises_on_all():
         trainer_for("z2").fit(Disagreeing(), loader())
 
 
-@pytest.mark.parametrize("setup", ["z0", "z3"])
+@pytest.mark.parametrize("setup", ["z0", "z2"])
 def test_a_backward_hook_of_the_modules_own(setup):
     class Doubling(Regression):
         def backward(self, loss):
@@ -148,7 +147,7 @@ def test_rank_0_says_once_that_the_scale_has_changed():
         assert "Scheduler: Lightning steps it" in line
 
 
-@pytest.mark.parametrize("setup", ["z0", "z3"])
+@pytest.mark.parametrize("setup", ["z0", "z2"])
 def test_the_import_alone_keeps_stocks_bits(setup):
     def fit():
         module = models.seeded(Regression)

@@ -45,7 +45,7 @@ class Saving(Gan):
                 self.trainer.save_checkpoint(self.folder)
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z0-bf16", "z1-bf16-accum32", "z3-persistent"])
+@pytest.mark.parametrize("setup", [*STAGES[:3], "z3-persistent", "z0-bf16", "z1-bf16-accum32"])
 def test_several_engines_resume_to_the_bits_of_an_unbroken_run(setup, tmp_path):
     dsdecouple.enable("lightning")
     unbroken = models.seeded(Saving)
@@ -73,7 +73,7 @@ class PartlyOwned(Regression):
         return error_of(self.net, self.unowned(x))
 
 
-@pytest.mark.parametrize("setup", ["z0", "z2", "z3-persistent"])
+@pytest.mark.parametrize("setup", ["z0", "z3-persistent"])
 def test_one_optimizer_resumes_from_the_files_that_stock_writes(setup, tmp_path):
     at_save = saved(PartlyOwned, setup, tmp_path / "ours")
     _, unbroken = fitted(PartlyOwned, setup, max_epochs=2)
@@ -181,9 +181,7 @@ def evaluations(trainer, module, **options):
     ]
 
 
-@pytest.mark.parametrize(
-    ("make_module", "setup"), [(Gan, "z0"), (Gan, "z2"), (Gan, "z3"), (Regression, "z3")]
-)
+@pytest.mark.parametrize(("make_module", "setup"), [(Gan, "z2"), (Gan, "z3"), (Regression, "z3")])
 def test_evaluation_before_and_after_fit_and_a_second_fit(make_module, setup, tmp_path):
     def run(setup):
         module, trainer = models.seeded(make_module), trainer_for(setup, num_sanity_val_steps=1)

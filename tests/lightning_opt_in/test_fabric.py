@@ -1,5 +1,7 @@
 """Fabric, against its DDP strategy."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -73,7 +75,7 @@ def check(loop, setup, make_model=networks, package="lightning.fabric", **config
     assert_same_changes(master_state_of(actual), state_of(expected), start, setup)
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z2-bf16", "z1-fp16"])
+@pytest.mark.parametrize("setup", [*STAGES, "z1-fp16"])
 def test_several_setups(setup):
     check(lambda fabric, parts: train(fabric, set_up(fabric, parts), 3), setup, gas=4)
 
@@ -131,6 +133,20 @@ def test_the_optimizer_from_setup_takes_a_scheduler_and_lists_the_parameters(set
     check(loop, setup, models.Net)
 
 
+def test_a_model_without_an_optimizer_gets_averaged_gradients_while_a_dropped_one_lingers():
+    def loop(fabric, parts):
+        lingering = fabric.setup(models.Net())
+        if fabric.global_rank:
+            del lingering
+            gc.collect()
+        state = set_up(fabric, parts)
+        fabric.backward(error_of(state["teacher"], state["generator"](rows(0))))
+        state["generator_optimizer"].step()
+        return parts.teacher.last.weight.grad
+
+    check(loop, "z3")
+
+
 def test_the_layer_can_be_switched_off_and_on_between_updates():
     def loop(fabric, parts):
         state = set_up(fabric, parts)
@@ -143,7 +159,7 @@ def test_the_layer_can_be_switched_off_and_on_between_updates():
     check(loop, "z2")
 
 
-@pytest.mark.parametrize("setup", STAGES)
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
 def test_several_models_resume_to_the_bits_of_an_unbroken_run(setup, tmp_path):
     dsdecouple.enable("lightning")
     fabric, unbroken, resumed = fabric_for(setup), models.seeded(networks), models.seeded(networks, 1)

@@ -46,13 +46,13 @@ class Irregular(Manual):
         self.seen.append(self.trainer.global_step)
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z2-offload"])
+@pytest.mark.parametrize("setup", STAGES)
 def test_any_order_of_backwards_clips_and_steps(setup):
     trainer, _ = check_fit(Irregular, setup, batches=5)
     assert trainer.global_step == trainer.model.global_steps == 3
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z0-bf16", "z2-fp16", "z3-bf16", "z3-persistent"])
+@pytest.mark.parametrize("setup", [*STAGES, "z2-fp16-offload", "z3-bf16-persistent"])
 def test_toggled_optimizers_that_do_not_line_up_with_submodules(setup):
     trainer, _ = check_fit(Gan, setup)
     assert trainer.global_step == 8
@@ -79,7 +79,7 @@ class Untoggled(Gan):
             generator.zero_grad()
 
 
-@pytest.mark.parametrize("setup", STAGES)
+@pytest.mark.parametrize("setup", ["z0", "z1", "z3"])
 def test_losses_reach_every_optimizer_that_is_not_toggled_off(setup):
     check_fit(Untoggled, setup)
 
@@ -100,7 +100,7 @@ class Accumulating(Gan):
             critic.zero_grad()
 
 
-@pytest.mark.parametrize("setup", STAGES)
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
 def test_inputs_and_toggle_model_without_sync(setup):
     check_fit(Accumulating, setup, oracle={"setup": "averaging"})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,8 @@ class Assembly:
         self.syncs = True
         """False where the loop has asked that backwards do not communicate."""
         self.buffers_are_due = True
+        self.is_reached = False
+        """The running backward goes through this module."""
         vars(front)[_ATTRIBUTE] = _assemblies[next(_numbers)] = self
         try:
             for engine in self.engines:
@@ -97,8 +100,14 @@ class Assembly:
 
 
 def assemblies() -> list[Assembly]:
-    """In the order of their creation, which is the same on every rank."""
+    """In the order of their creation. One that the program has dropped may linger on some ranks only."""
     return [assembly for assembly in list(_assemblies.values()) if assembly.is_alive]
+
+
+def forget_dropped() -> None:
+    """After this, all ranks have the same assemblies."""
+    if _assemblies:
+        gc.collect()
 
 
 def assembly_of(front: object) -> Assembly | None:
@@ -138,6 +147,7 @@ def update(engine: DeepSpeedEngine, **kwargs: Any) -> None:
 
 def started() -> None:
     """Engines that have lived through `dsdecouple.disable()` need a first phase call again."""
+    forget_dropped()
     for assembly in assemblies():
         for engine in assembly.engines:
             engine.clip_grad_norm_(math.inf)

@@ -19,6 +19,7 @@ from dsdecouple.integrations.lightning.assembly import (
     assembly_of,
     assembly_with,
     engine_behind,
+    forget_dropped,
     threshold_of,
     update,
     with_written_threshold,
@@ -90,6 +91,8 @@ def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
 def _make_room(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> None:
     """Setting a module up again replaces its engines. Different modules have to get along."""
     wanted = {param for optimizer in optimizers for param in building.parameters_of(optimizer)}
+    if building.sharing_parameters_with(module):
+        forget_dropped()
     earlier = building.sharing_parameters_with(module)
     for other in (other for other in earlier if other.module is not module):
         for param, name in other.trained().items():
@@ -114,6 +117,7 @@ def _install(strategy: Any, assembly: Assembly) -> None:
     strategy._deepspeed_engine = assembly.front
     # A loop may evaluate on one rank only, which a broadcast would turn into a hang.
     replicas.share_buffers(assembly, without_grad=False)
+    replicas.notice_backwards(assembly)
 
 
 def _backward_of_any_model(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from dsdecouple.integrations.lightning.assembly import Assembly, assemblies
@@ -25,16 +26,30 @@ def share_buffers(assembly: Assembly, *, every_update: bool = True, without_grad
         assembly.front.register_forward_pre_hook(before_forward)
 
 
+def notice_backwards(assembly: Assembly) -> None:
+    """Fabric's backward does not say which models it is for."""
+
+    def note(_gradient: Tensor) -> None:
+        assembly.is_reached = True
+
+    def watch(output: Tensor) -> None:
+        if output.grad_fn is not None:
+            output.register_hook(note)
+
+    def after_forward(_engine: object, _inputs: object, outputs: object) -> None:
+        apply_to_collection(outputs, Tensor, watch, allow_frozen=True)
+
+    assembly.front.register_forward_hook(after_forward)
+
+
 def average_unowned_gradients() -> None:
     """A clip over `module.parameters()` sees these too. What is averaged already stays as it is."""
-    world = dist.get_world_size()
-    if world == 1:
-        return
-    alive = assemblies()
+    world, alive = dist.get_world_size(), assemblies()
     trained = {param for assembly in alive for param in assembly.trained()}
     for assembly in alive:
+        is_due, assembly.is_reached = assembly.is_reached and assembly.syncs and world > 1, False
         params = [p for p in assembly.module.parameters() if p.requires_grad and p not in trained]
-        if not params or not assembly.syncs:
+        if not (is_due and params):
             continue
         reached = torch.tensor([int(p.grad is not None) for p in params], device=assembly.front.device)
         dist.all_reduce(reached)

@@ -114,9 +114,12 @@ def _step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
 def _backward(
     package: str, stock: Any, _plugin: Any, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
-    if _assembly_training(model) is None:
+    assembly = _assembly_training(model)
+    if assembly is None:
         stock(tensor, model, optimizer, *args, **kwargs)
-    elif getattr(model.backward, "__module__", None) == f"{package}.core.module":
+        return
+    assembly.is_reached = True
+    if getattr(model.backward, "__module__", None) == f"{package}.core.module":
         backward.backward(tensor, *args, **kwargs)
     else:  # The module has a backward hook of its own.
         with backward.taking_over_torch():
