@@ -54,6 +54,7 @@ PATCHES: list[Patch] = [
     Wrap(_ENGINE, "DeepSpeedEngine.destroy", _destroy),
     Wrap(_ENGINE, "DeepSpeedEngine.backward", entry.engine_backward),
     Wrap(_ENGINE, "DeepSpeedEngine.step", stepping.engine_step),
+    Wrap(_ENGINE, "DeepSpeedEngine.set_train_batch_size", stepping.set_train_batch_size),
     Wrap(_ENGINE, "DeepSpeedEngine.zero_grad", zeroing.engine_zero_grad),
     Wrap(_ENGINE, "DeepSpeedEngine._backward_prologue", hooks.prologue),
     Wrap(_ENGINE, "DeepSpeedEngine._backward_prologue_per_tensor", hooks.output_gradient),
@@ -95,7 +96,9 @@ def stopping() -> None:
 
 
 def _has_intervened(state: EngineState) -> bool:
-    return state.phased or state.window.decoupled or state.store.is_collected or state.store.loss_scale.active
+    return (
+        state.phased or state.window.decoupled or state.store.has_been_read or state.store.loss_scale.active
+    )
 
 
 def _attach(engine: DeepSpeedEngine) -> None:

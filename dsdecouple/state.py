@@ -46,6 +46,8 @@ class EngineState:
         self.window = Window()
         self.phased = False
         """The engine has had a phase call."""
+        self.has_seen_inputs = False
+        """Some backward has had `inputs=`, so a window may be meant to stay without a gradient."""
         self.in_backward = False
         self.in_gathered_grads = False
         self.delegating = False
@@ -99,7 +101,7 @@ class EngineState:
             raise PhaseOrderError(f"{call} cannot be called during a backward. {INTERRUPTED}")
 
     def note_phase_call(self) -> None:
-        self.phased = True
+        self.phased = self.store.follows_pytorch = True
         self.store.start_as_pytorch()
 
     @contextmanager

@@ -27,6 +27,7 @@ class Window:
     """The loop has used `inputs=` or edited the gradient, so stock's update is no longer the promise."""
 
     # Until `zero_grad()`.
+    applied_since_zeroing: bool = False
     fault: str | None = None
     """Why the gradient is not PyTorch's, and the remedy."""
 

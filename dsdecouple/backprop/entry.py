@@ -12,6 +12,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 from dsdecouple import activation, arguments, registry
+from dsdecouple.backprop import hooks
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.session import Session
@@ -36,6 +37,7 @@ def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: 
 
     loss, retain_graph, scale_wrt_gas = _stock_arguments(*args, **kwargs)
     _check_loss(loss)
+    _catch_up(with_inputs=inputs is not None)
     if inputs is not None:
         if state.is_refused:
             state.require_driven("backward(inputs=)")
@@ -52,6 +54,7 @@ def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: 
 
 def backward(loss: Tensor, *, inputs: object, retain_graph: bool, scale_wrt_gas: bool) -> None:
     _check_loss(loss)
+    _catch_up(with_inputs=inputs is not None)
     retain_graph = arguments.flag("retain_graph", retain_graph)
     graph = Graph.behind([loss.grad_fn])
     targets = _everything_in(graph) if inputs is None else Targets.from_inputs(inputs)
@@ -71,6 +74,16 @@ def _check_loss(loss: object) -> None:
         raise ValueError(f"loss must have one element, not the shape {tuple(loss.shape)}. Reduce it first.")
     if loss.grad_fn is None:
         raise ValueError("loss has no graph. Compute it from the model, outside torch.no_grad().")
+
+
+def _catch_up(*, with_inputs: bool) -> None:
+    """Take note of what the loop may have done past the layer."""
+    for state in registry.states():
+        state.has_seen_inputs |= with_inputs
+        if state.driven and not state.in_gathered_grads:
+            hooks.follow_new_groups(state)
+            if state.store.exposed and not state.store.has_gradient():  # It has set each `.grad` to None.
+                state.ledger.clear()
 
 
 def _check_ready(state: EngineState) -> None:

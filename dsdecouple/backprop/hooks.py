@@ -13,6 +13,7 @@ from torch.utils.hooks import unserializable_hook
 
 from dsdecouple import registry
 from dsdecouple.backprop import graph, lifecycle, session
+from dsdecouple.gradients.zero0 import PlainStore
 from dsdecouple.state import EngineState
 
 _DIVIDED_TWICE = (
@@ -38,6 +39,16 @@ def watch_parameters(state: EngineState, start: int = 0) -> None:
         param.requires_grad_(trainable)
 
 
+def follow_new_groups(state: EngineState) -> None:
+    """Follow `optimizer.add_param_group()`, which only an unwrapped optimizer supports."""
+    store = state.store
+    if isinstance(store, PlainStore) and store.has_new_groups():
+        known = len(store.params)
+        store.lay_out()
+        state.find_trained()
+        watch_parameters(state, known)
+
+
 def _on_gradient(reference: weakref.ref[EngineState], index: int, grad: Tensor | None) -> Tensor | None:
     state = reference()
     if state is None or not state.driven or not state.store.params[index].requires_grad:
@@ -47,6 +58,8 @@ def _on_gradient(reference: weakref.ref[EngineState], index: int, grad: Tensor |
     running = session.current()
     if running is None:
         _arrive_outside_session(state, index)
+        return None
+    if not running.is_accumulating(state.store.params[index]):
         return None
     factor = running.factors.get(state)
     shared_with = _earlier_trainers(state, index, running) if state.store.updates_in_place else []

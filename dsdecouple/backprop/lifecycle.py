@@ -46,6 +46,11 @@ def before_bucketing(state: EngineState, index: int) -> None:
         store.open()
     if getattr(store.params[index], "ds_grad_is_ready", True):
         store.arrived.add(index)
+        if (
+            state.engine.zero_optimization_partition_gradients()
+            or state.engine.is_gradient_accumulation_boundary()
+        ):
+            store.note_reduced(index)
 
 
 def end(state: EngineState) -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from dsdecouple import registry
-from dsdecouple.backprop import lifecycle
+from dsdecouple.backprop import graph, lifecycle
 from dsdecouple.backprop.targets import Targets, accumulation_steps
 from dsdecouple.state import INTERRUPTED, EngineState
 
@@ -43,6 +43,7 @@ class Session:
         self.factors: dict[EngineState, float] = {}
         """The engines that have joined, and what to multiply their gradients by."""
         self.until_autograd_ends = ExitStack()
+        self._accumulates: dict[int, bool] = {}
         self._own_divisors = own_divisors
         self._passed_through: set[EngineState] = set()
         self._exit = ExitStack()
@@ -60,6 +61,13 @@ class Session:
             if abs(factor - 1.0) < 1e-12:
                 factor = self.factors[state] = 1.0
         return factor
+
+    def is_accumulating(self, param: torch.Tensor) -> bool:
+        """False inside a `torch.autograd.grad` that a custom backward makes, which fires hooks too."""
+        task = graph.current_task()
+        if task not in self._accumulates:
+            self._accumulates[task] = not graph.is_restricted() or graph.accumulates_into(param)
+        return self._accumulates[task]
 
     def pass_through(self, state: EngineState) -> None:
         """The backward has entered a ZeRO-3 engine's graph."""

@@ -81,7 +81,7 @@ def _before_module_backward(state: EngineState, partitioning: Partitioning, modu
                 "A backward with create_graph=True needs ZeRO-3 parameters to stay whole. Put the forward, "
                 "torch.autograd.grad() and the backward inside `with engine.keep_gathered():`."
             )
-        partitioning.built_second_order_graph = True
+        partitioning.built_second_order_graph = partitioning.is_holding
     partitioning.allow_another_backward(module)
     running = session.current()
     if running is not None:

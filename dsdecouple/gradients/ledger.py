@@ -26,10 +26,17 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.clear()
+        self.forget()
 
     def clear(self) -> None:
-        """The gradient is gone."""
+        """The gradient has been dropped."""
+        try:
+            self.lower_scale_once()
+        finally:
+            self.forget()
+
+    def forget(self) -> None:
+        """Stock's update has used the gradient up, and has seen to the loss scale."""
         self.overflowed = False
         self._scale_lowered = False
         self._history = 0
@@ -177,15 +184,22 @@ class Ledger:
     ) -> Measurement:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
+        shards = _select(self.store.collect(), covered)
         measurement = measure(
             self.store,
-            _select(self.store.collect(), covered),
+            shards,
             norm_type,
             selected=selection,
             per_param=per_param,
-            checksums=(self._history, _checksum(call)),
+            checksums=(_checksum(self.store.reduction_checksum), self._history, _checksum(call)),
         )
-        history_agreed, call_agreed = measurement.agreed
+        reductions_agreed, history_agreed, call_agreed = measurement.agreed
+        if not reductions_agreed:
+            raise RankMismatchError(
+                "The ranks' losses have reached different parameters, or in a different order, and ZeRO has "
+                "reduced them against each other. Call zero_grad(), and make every rank use the same "
+                "parameters: multiply a branch by 0 in place of skipping it."
+            )
         if not history_agreed:
             raise RankMismatchError(
                 "The ranks gave different arguments to scale_grads_() or clip_grad_value_(), or not all of "

@@ -15,7 +15,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 from dsdecouple.gradients.loss_scale import loss_scale_of
-from dsdecouple.gradients.shards import Master, Placement, Shard, assemble, present
+from dsdecouple.gradients.shards import Master, Placement, Shard
 from dsdecouple.overrides import overridden
 
 
@@ -46,7 +46,12 @@ class Store(ABC):
         """The parameters whose `.grad` would not be None in PyTorch."""
         self.arrived: set[int] = set()
         """The parameters that the running backward has reached."""
+        self.reduction_checksum = 0
+        """Of the parameters that this rank has reduced. Ranks that differ in it have mixed gradients up."""
+        self.follows_pytorch = False
+        """The loop has made a phase call, so that stock's bits are no longer the promise."""
         self.is_open = False
+        self._closed_late = False
         self._scale = 1.0
         self._with_deepspeed = False
         self._reduced = False
@@ -62,8 +67,9 @@ class Store(ABC):
         return self.optimizer.optimizer
 
     @property
-    def is_collected(self) -> bool:
-        return self._shards is not None
+    def has_been_read(self) -> bool:
+        """Whether this window's gradient has been collected, and so is no longer where stock has it."""
+        return self._shards is not None or self._has_set_aside()
 
     def has_gradient(self) -> bool:
         return bool(self.given)
@@ -86,8 +92,11 @@ class Store(ABC):
             self._resume(held)
         self._shards = None
         self._with_deepspeed = self.is_open = True
-        self._reduced = False
+        self._reduced = self._closed_late = False
         self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
+
+    def note_reduced(self, index: int) -> None:
+        self.reduction_checksum = hash((self.reduction_checksum, index))
 
     def close(self) -> None:
         """The backward has ended."""
@@ -117,6 +126,7 @@ class Store(ABC):
                 self._close_late(unfinished=unfinished)
             self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
             self.close()
+            self._closed_late = True
         self._with_deepspeed = False
         self._shards = self._take()
         return self._shards
@@ -149,6 +159,7 @@ class Store(ABC):
     def forget(self) -> None:
         """DeepSpeed has used the gradient up."""
         self.given.clear()
+        self.reduction_checksum = 0
         self._shards = None
         self._with_deepspeed = self._reduced = False
         self.close()
@@ -247,19 +258,21 @@ class Store(ABC):
             if slot.index in self.given
         }
 
-    def _master_gradient(self, position: int, shards: dict[int, Shard], *, adopt: bool) -> Tensor:
-        """Assemble one master's gradient. With `adopt`, shards of its dtype move into it."""
-        master = self.masters[position]
-        gradient = assemble(master, shards)
-        if adopt:
-            for shard in present(master.slots, shards):
-                shard.data = gradient.narrow(0, shard.slot.offset, shard.slot.numel)
-                shard.factor = 1.0
-        return gradient
-
 
 def views(master: Master, flat: Tensor) -> list[Tensor]:
     return [flat.narrow(0, slot.offset, slot.numel) for slot in master.slots]
+
+
+@contextmanager
+def requires_grad_flipped(params: list[Tensor]) -> Iterator[None]:
+    """DeepSpeed goes by `requires_grad` at the boundary, and PyTorch by what it was in the backward."""
+    for param in params:
+        param.requires_grad_(not param.requires_grad)
+    try:
+        yield
+    finally:
+        for param in params:
+            param.requires_grad_(not param.requires_grad)
 
 
 def unscale_in_place(shards: Iterable[Shard]) -> None:

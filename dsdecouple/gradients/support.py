@@ -1,5 +1,6 @@
 """Which engines the layer drives, and with which store."""
 
+import deepspeed
 import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
@@ -10,7 +11,9 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from dsdecouple.errors import DecoupleError
 from dsdecouple.gradients.bf16 import BF16Store
+from dsdecouple.gradients.requirements import missing_parts
 from dsdecouple.gradients.store import Store
 from dsdecouple.gradients.zero0 import FusedStore, PlainStore, UnfusedStore
 from dsdecouple.gradients.zero3 import Zero3OffloadStore, Zero3Store
@@ -40,7 +43,16 @@ def store_for(engine: DeepSpeedEngine) -> Store:
 
 def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
     """Name a feature of this engine that the layer cannot drive to PyTorch's result."""
-    return _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer(engine) else None)
+    feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer(engine) else None)
+    # Without an optimizer, BF16_Optimizer is only half set up.
+    missing = missing_parts(engine) if has_optimizer(engine) or engine.zero_optimization() else []
+    if feature is None and missing:
+        raise DecoupleError(
+            f"dsdecouple relies on parts that DeepSpeed {deepspeed.__version__} does not have: "
+            f"{', '.join(missing)}. Install a release that dsdecouple supports, or set DSDECOUPLE=0 to run "
+            "without the layer."
+        )
+    return feature
 
 
 def _engine_feature(engine: DeepSpeedEngine) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.replicas import Replicas
 from dsdecouple.gradients.shards import Master, Shard, Slot, assemble
-from dsdecouple.gradients.store import Store, unscale_in_place
+from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place
 from dsdecouple.overrides import intercept, overridden
 
 
@@ -106,8 +106,7 @@ class GradStore(Store):
         for shard in held.values():
             self._replicas.ready_for_another_reduction(shard, self.unit)
 
-    @contextmanager
-    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+    def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
         # Stock reduces whatever requires a gradient now, and makes up zeros where there is none.
         flipped = []
         if boundary:
@@ -117,20 +116,11 @@ class GradStore(Store):
                 for index, param in enumerate(self.params)
                 if param.requires_grad != (index in self.given)
             ]
-        _flip_requires_grad(flipped)
-        try:
-            yield
-        finally:
-            _flip_requires_grad(flipped)
+        return requires_grad_flipped(flipped)
 
     def _clear(self) -> None:
         for param in self.params:
             param.grad = None
-
-
-def _flip_requires_grad(params: list[Tensor]) -> None:
-    for param in params:
-        param.requires_grad_(not param.requires_grad)
 
 
 class PlainStore(GradStore):

@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
 from torch import Tensor
 
-from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, present
-from dsdecouple.gradients.store import Store, unscale_in_place, views
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, assemble, fill_missing_grads, present
+from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
 
 
@@ -57,7 +57,7 @@ class Zero12Store(Store):
         super().forget()
 
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
-        if self._is_stage_2 or (self._reduced and self.engine.is_gradient_accumulation_boundary()):
+        if self._is_stage_2 or (self._reduced and not self._closed_late):
             return True
         return bool(self.optimizer.use_grad_accum_attribute) and not of_optimizer
 
@@ -75,8 +75,10 @@ class Zero12Store(Store):
                 unscale_in_place(present(master.slots, shards))
                 kept[position] = optimizer.averaged_gradients[position]
                 return flat
-            flat = self._master_gradient(position, shards, adopt=adopt)
+            flat = assemble(master, shards)
             if adopt:
+                for shard in present(master.slots, shards):
+                    shard.data, shard.factor = flat.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
                 kept[position] = _with_padding(master, flat)
             return flat
 
@@ -105,26 +107,41 @@ class Zero12Store(Store):
         optimizer = self.optimizer
         if boundary or self._is_stage_2:
             optimizer.setup_buckets()  # DeepSpeed leaves this to the first gradient, and there may be none.
-        if boundary and optimizer.overlap_comm and not self._is_stage_2:
-            self._bucket_earlier_gradients()
+        if boundary and not self._is_stage_2:
+            self._bucket_local_gradients()
         yield
 
-    def _bucket_earlier_gradients(self) -> None:
-        """With `overlap_comm`, ZeRO-1 reduces only what the window's last backward has reached."""
+    def _bucket_local_gradients(self) -> None:
+        """ZeRO-1 reduces the gradients that exist, and with `overlap_comm` only the last backward's."""
         optimizer = self.optimizer
+        if self.follows_pytorch and not optimizer.overlap_comm:
+            # Another rank may have used what this one has not.
+            params = (self.params[index] for index in self.given)
+            fill_missing_grads(
+                param for param in params if optimizer.get_gradient_for_reduction(param) is None
+            )
+            optimizer.backward_epilogue()
         waiting = {entry[2] for bucket in optimizer.ipg_buckets.values() for entry in bucket.params}
-        for position, group in enumerate(optimizer.bit16_groups):
-            for param in group:
+        for position, master in enumerate(self.masters):
+            for index in master.indices:
+                param = self.params[index]
                 param_id = optimizer.get_param_id(param)
                 taken = param_id in waiting or optimizer.params_already_reduced[param_id]
                 if not taken and optimizer.get_gradient_for_reduction(param) is not None:
-                    optimizer.reduce_ready_partitions_and_remove_grads(param, position)
+                    self.note_reduced(index)
+                    if optimizer.overlap_comm:
+                        optimizer.reduce_ready_partitions_and_remove_grads(param, position)
 
     def _close_late(self, *, unfinished: bool) -> None:
         if self._is_stage_2 and not unfinished:
-            self.optimizer.finalize_gradient_accumulation_boundary()
+            self._finalize()
         else:
             super()._close_late(unfinished=unfinished)
+
+    def _finalize(self) -> None:
+        frozen_since = [self.params[index] for index in self.given if not self.params[index].requires_grad]
+        with requires_grad_flipped(frozen_since):
+            self.optimizer.finalize_gradient_accumulation_boundary()
 
     def _take(self) -> dict[int, Shard]:
         shards = self._as_shards(self._reduced_tensors)
@@ -202,7 +219,7 @@ class Zero12OffloadStore(Zero12Store):
         with super()._around_reduction(boundary):
             yield
         if self._reuses_old_gradients and boundary and self._is_stage_2 and self.given - self.arrived:
-            self.optimizer.finalize_gradient_accumulation_boundary()
+            self._finalize()
 
     def _reduced_tensors(self, master: Master) -> list[Tensor]:
         assert master.tensor.grad is not None

@@ -1,5 +1,6 @@
 """ZeRO-3: each rank owns one run of each parameter."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import z3_leaf_parameter
 from torch import Tensor
 
-from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, fill_missing_grads
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, assemble, fill_missing_grads, present
 from dsdecouple.gradients.store import Store, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
 
@@ -46,6 +47,9 @@ class Zero3Store(Store):
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
         return not of_optimizer
 
+    def note_reduced(self, index: int) -> None:
+        self.reduction_checksum += hash((index, 0))  # ZeRO-3 sorts each bucket, so the order may differ.
+
     def open(self) -> None:
         if not self.is_open:
             super().open()
@@ -55,7 +59,13 @@ class Zero3Store(Store):
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
         def prepare(position: int) -> None:
-            self.masters[position].tensor.grad = self._master_gradient(position, shards, adopt=False)
+            master = self.masters[position]
+            run = self._run_of(master)
+            if run is None:
+                master.tensor.grad = assemble(master, shards)
+            else:
+                unscale_in_place(present(master.slots, shards))
+                master.tensor.grad = run
 
         with self._without_checks(), overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare):
             yield
@@ -71,6 +81,15 @@ class Zero3Store(Store):
             _combined_grad_scale=lambda _norm: 1.0,
         ):
             yield
+
+    def _run_of(self, master: Master) -> Tensor | None:
+        """The part of the buffer that is laid out as this master tensor is, if it has its dtype too."""
+        sums = [self._sum_of(index) for index in master.indices]
+        first = sums[0]
+        adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(sums))
+        if not adjacent or first.dtype != master.tensor.dtype or first.device != master.tensor.device:
+            return None
+        return first.as_strided((master.tensor.numel(),), (1,))
 
     @property
     def _written(self) -> set[int]:

@@ -13,7 +13,6 @@ from dsdecouple import arguments, registry
 from dsdecouple.arguments import Tensors
 from dsdecouple.backprop import hooks
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.gradients.zero0 import PlainStore
 from dsdecouple.phases import update
 from dsdecouple.state import INTERRUPTED, EngineState
 
@@ -95,15 +94,17 @@ def ready(engine: DeepSpeedEngine, call: str, *, phase: bool = False) -> EngineS
     fault = state.window.fault
     if fault is not None and (phase or state.phased or fault == INTERRUPTED):
         raise PhaseOrderError(f"{call} cannot go on. {fault}")
-    _notice_new_groups(state)
+    hooks.follow_new_groups(state)
     return state
+
+
+def is_at_boundary(engine: DeepSpeedEngine) -> bool:
+    return not engine.managed_gradient_accumulation() or bool(engine.is_gradient_accumulation_boundary())
 
 
 def end_micro_batch(state: EngineState, *, force: bool = False) -> bool:
     engine, window = state.engine, state.window
-    boundary = (
-        force or not engine.managed_gradient_accumulation() or engine.is_gradient_accumulation_boundary()
-    )
+    boundary = force or is_at_boundary(engine)
     if boundary:
         state.store.collect()
         update.restart_count(engine)
@@ -112,8 +113,8 @@ def end_micro_batch(state: EngineState, *, force: bool = False) -> bool:
         update.end_micro_batch_within_window(state)
     window.end_micro_batch()
     window.next_micro_batch()
-    window.ended_as_boundary = bool(boundary)
-    return bool(boundary)
+    window.ended_as_boundary = boundary
+    return boundary
 
 
 def clip(state: EngineState, max_norm: float, norm_type: float, selection: set[int] | None) -> float:
@@ -126,8 +127,12 @@ def clip(state: EngineState, max_norm: float, norm_type: float, selection: set[i
 
 def apply_update(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
     engine, window = state.engine, state.window
-    check_not_withheld(state)
-    _check_nothing_unfrozen(state)
+    check_can_update(state)
+    if window.applied_since_zeroing and window.had_backward and not state.store.exposed:
+        state.warn_once(
+            "This update includes the gradient of the last one, since zero_grad() was not called between "
+            "them. Under ZeRO, setting p.grad to None does not drop it."
+        )
     applied = engine._step_applied = state.store.has_gradient() and update.apply_gradient(
         state, step_scheduler=step_scheduler, lr_kwargs=lr_kwargs
     )
@@ -135,7 +140,13 @@ def apply_update(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[st
         update.restart_count(engine)
     window.restart()
     window.updated = True
+    window.applied_since_zeroing |= applied
     return applied
+
+
+def check_can_update(state: EngineState) -> None:
+    check_not_withheld(state)
+    _check_nothing_unfrozen(state)
 
 
 def check_not_withheld(state: EngineState) -> None:
@@ -185,16 +196,6 @@ def _max_norm(value: object) -> float:
     if max_norm < 0:
         raise ValueError(f"max_norm must be above 0, not {max_norm}.")
     return max_norm
-
-
-def _notice_new_groups(state: EngineState) -> None:
-    """Follow `optimizer.add_param_group()`, which only an unwrapped optimizer supports."""
-    store = state.store
-    if isinstance(store, PlainStore) and store.has_new_groups():
-        known = len(store.params)
-        store.lay_out()
-        state.find_trained()
-        hooks.watch_parameters(state, known)
 
 
 def _check_nothing_unfrozen(state: EngineState) -> None:

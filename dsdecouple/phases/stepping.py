@@ -1,7 +1,7 @@
 """`step()` on the engine and on its optimizers: stock's in a stock loop, and otherwise the phases."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -21,13 +21,13 @@ def engine_step(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any
         return
     if state.in_gathered_grads:
         state.require_idle("step()")
-    if state.window.emptied and not state.phased:
+    boundary = phases.is_at_boundary(engine)
+    if state.window.emptied and not state.phased and (boundary or not state.window.held_open):
         raise PhaseOrderError(
             "step() has nothing to apply, because zero_grad() dropped the gradient after the backward. Call "
             "zero_grad() before the backward or after step(). To skip an update, use accumulation_boundary() "
             "and optimizer_step()."
         )
-    boundary = not engine.managed_gradient_accumulation() or engine.is_gradient_accumulation_boundary()
     if state.phased or (boundary and _needs_the_phases(state)):
         _remaining_phases(state, *args, **kwargs)
     else:
@@ -39,6 +39,8 @@ def _needs_the_phases(state: EngineState) -> bool:
     window = state.window
     if window.fault is not None and not window.decoupled:
         return False
+    if state.has_seen_inputs and not state.store.has_gradient():
+        return True
     return window.decoupled or state.ledger.overflowed or state.store.loss_scale.stock_clips_scaled
 
 
@@ -46,7 +48,10 @@ def _remaining_phases(state: EngineState, lr_kwargs: dict[str, Any] | None = Non
     window = state.window
     phases.ready(state.engine, "step()", phase=True)
     phases.check_lr_kwargs(state.engine, lr_kwargs)
-    if not window.updated and window.ended_as_boundary is None:
+    lacks_boundary = not window.updated and window.ended_as_boundary is None
+    if phases.is_at_boundary(state.engine) if lacks_boundary else window.ended_as_boundary:
+        phases.check_can_update(state)
+    if lacks_boundary:
         phases.end_micro_batch(state)
     if window.ended_as_boundary and not window.updated:
         threshold = state.store.threshold_in_stock_step()
@@ -55,6 +60,8 @@ def _remaining_phases(state: EngineState, lr_kwargs: dict[str, Any] | None = Non
         phases.apply_update(state, step_scheduler=True, lr_kwargs=lr_kwargs)
     if window.updated:
         zeroing.discard(state)
+        if state.store.updates_in_place:  # As stock's step does, with this optimizer alone.
+            zeroing.drop_untrained(state)
     window.next_micro_batch()
 
 
@@ -87,10 +94,14 @@ def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any,
             return original(*args, **kwargs)
     if state.delegating:
         return original(*args, **kwargs)
-    if state.phased:
+    if state.phased or state.window.decoupled:
         return _step_with_closure(state, *args, **kwargs)
     _hand_back(state)
-    with state.calling_deepspeed(), state.store.in_stock_update():
+    # A wrapper calls its own zero_grad(). A torch optimizer calls only the loop's closure.
+    with (
+        nullcontext() if state.store.updates_in_place else state.calling_deepspeed(),
+        state.store.in_stock_update(),
+    ):
         result = original(*args, **kwargs)
     _after_stock_update(state)
     return result
@@ -98,7 +109,7 @@ def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any,
 
 def inner_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """On the optimizer inside DeepSpeed's wrapper, which by itself would find no gradient."""
-    if state.phased and not state.delegating:
+    if (state.phased or state.window.decoupled) and not state.delegating:
         return _step_with_closure(state, *args, **kwargs)
     return original(*args, **kwargs)
 
@@ -119,7 +130,18 @@ def _hand_back(state: EngineState) -> None:
 
 def _after_stock_update(state: EngineState) -> None:
     state.store.forget()
-    state.ledger.clear()
+    state.ledger.forget()
     state.window.restart()
     state.window.fault = None
     update.after_update(state)
+
+
+def set_train_batch_size(
+    wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, kwargs: Any
+) -> None:
+    """Boundaries are found by a count modulo the accumulation steps, and this changes the steps."""
+    state = registry.find(engine)
+    between_windows = engine.micro_steps % update.steps_per_window(engine) == 0
+    wrapped(*args, **kwargs)
+    if state is not None and state.phased and between_windows:
+        engine.micro_steps += -engine.micro_steps % update.steps_per_window(engine)

@@ -36,7 +36,7 @@ def _watching(name: str, threshold_name: str, through_engines: Callable[..., Any
         ids = {id(param) for param in parameters}
         states = [state for state in registry.states() if not ids.isdisjoint(state.trained)]
         holders = [state for state in states if not state.in_gathered_grads]
-        if holders and activation.is_integrating() and all(state.driven for state in holders):
+        if holders and all(_clips_through_engine(state) for state in holders):
             return through_engines(parameters, *others, **kwargs)
         result = wrapped(parameters, *others, **kwargs)
         for state in states:
@@ -46,12 +46,21 @@ def _watching(name: str, threshold_name: str, through_engines: Callable[..., Any
     return WrapInside("torch.nn.utils.clip_grad", name, wrapper)
 
 
+def _clips_through_engine(state: EngineState) -> bool:
+    if not state.driven:
+        return False
+    # On ZeRO-0, `.grad` may be unreduced, and in fp16 it is the layer that has put the loss scale in.
+    return activation.is_integrating() or (
+        state.store.exposed and (state.phased or state.engine.fp16_enabled())
+    )
+
+
 def _note_clip(state: EngineState, name: str, threshold: float) -> None:
-    if state.in_gathered_grads or (state.phased and state.store.exposed):
+    if state.in_gathered_grads:
         state.window.clipped |= threshold != math.inf
-    elif state.engine.zero_optimization():
+    elif state.engine.zero_optimization() or (state.driven and state.store.loss_scale.active):
         state.warn_once(
-            f"torch.nn.utils.{name}() does not see the gradients that ZeRO holds, and clips nothing. "
+            f"torch.nn.utils.{name}() sees no gradient under ZeRO, and a scaled one under a loss scale. "
             f"Call engine.{name}() instead."
         )
 

@@ -8,7 +8,7 @@ from deepspeed import DeepSpeedEngine
 
 from dsdecouple import arguments, registry
 from dsdecouple.backprop import lifecycle
-from dsdecouple.state import EngineState
+from dsdecouple.state import INTERRUPTED, EngineState
 
 _IGNORED = (
     "zero_grad() was called on the model or on the optimizer given to deepspeed.initialize() before this "
@@ -23,6 +23,7 @@ def engine_zero_grad(wrapped: Callable[[], None], engine: DeepSpeedEngine, args:
         wrapped()
     else:
         _zero_grad(state, set_to_none, wrapped, of_optimizer=False)
+        drop_untrained(state)
 
 
 def optimizer_zero_grad(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -55,8 +56,12 @@ def module_zero_grad(wrapped: Callable[..., None], module: torch.nn.Module, args
 def _zero_part(state: EngineState, indices: list[int], *, set_to_none: bool) -> None:
     store = state.store
     if not state.phased:
-        if not store.exposed and not store.given.isdisjoint(indices):
+        if store.exposed or store.given.isdisjoint(indices):
+            return
+        if store.survives_stock_zero_grad(of_optimizer=False):
             state.window.fault = state.window.fault or _IGNORED
+        elif store.has_been_read:  # That has moved the gradient out of `.grad`, where stock drops it.
+            state.ledger.drop(indices)
     elif set(indices).issuperset(store.given) and (not store.exposed or len(indices) == len(store.params)):
         discard(state, set_to_none=set_to_none)
     elif store.exposed or not store.given.isdisjoint(indices):
@@ -72,7 +77,7 @@ def _zero_grad(
     state: EngineState, set_to_none: bool, stock: Callable[[], None], *, of_optimizer: bool
 ) -> None:
     window, store = state.window, state.store
-    pending = window.had_backward and window.fault is None and not state.in_backward
+    pending = window.had_backward and window.fault != INTERRUPTED and not state.in_backward
     held_open = window.held_open or state.engine._is_gradient_accumulation_boundary is False
     if not state.phased and pending and held_open:
         state.warn_once(
@@ -104,17 +109,19 @@ def discard(state: EngineState, *, set_to_none: bool = True) -> None:
     store.discard()
     if not set_to_none:
         store.keep_as_zeros(kept)
-    for param in engine.param_names:
-        if id(param) not in state.trained and param.grad is not None and not registry.trainers_of(param):
-            param.grad = None
     engine.losses = None
     engine._unmanaged_backward_count = 0
     state.window.restart()
     state.window.fault = None
-    try:
-        state.ledger.lower_scale_once()
-    finally:
-        state.ledger.clear()
+    state.window.applied_since_zeroing = False
+    state.ledger.clear()
+
+
+def drop_untrained(state: EngineState) -> None:
+    """Drop the gradients of the model's parameters that no engine's optimizer has."""
+    for param in state.engine.param_names:
+        if id(param) not in state.trained and param.grad is not None and not registry.trainers_of(param):
+            param.grad = None
 
 
 def _set_to_none(set_to_none: object = True) -> bool:

@@ -111,6 +111,9 @@ def frozen_for_a_while(engine):
         engine.module.first.requires_grad_(number in (0, 4, 5))
         backward_on(engine, number)
         update(engine, 0.7)
+    backward_on(engine, 6)
+    engine.module.first.requires_grad_(False)  # It keeps the gradient that it has.
+    engine.optimizer_step()
 
 
 LOOPS = [
