@@ -133,6 +133,16 @@ def test_a_checkpoint_of_another_arrangement_is_refused(tmp_path):
         fitted(Swapped, "z2", checkpoint=tmp_path, max_epochs=2)
 
 
+def test_parameters_in_another_order_are_refused(tmp_path):
+    class Reversed(Gan):
+        def critic_side(self):
+            return super().critic_side()[::-1]
+
+    saved(Gan, "z1", tmp_path)
+    with pytest.raises(DecoupleError, match="optimizer 1 has its parameters in another order"):
+        fitted(Reversed, "z1", checkpoint=tmp_path, max_epochs=2)
+
+
 def test_version_1_of_the_layout(tmp_path):
     """Stored checkpoints have these names and keys. To change them, add a version and keep this reader."""
     saved(Gan, "z0", tmp_path)
@@ -148,7 +158,7 @@ def test_version_1_of_the_layout(tmp_path):
     model = content["models"]["state_dict"]
     assert list(model) == ["rest", "aliases", "engines"]
     assert model["aliases"]["net.tied.weight"] == "net.middle.weight"
-    assert list(model["engines"][0]) == ["folder", "zero_stage", "parameters", "master_groups"]
+    assert list(model["engines"][0]) == ["folder", "zero_stage", "parameters", "groups", "master_groups"]
 
 
 def test_lightnings_converter_writes_a_file_that_loads(tmp_path):

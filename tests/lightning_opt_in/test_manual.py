@@ -204,13 +204,10 @@ def test_a_gradient_penalty_on_zero_3():
 def test_an_update_while_zero_3_is_prefetching_its_parameters():
     class Late(Gan):
         def training_step(self, x, _index):
-            generator, critic = self.optimizers()
-            self.manual_backward(self.critic_loss(x))
-            self.seen.append(self.unowned(x).sum().detach())
-            for optimizer in (generator, critic):
+            for optimizer in self.optimizers():  # With the gradient of the batch before.
                 optimizer.step()
                 optimizer.zero_grad()
-            self.seen.append(self.generator_loss(x).detach())
+            self.manual_backward(self.critic_loss(x))
 
     zero = {"stage3_prefetch_bucket_size": 1000, "stage3_max_reuse_distance": 0}
     check_fit(Late, "z3", config={"zero": zero})

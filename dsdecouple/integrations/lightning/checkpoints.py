@@ -157,12 +157,13 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     stage = int(engine.zero_optimization_stage())
     params = assembly.trained_by(engine)
     names = {param: name for name, param in engine.module.named_parameters()}
-    groups = [] if stage else getattr(engine.optimizer, "fp16_groups", [])
+    masters = [] if stage else getattr(engine.optimizer, "fp16_groups", [])
     return SavedEngine(
         folder,
         stage,
         {name: weights.shape_of(param) for name, param in params.items()},
-        [[names[param] for param in group] for group in groups],
+        [[names[param] for param in group] for group in assembly.groups.get(engine, [])],
+        [[names[param] for param in group] for group in masters],
     )
 
 
@@ -182,6 +183,8 @@ def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly
             faults.append(f"optimizer {position} trains {differing[0]} in only one of the two")
         elif foreign := sorted(saved.parameters.keys() - dict(engine.module.named_parameters()).keys()):
             faults.append(f"optimizer {position} trains {foreign[0]} in only one of the two")
+        elif saved.groups != own.groups:
+            faults.append(f"optimizer {position} has its parameters in another order or in other groups")
     if faults:
         raise DecoupleError(
             f"This run cannot resume from {folder}: {'; '.join(dict.fromkeys(faults))}. Nothing has been "

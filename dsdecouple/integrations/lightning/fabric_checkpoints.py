@@ -61,7 +61,7 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         )
     checkpoints.prepare_weights(assembly.module, weights.of_stock(folder), strict=strict)()
     weights.refresh_masters(assembly.engines)
-    return _move_into(state, weights.stock_state(folder), skipped=models.keys())
+    return _move_into(state, weights.stock_state(folder, mapped=False), skipped=models.keys())
 
 
 def _load_ours(folder: Path, state: Any, *, strict: bool) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class SavedEngine:
     zero_stage: int
     parameters: dict[str, list[int]]
     """The shape of each that it trains."""
+    groups: list[list[str]]
+    """The optimizer's parameter groups, in whose order its state is. Empty if DeepSpeed made it."""
     master_groups: list[list[str]]
     """On ZeRO-0 in 16 bits, the order of the fp32 master weights, which DeepSpeed does not save."""
 

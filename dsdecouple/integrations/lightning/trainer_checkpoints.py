@@ -52,7 +52,7 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
     elif assembly.front.has_moe_layers:  # Only DeepSpeed knows which experts are this rank's.
         return stock(checkpoint_path, *args, **kwargs)
     else:
-        whole, state = weights.of_stock(folder), weights.stock_state(folder)
+        whole, state = weights.of_stock(folder), weights.stock_state(folder, mapped=False)
     put = checkpoints.prepare_weights(module, whole, strict=module.strict_loading)
     if assembly.engines:  # Their master weights and moments belong to the weights that are now replaced.
         trainer_setup.evaluate_only(strategy, module)
@@ -75,7 +75,7 @@ def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None =
         whole, state = weights.fp32_state_dict(folder), _state_in(folder)
     elif (folder / layout.TAG).is_dir() and not any((folder / layout.TAG).glob("*_optim_states.pt")):
         # ZeRO-0, at which stock's fails.
-        whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder)
+        whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder, mapped=False)
         state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
     else:
         return stock(checkpoint_dir, output_file, tag)

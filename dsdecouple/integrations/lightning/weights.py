@@ -60,15 +60,16 @@ def of_stock(folder: Path) -> dict[str, Any]:
     return weights
 
 
-def stock_state(folder: Path) -> dict[str, Any]:
+def stock_state(folder: Path, *, mapped: bool = True) -> dict[str, Any]:
     """What rank 0 saved besides the optimizer's partitions."""
     for name in (WHOLE_MODEL_STATES, f"zero_pp_rank_0_{WHOLE_MODEL_STATES}"):
         if (folder / layout.TAG / name).exists():
-            return read(folder / layout.TAG / name)
+            return read(folder / layout.TAG / name, mapped=mapped)
     raise layout.incomplete(folder, [f"{layout.TAG}/{WHOLE_MODEL_STATES} is missing"])
 
 
 def read(file: Path, *, mapped: bool = True) -> dict[str, Any]:
+    """What the program keeps must not be `mapped`, since a later save may overwrite the file."""
     # DeepSpeed's files hold its own classes, and it reads them in the same way.
     content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False, mmap=mapped)
     return content
