@@ -29,6 +29,7 @@ _METHODS: list[Callable[..., Any]] = [
     gradient_methods.grad_norms,
     gradient_methods.clip_grad_value_,
     gradient_methods.scale_grads_,
+    gradient_methods.unscale_grads_,
     gradient_methods.get_grad,
     gradient_methods.set_grad,
     gathered.gathered_grads,

@@ -1,10 +1,8 @@
 """`engine.backward` and `dsdecouple.backward`."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,12 +15,12 @@ from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.session import Session
 from dsdecouple.backprop.targets import Targets, accumulation_steps
+from dsdecouple.callers import calling_package
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.state import INTERRUPTED, EngineState
 
 _log = logging.getLogger("dsdecouple")
 _FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
-_PLUMBING = {"dsdecouple", "deepspeed", "wrapt"}
 
 
 def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
@@ -200,14 +198,7 @@ def _is_isolated(state: EngineState) -> bool:
     if not activation.is_enabled("isolate") or not state.has_optimizer or state.engine.pipeline_parallelism:
         return False
     # Frameworks call engine.backward(loss) to mean loss.backward(), with or without their opt-ins.
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and _package_of(frame) in _PLUMBING:
-        frame = frame.f_back
-    return frame is None or _package_of(frame) not in _FRAMEWORKS
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    return calling_package(past={"deepspeed"}) not in _FRAMEWORKS
 
 
 def _may_reach_another_engine(state: EngineState, graph: Graph) -> bool:

@@ -131,6 +131,10 @@ class Ledger:
                 self._write(shard, values.to(current))
         self.note_edit()
 
+    def unscale(self) -> None:
+        self._check_overflow()
+        self.store.unscale()
+
     def drop(self, indices: Iterable[int]) -> None:
         self._check_overflow()
         self.store.drop(indices)

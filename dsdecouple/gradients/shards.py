@@ -22,13 +22,15 @@ def full_shape(param: Tensor) -> torch.Size:
 
 
 def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    """Set `.grad`, also a whole one on a parameter that ZeRO-3 has partitioned, which torch would refuse."""
-    if grad is None or grad.shape == tensor.shape:
+    """Set `.grad`, also to what torch would refuse: a whole one on a partitioned parameter, or a widened one."""
+    if grad is None or (
+        grad.shape == tensor.shape and (not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype))
+    ):
         tensor.grad = grad
         return
-    data, tensor.data = tensor.data, grad
+    values, grad.data = grad.data, tensor.data.new_empty((), dtype=tensor.grad_dtype).expand(tensor.shape)
     tensor.grad = grad
-    tensor.data = data
+    grad.data = values
 
 
 def fill_missing_grads(params: Iterable[Tensor]) -> None:

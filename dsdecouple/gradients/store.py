@@ -152,6 +152,9 @@ class Store(ABC):
         self._clear()
         self.forget()
 
+    def unscale(self) -> None:  # noqa: B027
+        """Take the loss scale out of `.grad`, where that is the gradient."""
+
     def keep_as_zeros(self, indices: set[int]) -> None:
         """After `discard()`: these parameters have a gradient of zero, and not None."""
         self.given |= indices

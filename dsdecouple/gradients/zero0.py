@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.replicas import Replicas
-from dsdecouple.gradients.shards import Master, Shard, Slot, assemble
+from dsdecouple.gradients.shards import Master, Shard, Slot, assemble, assign_grad
 from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place
 from dsdecouple.overrides import intercept, overridden
 
@@ -67,6 +67,13 @@ class GradStore(Store):
             self.given.discard(index)
             self.params[index].grad = None
 
+    def unscale(self) -> None:
+        for shard in self.collect().values():
+            if (shard.factor, self._scale) != (1.0, 1.0):
+                # In fp32, since fp16 would lose what the scale is there to keep.
+                shard.data.data, shard.factor = shard.read().view(shard.data.shape), 1.0
+        self._scale = 1.0
+
     def keep_as_zeros(self, indices: set[int]) -> None:
         self.give(indices)
 
@@ -105,6 +112,9 @@ class GradStore(Store):
         self.given = set(held)
         for shard in held.values():
             self._replicas.ready_for_another_reduction(shard, self.unit)
+            dtype = self.params[shard.slot.index].grad_dtype or shard.data.dtype
+            if shard.data.dtype != dtype:  # It has been unscaled.
+                shard.data.data = shard.data.to(dtype)
 
     def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
         # Stock reduces whatever requires a gradient now, and makes up zeros where there is none.
@@ -210,7 +220,7 @@ class _LowPrecisionStore(GradStore):
                 yield
         finally:
             for param, grad in zip(self.params, grads, strict=True):
-                param.grad = grad
+                assign_grad(param, grad)
 
     def _keeping_caches(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsdecouple import arguments
 from dsdecouple.arguments import Tensors
+from dsdecouple.gradients.shards import assign_grad
 from dsdecouple.phases.gradient_methods import check_gradient
 from dsdecouple.phases.phases import ready
 
@@ -69,4 +70,4 @@ def _lending(param: Tensor, grad: Tensor | None) -> Iterator[None]:
         param.grad = None
         if widens:
             param.grad_dtype = own_dtype
-        param.grad = own_grad
+        assign_grad(param, own_grad)

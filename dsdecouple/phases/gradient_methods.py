@@ -59,6 +59,14 @@ def scale_grads_(self: DeepSpeedEngine, factor: float | Tensor, *, params: Tenso
     state.window.decoupled = True
 
 
+def unscale_grads_(self: DeepSpeedEngine) -> None:
+    """On ZeRO-0, make `.grad` the true gradient, in fp32, until the next backward. Nothing else needs it."""
+    state = ready(self, "unscale_grads_()")
+    if state.store.loss_scale.active:
+        state.ledger.unscale()
+        state.window.decoupled = True
+
+
 def get_grad(self: DeepSpeedEngine, param: Tensor) -> Tensor | None:
     """An fp32 copy of one parameter's whole gradient, or None if it has none."""
     state = ready(self, "get_grad()")

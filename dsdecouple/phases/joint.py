@@ -1,7 +1,7 @@
 """Clips over parameters of any number of engines, and of none, with the arguments of torch's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -57,16 +57,33 @@ def clip_grad_value_(parameters: object, clip_value: object) -> None:
         grad.clamp_(-bound, bound)
 
 
+def stands_for(state: EngineState, ids: Container[int]) -> list[Tensor]:
+    """The engine's parameters among these tensors, and those whose master weights are.
+
+    The latter are what `optimizer.param_groups` has once DeepSpeed has wrapped the optimizer.
+    """
+    params = {key: param for key, param in state.trained.items() if key in ids}
+    for master in state.store.masters if state.has_store else ():
+        if id(master.tensor) in ids:
+            params.update(
+                (id(state.store.params[index]), state.store.params[index]) for index in master.indices
+            )
+    return list(params.values())
+
+
 def _split(parameters: object, call: str) -> tuple[dict[EngineState, list[Tensor]], list[Tensor]]:
     """The parameters whose gradients each engine holds, and the `.grad` of the others."""
     remaining = {id(tensor): tensor for tensor, _ in arguments.tensors("parameters", parameters)}
+    if not remaining:
+        raise ValueError(
+            "parameters is empty, as optimizer.param_groups is under ZeRO-3 and a generator that has been "
+            "used is. Pass model.parameters(), anew for each call."
+        )
     held = {}
-    for state in _holders():
-        params = [remaining.pop(key) for key in state.trained if key in remaining]
+    for state in registry.states():
+        params = [] if state.in_gathered_grads else stands_for(state, remaining)
         if params:
             held[phases.ready(state.engine, call, phase=True)] = params
+            for tensor in [*params, *(master.tensor for master in state.store.masters)]:
+                remaining.pop(id(tensor), None)
     return held, [tensor.grad for tensor in remaining.values() if tensor.grad is not None]
-
-
-def _holders() -> Iterator[EngineState]:
-    return (state for state in registry.states() if not state.in_gathered_grads)

@@ -34,7 +34,11 @@ def _watching(name: str, threshold_name: str, through_engines: Callable[..., Any
         given, *others = args or [kwargs.pop("parameters")]
         parameters = [given] if isinstance(given, Tensor) else list(given)
         ids = {id(param) for param in parameters}
-        states = [state for state in registry.states() if not ids.isdisjoint(state.trained)]
+        states = [state for state in registry.states() if joint.stands_for(state, ids)]
+        if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
+            states = [
+                state for state in registry.states() if state.partitioning and state.window.had_backward
+            ]
         holders = [state for state in states if not state.in_gathered_grads]
         if holders and all(_clips_through_engine(state) for state in holders):
             return through_engines(parameters, *others, **kwargs)

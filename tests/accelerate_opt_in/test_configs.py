@@ -155,7 +155,7 @@ def test_switching_on_and_off_between_updates():
             train(accelerator, lambda x: 3 * model(x), optimizer, [number], scheduler)
             dsdecouple.disable()
             train(accelerator, model, optimizer, [number + 1], scheduler)
-        assert not hasattr(torch.Tensor.backward, "__wrapped__")
+        assert not hasattr(torch.autograd.backward, "__wrapped__")
 
     expected = runs.run(script, runs.DDP, opt_in=None)
     assert_close(runs.run(script, "z2", opt_in=None, config={"gradient_clipping": 0}), expected, 1e-5)

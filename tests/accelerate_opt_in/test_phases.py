@@ -99,15 +99,6 @@ def test_rank_0_logs_one_line():
             assert all(part in line for part in ("threshold of 0.5", "divides it by 3", "the loop steps it"))
 
 
-def test_parameters_from_the_optimizers_groups_are_refused():
-    with runs.fresh_process():
-        accelerator = runs.make_accelerator("z2")
-        model, optimizer = prepared(accelerator)
-        accelerator.backward(loss_of(model, 0))
-        with pytest.raises(ValueError, match=r"model\.parameters"):
-            accelerator.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
-
-
 def edits_a_gradient(accelerator):
     model, optimizer = prepared(accelerator)
     weight = accelerator.unwrap_model(model).last.weight
@@ -127,13 +118,47 @@ def test_the_engines_edits_count(setup):
     assert_as_ddp(edits_a_gradient, setup)
 
 
+def edits_grad_after_unscaling(accelerator):
+    model, optimizer = prepared(accelerator)
+    weight, seen = accelerator.unwrap_model(model).first.weight, []
+    for number in range(2):
+        accelerator.backward(loss_of(model, number))
+        accelerator.unscale_gradients()
+        seen.append(weight.grad.clone())
+        weight.grad.clamp_(-0.01, 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    return seen
+
+
+def test_unscale_gradients_takes_the_scale_out_of_grad():
+    assert_as_ddp(edits_grad_after_unscaling, "z0-fp16")
+
+
+def calls_autograd_and_clips_the_groups(accelerator):
+    model, optimizer = prepared(accelerator)
+    torch.autograd.backward([loss_of(model, 0), model(runs.rows(1))], [None, runs.rows(2)[:, :1]])
+    norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+    optimizer.step()
+    return norm
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2"])
+def test_torchs_functions_on_what_the_optimizer_has(setup):
+    assert_as_ddp(calls_autograd_and_clips_the_groups, setup)
+
+
+def test_the_empty_groups_of_zero_3_are_refused():
+    with runs.fresh_process(), pytest.raises(ValueError, match="parameters is empty"):
+        calls_autograd_and_clips_the_groups(runs.make_accelerator("z3"))
+
+
 def test_unscale_gradients_keeps_an_overflow_from_being_edited_away():
     with runs.fresh_process():
         accelerator = runs.make_accelerator("z0-fp16")
         model, optimizer = prepared(accelerator)
         accelerator.backward(1e6 * loss_of(model, 0))
-        with pytest.warns(UserWarning, match="gathered_grads"):
-            accelerator.unscale_gradients(optimizer)
+        accelerator.unscale_gradients(optimizer)
         for param in filter(lambda param: param.requires_grad, model.parameters()):
             param.grad.nan_to_num_(0, 1, -1)
         optimizer.step()

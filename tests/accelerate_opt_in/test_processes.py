@@ -23,7 +23,7 @@ def test_a_program_without_deepspeed_does_not_load_it():
 
         assert "accelerate.accelerator.Accelerator.backward" in dsdecouple.status().patches
         assert "deepspeed" not in sys.modules and "transformers" not in sys.modules
-        assert not hasattr(torch.Tensor.backward, "__wrapped__")
+        assert not hasattr(torch.autograd.backward, "__wrapped__")
         """,
         DSDECOUPLE="1",
     )

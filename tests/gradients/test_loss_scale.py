@@ -112,6 +112,24 @@ def test_the_scale_keeps_a_tiny_gradient(setup):
     check(loop, setup, fp16={"enabled": True, "loss_scale": 2.0**30})
 
 
+@pytest.mark.parametrize("setup", ["z0-fp16", "z0-fp16-growing", "z0-autocast16"])
+def test_grad_can_be_unscaled_on_zero_0(setup):
+    def loop(engine):
+        weight, seen = engine.module.first.weight, []
+        for number in range(4):
+            backward_on(engine, number)
+            if hasattr(engine, "unscale_grads_"):
+                engine.unscale_grads_()
+            with engine.gathered_grads():
+                pass
+            seen.append(weight.grad.clone())
+            weight.grad.clamp_(-0.05, 0.05)
+            engine.step()
+        return seen
+
+    check(loop, setup, gas=2)
+
+
 @pytest.mark.parametrize("setup", ["z0", "z2", "z3-bf16"])
 def test_a_huge_finite_gradient_is_no_overflow(setup):
     engine = make_engine(setup)

@@ -1,13 +1,12 @@
 """The Accelerator's methods that make, hold back and clip gradients."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 import dsdecouple
-from dsdecouple.integrations.accelerate import engines, optimizer, plain_backward, start
+from dsdecouple.integrations.accelerate import engines, plain_backward, start
 
 
 def under_deepspeed(replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,45 +42,19 @@ def no_sync(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: An
 def clip_grad_norm_(
     accelerator: Any, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
 ) -> Tensor:
-    return dsdecouple.clip_grad_norm_(_listed(accelerator, parameters), max_norm, norm_type)
+    return dsdecouple.clip_grad_norm_(parameters, max_norm, norm_type)
 
 
 def clip_grad_value_(accelerator: Any, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-    dsdecouple.clip_grad_value_(_listed(accelerator, parameters), clip_value)
+    dsdecouple.clip_grad_value_(parameters, clip_value)
 
 
 def unscale_gradients(accelerator: Any, optimizer: object = None) -> None:
-    """The engines' methods and the clips never show the loss scale. Only ZeRO-0's `.grad` does."""
     chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     for each in accelerator._optimizers if optimizer is None else chosen:
         for record in getattr(each, "records", ()):
-            engine = record.engine
-            if not engine.zero_optimization() and (
-                engine.fp16_enabled() or engine.torch_autocast_z0_gradscaler
-            ):
-                engine.grad_norm()  # Notes an overflow before an edit of `.grad` can hide it.
-                warnings.warn(
-                    "On ZeRO-0, p.grad keeps the loss scale after unscale_gradients(). The clip functions "
-                    "and the engine's methods see true values. Read or edit p.grad only inside "
-                    "`with model.gathered_grads():`.",
-                    stacklevel=3,
-                )
+            record.engine.unscale_grads_()
 
 
 def _records(accelerator: Any) -> list[engines.Prepared]:
     return [record for record in map(engines.find, accelerator._models) if record is not None]
-
-
-def _listed(accelerator: Any, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """Refuse what `optimizer.param_groups` has under DeepSpeed, which would clip nothing."""
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    stand_ins: set[int] = set()
-    for each in optimizer.of(accelerator):
-        in_groups = {id(param) for group in each.param_groups for param in group["params"]}
-        stand_ins |= in_groups.difference(map(id, each.params))
-    if not listed or not stand_ins.isdisjoint(map(id, listed)):
-        raise ValueError(
-            "parameters is empty, or comes from optimizer.param_groups, where DeepSpeed keeps its master "
-            "weights. Pass model.parameters(), anew for each call."
-        )
-    return listed

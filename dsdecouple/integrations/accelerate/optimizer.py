@@ -53,7 +53,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         elif self._is_due():
             for record in self.records:
                 record.start_phases()
-                record.engine.zero_grad(set_to_none=set_to_none is None or set_to_none)
+                record.engine.optimizer.zero_grad(set_to_none=set_to_none is None or set_to_none)
 
     def step(self, closure: Callable[[], object] | None = None) -> None:
         if not self.records:

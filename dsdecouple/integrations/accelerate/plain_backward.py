@@ -1,15 +1,16 @@
 """A backward as torch makes it on DDP: into all that the loss reaches, and divided by nothing."""
 
-import sys
+import inspect
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
+import torch
 from accelerate.state import GradientState
 from torch import Tensor
 
 import dsdecouple
 from dsdecouple.activation.patches import Wrap
+from dsdecouple.callers import calling_package
 from dsdecouple.integrations.accelerate import engines
 
 
@@ -25,9 +26,8 @@ def run(
             "A backward cannot take create_graph=True under DeepSpeed, which reduces gradients past "
             "autograd. Use torch.autograd.grad(..., create_graph=True) for the inner gradient."
         )
-    if gradient is not None:
-        loss = (loss * gradient.detach()).sum()
-    elif loss.requires_grad and loss.grad_fn is None:
+    loss = _weighted(loss, gradient)
+    if loss.requires_grad and loss.grad_fn is None:
         loss = loss.clone()  # A loop's stand-in for a batch with nothing to learn from.
     state = GradientState()
     synchronizes = bool(state.sync_gradients or state.plugin_kwargs.get("sync_each_batch"))
@@ -36,38 +36,43 @@ def run(
     dsdecouple.backward(loss, inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=False)
 
 
-def _tensor_backward(wrapped: Callable[..., None], loss: Tensor, args: Any, kwargs: Any) -> None:
+def _autograd_backward(wrapped: Callable[..., None], _instance: None, args: Any, kwargs: Any) -> None:
     """DeepSpeed would refuse it on ZeRO-0 and in fp16, and elsewhere divide it by the accumulation steps."""
-    if _is_called_by_deepspeed() or not _reaches_a_prepared_engine(loss):
+    call = _SIGNATURE.bind(*args, **kwargs).arguments
+    roots = _listed(call["tensors"])
+    if calling_package(past={"torch"}) == "deepspeed" or not _reaches_a_prepared_engine(roots):
         wrapped(*args, **kwargs)
-    else:
-        run(loss, *args, **kwargs)
+        return
+    gradients = _listed(call.get("grad_tensors")) or [None] * len(roots)
+    losses = [_weighted(root, gradient) for root, gradient in zip(roots, gradients, strict=True)]
+    options = {name: call[name] for name in ("retain_graph", "create_graph", "inputs") if name in call}
+    run(sum(losses[1:], losses[0]), **options)
 
 
-def _is_called_by_deepspeed() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and _package_of(frame) in ("dsdecouple", "wrapt", "torch"):
-        frame = frame.f_back
-    return frame is not None and _package_of(frame) == "deepspeed"
+def _listed(tensors: Any) -> list[Any]:
+    return [] if tensors is None else list(tensors) if isinstance(tensors, list | tuple) else [tensors]
 
 
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:
+    return loss if gradient is None else (loss * gradient.detach()).sum()
 
 
-def _reaches_a_prepared_engine(loss: Tensor) -> bool:
-    from dsdecouple.backprop import graph
+def _reaches_a_prepared_engine(roots: list[Any]) -> bool:
+    from dsdecouple.backprop import graph, session
 
     prepared = [record.engine for record in engines.alive()]
     is_scaled_by_hand = any(vars(engine).get("_manual_backward_expected") for engine in prepared)
-    if not prepared or loss.grad_fn is None or is_scaled_by_hand or graph.current_task() != -1:
+    is_part_of_another = session.current() is not None or graph.current_task() != -1
+    if not prepared or is_scaled_by_hand or is_part_of_another or not all(map(torch.is_tensor, roots)):
         return False
-    behind = graph.Graph.behind([loss.grad_fn])
+    behind = graph.Graph.behind(root.grad_fn for root in roots)
     leaves = behind.leaves.values()
     return bool(behind.reentrant) or any(leaf in engine.param_names for engine in prepared for leaf in leaves)
 
 
-# Only once there is an engine: every other program that imports Accelerate keeps torch's method.
-_PATCH = Wrap("torch", "Tensor.backward", _tensor_backward)
+# `Tensor.backward` goes through this too. It is patched only once there is an engine, so that every other
+# program that imports Accelerate keeps torch's function.
+_SIGNATURE = inspect.signature(torch.autograd.backward)
+_PATCH = Wrap("torch.autograd", "backward", _autograd_backward)
 switch_on = _PATCH.apply
 switch_off = _PATCH.remove
