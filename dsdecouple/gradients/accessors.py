@@ -86,7 +86,7 @@ def _write(
     if shard is not None:
         values = shard.slice_of(value) if whole else value.reshape(-1)[: shard.slot.numel]
         shard.data.copy_(values.view(shard.data.shape))
-        shard.factor = ledger.store.unit
+        shard.factor, shard.data_norm = ledger.store.unit, None
     ledger.note_edit()
 
 

@@ -83,7 +83,7 @@ class Ledger:
                 self._write(shard, shard.read().clamp_(-clip_value, clip_value))
             elif clip_value / self.store.unit <= torch.finfo(shard.data.dtype).max:
                 shard.rebase(self.store.unit)
-                shard.data.clamp_(-clip_value / shard.factor, clip_value / shard.factor)
+                shard.clamp_(clip_value)
         self.note_edit()
 
     def gather(self, indices: Iterable[int]) -> dict[int, Tensor]:

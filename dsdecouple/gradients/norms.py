@@ -26,6 +26,7 @@ class Measurement:
     """For each checksum, whether all ranks gave the same."""
 
 
+@torch.no_grad()
 def measure(
     store: Store,
     shards: Sequence[Shard],
@@ -36,15 +37,13 @@ def measure(
     checksums: Sequence[int] = (),
 ) -> Measurement:
     """The total norm of the selected shards, or the norm of each parameter."""
+    shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
         norms, bounds = _local_norms(shards, norm_type, store.engine.device, exact=exact)
-        counted = [
-            store.placements[shard.slot.index].counted and (selected is None or shard.slot.index in selected)
-            for shard in shards
-        ]
-        if not all(counted):
-            norms = norms.where(torch.tensor(counted, device=norms.device), 0.0)
+        if selected is not None:
+            chosen = [shard.slot.index in selected for shard in shards]
+            norms = norms.where(torch.tensor(chosen, dtype=torch.bool, device=norms.device), 0.0)
         if per_param:
             positions = torch.tensor([shard.slot.index for shard in shards], dtype=torch.long)
             norms = norms.new_zeros(len(store.params)).index_copy_(0, positions.to(norms.device), norms)
@@ -102,11 +101,13 @@ def _local_norms(
     shards: Sequence[Shard], norm_type: float, device: torch.device, *, exact: bool
 ) -> tuple[Tensor, Tensor]:
     """Each shard's norm, and a bound on its largest element, in fp64."""
-    tensors = [shard.data.detach() for shard in shards]
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
     if not exact:
-        norms = _stack(_two_norms(tensors), device) * factors
+        found = iter(_two_norms([shard.data for shard in shards if shard.data_norm is None]))
+        each = [next(found) if shard.data_norm is None else shard.data_norm for shard in shards]
+        norms = _stack(each, device) * factors
         return norms, norms
+    tensors = [shard.data for shard in shards]
     largest = _stack([_largest(tensor) for tensor in tensors], device) * factors
     if norm_type == math.inf:
         return largest, largest

@@ -18,7 +18,14 @@ class Replicas:
             else engine.seq_data_parallel_group
             for param in params
         ]
-        self.placements = [Placement(None, counted=dist.get_rank(group) == 0) for group in groups]
+        # The replicas share the work of a norm: each parameter goes to the one with the least so far.
+        loads = {group: [0] * dist.get_world_size(group) for group in set(groups)}
+        self.placements = []
+        for param, group in zip(params, groups, strict=True):
+            load = loads[group]
+            rank = load.index(min(load))
+            load[rank] += param.numel()
+            self.placements.append(Placement(None, counted=rank == dist.get_rank(group)))
         divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
         self._gains = [dist.get_world_size(group) / divisor for group in groups]
 

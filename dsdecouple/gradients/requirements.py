@@ -49,6 +49,7 @@ _OF_WRAPPER = {
         _prepare_fp32_grad_for_sub_group averaged_gradients check_overflow fp16_groups
         fp32_partitioned_groups_flat get_fp32_grad_for_param get_fp32_grad_partitions
         get_local_fp32_grad_for_param leaf_parameters offload_optimizer parameter_offload
+        persistent_parameters
         set_fp32_grad_for_param set_local_grad_for_param update_fp32_grad_for_param_vectorized
     """,
 }

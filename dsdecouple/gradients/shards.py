@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from dsdecouple.gradients import buffers
+
 # Few enough elements to stay in a CPU's cache between two operations on them.
 CPU_CHUNK = 1 << 17
 
@@ -22,7 +24,7 @@ def full_shape(param: Tensor) -> torch.Size:
 
 
 def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    """Set `.grad`, also to what torch would refuse: a whole one on a partitioned parameter, or a widened one."""
+    """Set `.grad`, also where torch refuses: a whole one on a partitioned parameter, or a widened one."""
     if grad is None or (
         grad.shape == tensor.shape and (not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype))
     ):
@@ -80,6 +82,8 @@ class Shard:
     slot: Slot
     data: Tensor
     factor: float
+    data_norm: Tensor | None = None
+    """The 2-norm of `data`, where DeepSpeed has taken it on the way and nothing has changed since."""
 
     def read(self) -> Tensor:
         """The true values, as a flat copy in at least fp32."""
@@ -109,13 +113,17 @@ class Shard:
             if math.isfinite(largest) and (stored > _FP16_MAX or (not strict and 0 < stored < _FP16_SMALL)):
                 factor = 2.0 ** (math.ceil(math.log2(largest)) - 14)
         self.data.copy_((values if factor == 1.0 else values / factor).reshape(self.data.shape))
-        self.factor = factor
+        self.factor, self.data_norm = factor, None
 
     def rebase(self, factor: float) -> None:
         """Keep the value, but under another factor."""
         if self.factor != factor:
             self.data.mul_(self.factor / factor)
-            self.factor = factor
+            self.factor, self.data_norm = factor, None
+
+    def clamp_(self, bound: float) -> None:
+        self.data.clamp_(-bound / self.factor, bound / self.factor)
+        self.data_norm = None
 
     def slice_of(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1).narrow(0, self.slot.start, self.slot.numel)
@@ -123,7 +131,7 @@ class Shard:
 
 def assemble(master: Master, shards: dict[int, Shard], into: Tensor | None = None) -> Tensor:
     """Build a master tensor's gradient in one pass. Padding and absent shards become zeros."""
-    gradient = torch.empty_like(master.tensor, requires_grad=False) if into is None else into
+    gradient = buffers.empty_like(master.tensor) if into is None else into
     if not gradient.is_contiguous():
         return gradient.copy_(assemble(master, shards, gradient.contiguous()))
     flat = gradient.view(-1)

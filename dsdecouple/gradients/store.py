@@ -251,6 +251,14 @@ class Store(ABC):
         self.index_of = {id(param): index for index, param in enumerate(self.params)}
         return [[self.index_of[id(param)] for param in group] for group in groups]
 
+    def _with_offload_norms(self, shards: dict[int, Shard]) -> dict[int, Shard]:
+        """DeepSpeed takes each shard's norm before it copies it to the host, which saves a pass there."""
+        for index, shard in shards.items():
+            shard.data_norm = self.optimizer.norm_for_param_grads.get(
+                self.optimizer.get_param_id(self.params[index])
+            )
+        return shards
+
     def _as_shards(self, tensor_of: Callable[[Master], Iterable[Tensor]]) -> dict[int, Shard]:
         """Shards of the given parameters, from one tensor for each slot of each master."""
         unit = self.unit

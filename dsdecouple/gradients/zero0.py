@@ -203,27 +203,13 @@ class _LowPrecisionStore(GradStore):
         return not stepped and max(counts, default=0) <= 1
 
     @contextmanager
-    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
-        def fill_master_gradients(*_args: Any, **_kwargs: Any) -> None:
-            for master in self.masters:
-                assemble(master, shards, into=master.tensor.grad)
-
-        # With `.grad` out of sight the wrapper has nothing to scan, and allocates what we then fill.
-        grads = [param.grad for param in self.params]
-        self._clear()
-        try:
-            with (
-                overridden(self.optimizer, unscale_and_clip_grads=fill_master_gradients),
-                overridden(self.optimizer.overflow_checker, has_overflow=lambda *_, **__: False),
-                self._keeping_caches(),
-            ):
-                yield
-        finally:
-            for param, grad in zip(self.params, grads, strict=True):
-                assign_grad(param, grad)
-
-    def _keeping_caches(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _filling_gradients(self, fill: Callable[[], None]) -> Iterator[None]:
+        """Have the wrapper call `fill` where it would unscale and clip, and not look for an overflow."""
+        with (
+            overridden(self.optimizer, unscale_and_clip_grads=lambda *_: fill()),
+            overridden(self.optimizer.overflow_checker, has_overflow=lambda *_, **__: False),
+        ):
+            yield
 
 
 class UnfusedStore(_LowPrecisionStore):
@@ -232,6 +218,19 @@ class UnfusedStore(_LowPrecisionStore):
     def _find_masters(self) -> list[Master]:
         self._index(self.optimizer.fp16_groups)
         return self._master_each(tensor for group in self.optimizer.fp32_groups for tensor in group)
+
+    @contextmanager
+    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
+        groups = self.optimizer.fp16_groups
+
+        def fill() -> None:
+            self.optimizer.fp16_groups = groups
+            for master in self.masters:
+                master.tensor.grad = assemble(master, shards)
+
+        # Until then the wrapper sees no parameters, and so has nothing to scan or to cast.
+        with overridden(self.optimizer, fp16_groups=[[] for _ in groups]), self._filling_gradients(fill):
+            yield
 
     @contextmanager
     def in_stock_update(self) -> Iterator[None]:
@@ -256,6 +255,20 @@ class FusedStore(_LowPrecisionStore):
             masters.append(master)
         return masters
 
-    def _keeping_caches(self) -> AbstractContextManager[None]:
-        # Its first step caches norm masks, which it would now derive from hidden gradients.
-        return overridden(self.optimizer, flatten_grad_norm_mask_list=[], has_executed_step=False)
+    @contextmanager
+    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
+        def fill() -> None:
+            for master in self.masters:
+                assemble(master, shards, into=master.tensor.grad)
+
+        # With `.grad` out of sight the wrapper has nothing to scan, and allocates what we then fill.
+        grads = [param.grad for param in self.params]
+        self._clear()
+        try:
+            # Its first step caches norm masks, which it would now derive from hidden gradients.
+            caches = overridden(self.optimizer, flatten_grad_norm_mask_list=[], has_executed_step=False)
+            with caches, self._filling_gradients(fill):
+                yield
+        finally:
+            for param, grad in zip(self.params, grads, strict=True):
+                assign_grad(param, grad)

@@ -227,7 +227,7 @@ class Zero12OffloadStore(Zero12Store):
 
     def _take(self) -> dict[int, Shard]:
         get_accelerator().synchronize()  # The copies to the host don't block.
-        return super()._take()
+        return super()._take() if self._set_aside else self._with_offload_norms(super()._take())
 
     def _add(self, shard: Shard, earlier: Shard) -> None:
         super()._add(shard, earlier)

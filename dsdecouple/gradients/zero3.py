@@ -78,9 +78,13 @@ class Zero3Store(Store):
             _get_norm_groups=lambda: [torch.zeros(())],
             _fill_missing_grad_partitions=do_nothing,
             unscale_and_clip_grads=do_nothing,
-            _combined_grad_scale=lambda _norm: 1.0,
+            persistent_parameters=[],
         ):
             yield
+        # The step would gather these with a collective each.
+        persistent = self.optimizer.persistent_parameters
+        if persistent:
+            persistent[0].all_gather_coalesced(persistent).wait()
 
     def _run_of(self, master: Master) -> Tensor | None:
         """The part of the buffer that is laid out as this master tensor is, if it has its dtype too."""
@@ -182,8 +186,25 @@ class Zero3OffloadStore(Zero3Store):
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
         # CPUAdam's shortcut writes the model's weights before those left out have been restored.
         shortcut = {} if len(self.given) == len(self.params) else {"_can_copy_back_from_cpu_adam": do_nothing}
-        unscale_in_place(shards.values())
-        with self._without_checks(), overridden(self.optimizer, **shortcut):
+        # CPUAdam can apply one factor as it reads the gradient. For other optimizers it takes a pass.
+        factors = {shard.factor for shard in shards.values()}
+        if len(factors) != 1 or 0.0 in factors:
+            unscale_in_place(shards.values())
+        divisor = 1.0 / next((shard.factor for shard in shards.values()), 1.0)
+
+        def unscale(position: int, _norm: Tensor) -> None:
+            unscale_in_place(present(self.masters[position].slots, shards))
+
+        with (
+            self._without_checks(),
+            overridden(
+                self.optimizer,
+                unscale_and_clip_grads=unscale,
+                _combined_grad_scale=lambda _norm: divisor,
+                _deferred_grad_scale={},  # The shards keep the factor, so DeepSpeed need not.
+                **shortcut,
+            ),
+        ):
             yield
 
     def _restore(self, shard: Shard) -> None:
@@ -206,7 +227,7 @@ class Zero3OffloadStore(Zero3Store):
 
     def _take(self) -> dict[int, Shard]:
         get_accelerator().synchronize()  # The copies to the host don't block.
-        return super()._take()
+        return self._with_offload_norms(super()._take())
 
     def _reduced_tensors(self, master: Master) -> list[Tensor]:
         assert master.tensor.grad is not None
