@@ -21,6 +21,8 @@ class Window:
     had_backward: bool = False
     withheld: bool = False
     """Isolation has kept a gradient from this engine."""
+    kept_local: bool = False
+    """The loop has switched the last backward's reduction off."""
     emptied: bool = False
     """`zero_grad()` has dropped this micro-batch's gradient in a loop that makes no phase call."""
     decoupled: bool = False
@@ -53,4 +55,4 @@ class Window:
     def restart(self) -> None:
         self.micro_batches = self.backwards = 0
         self.held_open = self.clipped = self.had_backward = False
-        self.withheld = self.emptied = self.decoupled = False
+        self.withheld = self.kept_local = self.emptied = self.decoupled = False

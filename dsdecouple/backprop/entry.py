@@ -1,6 +1,5 @@
 """`engine.backward` and `dsdecouple.backward`."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,18 +8,14 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from dsdecouple import activation, arguments, registry
-from dsdecouple.backprop import hooks
+from dsdecouple import arguments, registry
+from dsdecouple.backprop import hooks, isolation, zero3
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.session import Session
 from dsdecouple.backprop.targets import Targets, accumulation_steps
-from dsdecouple.callers import calling_package
-from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.errors import PhaseOrderError
 from dsdecouple.state import INTERRUPTED, EngineState
-
-_log = logging.getLogger("dsdecouple")
-_FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
 
 
 def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
@@ -29,7 +24,7 @@ def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: 
     state = registry.find(engine) if inputs is None else registry.state_of(engine)
     if state is None:
         return wrapped(*args, **kwargs)
-    isolated = inputs is None and _is_isolated(state)
+    isolated = inputs is None and isolation.applies_to(state)
     if inputs is None and not isolated and not state.driven:
         return wrapped(*args, **kwargs)
 
@@ -40,7 +35,7 @@ def engine_backward(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: 
         if state.is_refused:
             state.require_driven("backward(inputs=)")
         _run(loss, Targets.from_inputs(inputs), state, retain_graph=retain_graph, divides=scale_wrt_gas)
-    elif isolated and _may_reach_another_engine(state, graph := Graph.behind([loss.grad_fn])):
+    elif isolated and isolation.may_reach_another_engine(state, graph := Graph.behind([loss.grad_fn])):
         state.require_driven("An isolated backward()")
         targets = Targets({state: set(state.store.trainable())}, any_tensor=True)
         _run(loss, targets, state, graph, retain_graph=retain_graph, divides=scale_wrt_gas, isolated=True)
@@ -55,7 +50,7 @@ def backward(loss: Tensor, *, inputs: object, retain_graph: bool, scale_wrt_gas:
     _catch_up(with_inputs=inputs is not None)
     retain_graph = arguments.flag("retain_graph", retain_graph)
     graph = Graph.behind([loss.grad_fn])
-    targets = _everything_in(graph) if inputs is None else Targets.from_inputs(inputs)
+    targets = Targets.everything_in(graph) if inputs is None else Targets.from_inputs(inputs)
     _run(loss, targets, None, graph, retain_graph=retain_graph, divides=scale_wrt_gas)
 
 
@@ -110,7 +105,7 @@ def _around_stock(state: EngineState, loss: Tensor, retain_graph: bool) -> Itera
     if session.loss_scale != 1.0 or retain_graph:
         graph = Graph.behind([loss.grad_fn])
         steering = Router(session, graph, outside_factor=1.0 / session.loss_scale).steering()
-    with steering, _naming_keep_gathered(), session.running(), loss_scale.in_stock_backward():
+    with steering, zero3.naming_keep_gathered(), session.running(), loss_scale.in_stock_backward():
         yield
 
 
@@ -152,9 +147,9 @@ def _run(
             graph,
             outside_factor=divisor / outside_divisor / loss_scale,
             other_tensors=targets.tensors if number else (),
-            on_withheld=_note_withheld if isolated else None,
+            on_withheld=isolation.note_withheld if isolated else None,
         )
-        with router.steering(), _naming_keep_gathered(), session.running():
+        with router.steering(), zero3.naming_keep_gathered(), session.running():
             if router.inputs or not session.restricted:
                 torch.autograd.backward(
                     _scaled(loss, loss_scale, divisor),
@@ -180,58 +175,3 @@ def _count_backward(state: EngineState, loss: Tensor, divides: bool) -> None:
     if engine.monitor.enabled:
         share = loss.detach().float().mean() / (accumulation_steps(state) if divides else 1)
         engine.losses = share if engine.losses is None else engine.losses + share
-
-
-def _everything_in(graph: Graph) -> Targets:
-    leaves = {id(leaf) for leaf in graph.leaves.values() if leaf.requires_grad}
-    targets = Targets(any_tensor=True)
-    for state in registry.states():
-        if not leaves.isdisjoint(state.trained):
-            state.require_driven("dsdecouple.backward()")
-            targets.named[state] = set(state.store.trainable())
-        elif graph.reentrant and state.driven:
-            targets.optional.append(state)
-    return targets
-
-
-def _is_isolated(state: EngineState) -> bool:
-    if not activation.is_enabled("isolate") or not state.has_optimizer or state.engine.pipeline_parallelism:
-        return False
-    # Frameworks call engine.backward(loss) to mean loss.backward(), with or without their opt-ins.
-    return calling_package(past={"deepspeed"}) not in _FRAMEWORKS
-
-
-def _may_reach_another_engine(state: EngineState, graph: Graph) -> bool:
-    others = [other for other in registry.states() if other is not state and other.trained]
-    leaves = {id(leaf) for leaf in graph.leaves.values()} - state.trained.keys()
-    return any((graph.reentrant and state.driven) or not leaves.isdisjoint(other.trained) for other in others)
-
-
-def _note_withheld(state: EngineState) -> None:
-    state.window.withheld = True
-    firsts = [each.is_first("isolation") for each in registry.states()]
-    if all(firsts) and state.engine.global_rank == 0:
-        _log.warning(
-            "dsdecouple: isolate keeps another engine's backward from giving gradients to the engine of %s. "
-            "To train both with one loss, name both in inputs=.",
-            type(state.engine.module).__name__,
-        )
-
-
-@contextmanager
-def _naming_keep_gathered() -> Iterator[None]:
-    """Explain the size error of a double backward whose parameters have been released since."""
-    partitionings = [state.partitioning for state in registry.states() if state.partitioning is not None]
-    try:
-        yield
-    except RuntimeError as error:
-        released = any(each.built_second_order_graph and not each.is_holding for each in partitionings)
-        if released and type(error) is RuntimeError:
-            raise UnsupportedError(
-                "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
-                "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
-            ) from error
-        raise
-    for each in partitionings:
-        if each.is_holding:
-            each.built_second_order_graph = False

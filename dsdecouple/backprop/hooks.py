@@ -5,22 +5,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.engine import is_functorch_transforming
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dsdecouple import registry
-from dsdecouple.backprop import graph, lifecycle, session
+from dsdecouple.backprop import divisions, graph, lifecycle, session
 from dsdecouple.gradients.zero0 import PlainStore
 from dsdecouple.state import EngineState
 
-_DIVIDED_TWICE = (
-    "tensor.backward() went through two outputs of engines, one computed from the other, and DeepSpeed "
-    "divided the gradient by gradient_accumulation_steps at each. Call engine.zero_grad(), and use "
-    "engine.backward(loss) or dsdecouple.backward(loss)."
-)
 _NOT_SCALED = (
     "A backward reached this engine's parameters without its loss scale. Call engine.zero_grad(), and use "
     "engine.backward(loss) or dsdecouple.backward(loss)."
@@ -136,27 +130,8 @@ def output_gradient(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: 
         if state.driven:  # Stock runs the prologue only in the first backward over a graph.
             lifecycle.begin(state, _reached(state))
         if engine.gradient_accumulation_steps() > 1:
-            _note_division()
+            divisions.note()
     return wrapped(*args, **kwargs)
-
-
-_dividing_nodes: dict[int, list[Any]] = {}
-
-
-def _note_division() -> None:
-    """Find out whether this output's gradient has been divided at another output already."""
-    task, node = graph.current_task(), torch._C._current_autograd_node()
-    if task not in _dividing_nodes:
-        _dividing_nodes.clear()  # Of a backward that failed.
-        _dividing_nodes[task] = []
-        graph.after_this_backward(_dividing_nodes.clear)
-    earlier = _dividing_nodes[task]
-    if node not in earlier and node in graph.Graph.behind(earlier).nodes:
-        leaves = {id(leaf) for leaf in graph.Graph.behind([node]).leaves.values()}
-        for state in registry.states():
-            if not leaves.isdisjoint(state.trained):
-                state.window.fault = _DIVIDED_TWICE
-    earlier.append(node)
 
 
 def epilogue(wrapped: Callable[[], None], engine: DeepSpeedEngine, _args: Any, _kwargs: Any) -> None:

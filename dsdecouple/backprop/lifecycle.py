@@ -57,6 +57,7 @@ def end(state: EngineState) -> None:
     with state.calling_deepspeed():
         state.engine._backward_epilogue()
     state.store.close()
+    state.window.kept_local = state.engine.inside_no_sync_ctxt or not state.engine.enable_backward_allreduce
     state.in_backward = False
 
 

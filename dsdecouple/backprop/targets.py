@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple import arguments, registry
+from dsdecouple.backprop.graph import Graph
 from dsdecouple.errors import RankMismatchError, UnsupportedError
 from dsdecouple.state import EngineState
 
@@ -48,6 +49,18 @@ class Targets:
                 for key in owned:
                     outside.pop(key, None)
         targets.tensors = list(outside.values())
+        return targets
+
+    @classmethod
+    def everything_in(cls, graph: Graph) -> "Targets":
+        leaves = {id(leaf) for leaf in graph.leaves.values() if leaf.requires_grad}
+        targets = cls(any_tensor=True)
+        for state in registry.states():
+            if not leaves.isdisjoint(state.trained):
+                state.require_driven("dsdecouple.backward()")
+                targets.named[state] = set(state.store.trainable())
+            elif graph.reentrant and state.driven:
+                targets.optional.append(state)
         return targets
 
     @property

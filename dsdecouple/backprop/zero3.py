@@ -33,6 +33,25 @@ def keep_gathered(self: DeepSpeedEngine) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def naming_keep_gathered() -> Iterator[None]:
+    """Explain the size error of a double backward whose parameters have been released since."""
+    partitionings = [state.partitioning for state in registry.states() if state.partitioning is not None]
+    try:
+        yield
+    except RuntimeError as error:
+        released = any(each.built_second_order_graph and not each.is_holding for each in partitionings)
+        if released and type(error) is RuntimeError:
+            raise UnsupportedError(
+                "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
+                "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
+            ) from error
+        raise
+    for each in partitionings:
+        if each.is_holding:
+            each.built_second_order_graph = False
+
+
 def watch_modules(state: EngineState, partitioning: Partitioning) -> None:
     reference = weakref.ref(state)
 

@@ -15,7 +15,8 @@ from dsdecouple.errors import DecoupleError
 from dsdecouple.gradients.bf16 import BF16Store
 from dsdecouple.gradients.requirements import missing_parts
 from dsdecouple.gradients.store import Store
-from dsdecouple.gradients.zero0 import FusedStore, PlainStore, UnfusedStore
+from dsdecouple.gradients.zero0 import PlainStore
+from dsdecouple.gradients.zero0_16bit import FusedStore, UnfusedStore
 from dsdecouple.gradients.zero3 import Zero3OffloadStore, Zero3Store
 from dsdecouple.gradients.zero12 import Zero12OffloadStore, Zero12Store
 

@@ -71,7 +71,7 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
         if boundary and not engine.inside_no_sync_ctxt:
             phases.check_not_withheld(state)
             _hand_back(state)
-            if store.has_gradient() and not engine.managed_gradient_accumulation():
+            if store.has_been_read and not engine.managed_gradient_accumulation():
                 # It is closed now, and stock would close it again.
                 stack.enter_context(overridden(engine, allreduce_gradients=do_nothing))
                 stack.enter_context(
@@ -124,8 +124,11 @@ def _step_with_closure(state: EngineState, closure: Callable[[], Any] | None = N
 
 
 def _hand_back(state: EngineState) -> None:
-    if not state.in_backward:
-        state.store.hand_back()
+    store = state.store
+    # On ZeRO-0, a stock loop can mean to step on this rank's own gradient, as local SGD does.
+    steps_locally = state.window.kept_local and store.exposed and not store.has_been_read
+    if not state.in_backward and not steps_locally:
+        store.hand_back()
 
 
 def _after_stock_update(state: EngineState) -> None:

@@ -114,6 +114,7 @@ def frozen_for_a_while(engine):
     backward_on(engine, 6)
     engine.module.first.requires_grad_(False)  # It keeps the gradient that it has.
     engine.optimizer_step()
+    engine.module.first.requires_grad_(True)
 
 
 LOOPS = [

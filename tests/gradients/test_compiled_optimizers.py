@@ -1,7 +1,9 @@
 """DeepSpeed's own Adams, which it compiles on first use. The reference takes torch's."""
 
+import functools
 import shutil
 
+import cpuinfo
 import pytest
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
@@ -20,6 +22,8 @@ from tests.harness.parity import (
 from tests.harness.setups import tolerance_of
 from tests.phases import loops as orders
 
+cached_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+
 pytestmark = [
     pytest.mark.ranks(2, timeout=400),
     pytest.mark.skipif(not (shutil.which("c++") and shutil.which("ninja")), reason="needs c++ and ninja"),
@@ -34,6 +38,8 @@ pytestmark = [
     ],
 )
 def test_orders_and_edits(kind, setup):
+    cpuinfo.get_cpu_info = cached_cpu_info  # It takes a second, for each optimizer.
+
     def optimizer(model):
         return kind(models.groups_of(model), lr=0.01, eps=1e-2)
 

@@ -1,5 +1,6 @@
 """Loops that mix the layer's calls with stock's and with torch's."""
 
+import contextlib
 import math
 import warnings
 
@@ -216,3 +217,14 @@ def test_a_custom_backward_that_calls_autograd_grad(setup):
             update(d)
 
     check_many(loop, *pair(setup, d={"model": WithRecomputed, "gas": 2}))
+
+
+@pytest.mark.parametrize("how", ["no_sync", "enable_backward_allreduce"])
+def test_a_stock_loop_that_steps_on_its_own_gradient(how):
+    def loop(engine):
+        engine.enable_backward_allreduce = how == "no_sync"
+        with engine.no_sync() if how == "no_sync" else contextlib.nullcontext():
+            backward_on(engine, 0)
+        engine.step()
+
+    assert_as_stock(loop, "z0")
