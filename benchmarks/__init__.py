@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to stock DeepSpeed in the same run."""

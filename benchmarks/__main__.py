@@ -1,0 +1,92 @@
+"""Run under torchrun, as `make bench` does. Prints Markdown tables."""
+
+import argparse
+import gc
+import itertools
+import logging
+import os
+from collections.abc import Iterable
+
+from examples import cpu_startup  # noqa: F401 (has to come before deepspeed)
+
+# isort: split
+import cpuinfo
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from benchmarks import features, models, update
+
+CONFIGURATIONS = {
+    "usual": [
+        *(f"z{stage}-{precision}" for stage in range(4) for precision in models.PRECISIONS),
+        *("z2-bf16-offload", "z3-bf16-offload"),
+    ],
+    "large": ["z2-bf16", "z3-bf16"],
+    "tiny": ["z2-bf16", "z3-bf16"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    parser.add_argument("--sizes", nargs="*", choices=models.SIZES, default=["usual", "large"])
+    parser.add_argument("--configurations", nargs="+", help="such as z2-bf16 or z3-fp16-offload")
+    parser.add_argument("--rounds", type=int, default=11, help="turns of each contender; 2 or more")
+    parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
+    parser.add_argument("--no-features", action="store_true", help="time the update only")
+    args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+
+    device, hardware = _join()
+    _say(
+        f"{dist.get_world_size()} ranks on {hardware}, "
+        f"torch {torch.__version__}, DeepSpeed {deepspeed.__version__}"
+    )
+    torch.manual_seed(dist.get_rank())
+    tokens = torch.randint(models.VOCABULARY, (1, args.tokens + 1), device=device)
+    for size in args.sizes:
+        with torch.device("meta"):
+            count = sum(param.numel() for param in models.GPT(size).parameters())
+        _say(f"\n{count / 1e6:.0f}M parameters")
+        names = args.configurations or CONFIGURATIONS[size]
+        _table(update.HEADER, (row for name in names for row in update.rows(size, name, tokens, args.rounds)))
+    if not args.no_features:
+        shrink = 8 if args.sizes == ["tiny"] else 1
+        norms = (features.per_parameter_norms(256 // shrink, stage, args.rounds) for stage in (2, 3))
+        _table(features.HEADER, itertools.chain(features.generator_pass(1024 // shrink, args.rounds), *norms))
+    dist.destroy_process_group()
+
+
+def _join() -> tuple[torch.device, str]:
+    accelerator, rank = deepspeed.get_accelerator(), int(os.environ["LOCAL_RANK"])
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    if accelerator.device_name() == "cpu":
+        type(accelerator).is_fp16_supported = lambda _self: True
+        torch.set_num_threads(1)
+        if hasattr(os, "sched_setaffinity"):
+            # Otherwise gloo's threads preempt each other, and every collective costs a time slice.
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, {cores[rank % len(cores)]})
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        hardware = f"one core each of {cpuinfo.get_cpu_info()['brand_raw']}"
+    else:
+        accelerator.set_device(rank)
+        hardware = torch.get_device_module().get_device_name()
+    deepspeed.init_distributed()
+    gc.freeze()  # Switching the layer on looks through all objects for engines.
+    return torch.device(accelerator.current_device_name()), hardware
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> None:
+    _say("")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        _say(f"| {' | '.join(row)} |")
+
+
+def _say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+main()

@@ -1,0 +1,136 @@
+"""The update, alone and within an iteration of a GPT-style model."""
+
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks import measure, models
+from benchmarks.measure import Contender
+
+MAX_NORM = 0.1  # Below every norm in the run, so that each update clips.
+HEADER = [
+    "Configuration",
+    "Contender",
+    "Update, ms",
+    "Update",
+    "Iteration",
+    "Peak memory",
+    "Collectives",
+    "MB sent",
+]
+
+
+def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
+    """`configuration` is such as "z2-bf16" or "z3-bf16-offload"."""
+    stage_name, precision, *options = configuration.split("-")
+    stage = int(stage_name[1])
+    offload = {"offload_optimizer": {"device": "cpu"}} if "offload" in options else {}
+    held_before = measure.tensor_bytes()
+    torch.manual_seed(0)
+    engine = models.engine_for(models.GPT(size), stage, precision, MAX_NORM, **offload)
+
+    def backward() -> None:
+        engine.backward(engine(tokens))
+
+    def phases() -> None:
+        engine.accumulation_boundary()
+        assert engine.clip_grad_norm_(MAX_NORM) > MAX_NORM
+        assert engine.optimizer_step()
+        engine.zero_grad()
+
+    # One engine for all three, so that they work on the same memory.
+    contenders = [
+        Contender("stock", backward, lambda: engine.step()),  # noqa: PLW0108 (the layer replaces the method)
+        Contender("stock loop, layer imported", backward, lambda: engine.step(), layer=True),  # noqa: PLW0108
+        Contender("phases", backward, phases, layer=True),
+    ]
+    _count_resident(contenders, held_before)
+    baseline = None if options else _BASELINES.get((stage, precision))
+    if baseline is not None:
+        held_before = measure.tensor_bytes()
+        contenders.append(baseline(size, precision, tokens))
+        _count_resident(contenders[-1:], held_before)
+
+    measure.take_turns(contenders, rounds)
+    stock = contenders[0]
+    for contender in contenders:
+        measure.profile_once(contender)
+        whole = contender.before is not measure.nothing
+        yield [
+            configuration if contender is stock else "",
+            contender.name,
+            f"{statistics.median(contender.work_times) * 1000:.0f}",
+            "1" if contender is stock else measure.ratio(contender.work_times, stock.work_times),
+            "1"
+            if contender is stock
+            else measure.ratio(contender.iteration_times, stock.iteration_times) * whole,
+            f"{contender.peak_bytes / stock.peak_bytes:.2f}" * whole,
+            str(contender.collectives),
+            f"{contender.collective_bytes / 1e6:.1f}",
+        ]
+    engine.destroy()
+
+
+def _count_resident(contenders: list[Contender], held_before: int) -> None:
+    contenders[0].before()
+    contenders[0].work()
+    held = measure.tensor_bytes() - held_before
+    for contender in contenders:
+        contender.resident_bytes = held
+
+
+def _torch_loop(name: str, model: torch.nn.Module, tokens: Tensor) -> Contender:
+    optimizer = models.adamw(model.parameters())
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Contender(name, lambda: model(tokens).backward(), update)
+
+
+def _ddp(size: str, _precision: str, tokens: Tensor) -> Contender:
+    return _torch_loop("DDP", DistributedDataParallel(models.GPT(size).to(tokens.device)), tokens)
+
+
+def _fsdp2(size: str, precision: str, tokens: Tensor) -> Contender:
+    model = models.GPT(size).to(tokens.device)
+    mesh = init_device_mesh(tokens.device.type, (dist.get_world_size(),))
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(models.PRECISIONS[precision]))
+    return _torch_loop("FSDP2", model, tokens)
+
+
+def _floor(size: str, precision: str, tokens: Tensor) -> Contender:
+    """The bare optimizer on one rank's shard, and the all-gather that ZeRO-1 and ZeRO-2 need."""
+    with torch.device("meta"):
+        count = sum(param.numel() for param in models.GPT(size).parameters()) // dist.get_world_size()
+    shard = torch.randn(count, device=tokens.device, requires_grad=True)
+    shard.grad = torch.randn_like(shard)
+    whole = torch.zeros(
+        dist.get_world_size() * count, dtype=models.PRECISIONS[precision], device=shard.device
+    )
+    own = whole.chunk(dist.get_world_size())[dist.get_rank()]
+    optimizer = models.adamw([shard])
+
+    def update() -> None:
+        optimizer.step()
+        dist.all_gather_into_tensor(whole, own)
+
+    return Contender("floor", measure.nothing, update)
+
+
+_BASELINES: dict[tuple[int, str], Callable[[str, str, Tensor], Contender]] = {
+    (0, "fp32"): _ddp,
+    (2, "fp32"): _floor,
+    (2, "bf16"): _floor,
+    (3, "fp32"): _fsdp2,
+    (3, "bf16"): _fsdp2,
+}
