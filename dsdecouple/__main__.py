@@ -1,0 +1,5 @@
+import sys
+
+from dsdecouple.command import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`dsdecouple check`: stock DeepSpeed and the layer against plain PyTorch, under the user's config."""

@@ -1,0 +1,63 @@
+"""Reads a DeepSpeed config as people save it."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import hjson  # DeepSpeed's own reader, which takes comments and trailing commas.
+
+Config = dict[str, Any]
+
+DEFAULT_CONFIG: Config = {"zero_optimization": {"stage": 2}}
+MAX_BYTES = 1_000_000
+
+# UTF-32's marks begin with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class ConfigError(Exception):
+    """Why a config cannot be used. Whoever reports it adds the file's name."""
+
+
+def read_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise ConfigError("is larger than 1 MB, which no DeepSpeed config is. Check the path.")
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
+    text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise ConfigError("is not text. Save it as UTF-8.")
+    # Without this, the reader takes almost any text, YAML too, for an object with the braces left out.
+    if not _without_leading_comments(text).startswith("{"):
+        raise ConfigError("is empty." if not text.strip() else "is not a JSON object: it must start with {.")
+    try:
+        config: Config = hjson.loads(text, object_pairs_hook=_without_duplicates)
+    except hjson.HjsonDecodeError as error:
+        raise ConfigError(f"is not valid JSON: line {error.lineno}: {error.msg.splitlines()[0]}") from error
+    except (RecursionError, IndexError, OverflowError, ValueError) as error:
+        raise ConfigError(f"is not valid JSON: {error}.") from error
+    return config
+
+
+def _without_leading_comments(text: str) -> str:
+    while (text := text.lstrip()).startswith(("#", "//", "/*")):
+        text = text.partition("*/" if text.startswith("/*") else "\n")[2]
+    return text
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> Config:
+    config: Config = {}
+    for key, value in pairs:
+        if key in config:
+            raise ConfigError(f'has the key "{key}" twice, which DeepSpeed refuses. Remove one.')
+        config[key] = value
+    return config

@@ -1,0 +1,143 @@
+"""Fits a user's config to a tiny model on the ranks at hand, and says what it has changed."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsdecouple.selfcheck.config_file import Config, ConfigError
+
+ROWS = 4  # In each rank's micro-batch.
+# Adam with this much epsilon follows the gradient's size, and so cannot hide a wrong one.
+ADAM = {"lr": 0.6, "eps": 0.15, "betas": (0.8, 0.9), "weight_decay": 0.02}
+
+# These write files, report to a server, or need the user's data or cluster.
+_LEFT_OUT = (
+    *("autotuning", "checkpoint", "comet", "comms_logger", "csv_monitor", "curriculum_learning"),
+    *("data_efficiency", "dump_state", "elasticity", "flops_profiler", "monitor_config", "nebula"),
+    *("scheduler", "tensorboard", "wandb"),
+)
+_SECTIONS = ("zero_optimization", "optimizer", "fp16", "bf16", "bfloat16", "torch_autocast", "data_types")
+# At their usual sizes, the whole model would fit in one bucket and never be partitioned.
+_LARGEST = {
+    "reduce_bucket_size": 200,
+    "stage3_prefetch_bucket_size": 200,
+    "stage3_param_persistence_threshold": 20,
+}
+_LARGEST_SCALE_POWER = 16
+
+
+@dataclass
+class Fitted:
+    config: Config
+    notes: list[str] = field(default_factory=list)
+    nvme: bool = False
+
+    @property
+    def accumulation_steps(self) -> int:
+        return int(self.config["gradient_accumulation_steps"])
+
+    @property
+    def window(self) -> int:
+        """The micro-batches from one boundary to the next."""
+        return self.accumulation_steps if self.config.get("managed_gradient_accumulation", True) else 1
+
+    @property
+    def threshold(self) -> float:
+        """What stock's step clips to."""
+        return float(self.config.get("gradient_clipping", 1.0)) or math.inf
+
+
+def fit(original: Config, *, ranks: int, on_cpu: bool) -> Fitted:
+    autos: list[str] = []
+    config = _without_autos(
+        {key: value for key, value in original.items() if key not in _LEFT_OUT}, "", autos
+    )
+    if isinstance(config.get("zero_optimization"), bool):  # The oldest spelling of a stage.
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+    for name in _SECTIONS:
+        if not isinstance(config.get(name, {}), dict):
+            raise ConfigError(f'"{name}" must be an object, not {config[name]!r}.')
+    fitted = Fitted(config)
+    if left_out := [key for key in _LEFT_OUT if key in original]:
+        fitted.notes.append(f"Left out: {', '.join(left_out)}.")
+    if autos:
+        fitted.notes.append(f'DeepSpeed\'s defaults stand in for "auto" in: {", ".join(autos)}.')
+    _number(config, "gradient_clipping", 1.0)
+    _fit_batch(fitted)
+    _fit_zero(fitted, ranks)
+    _fit_loss_scale(fitted)
+    _fit_optimizer(fitted, on_cpu=on_cpu)
+    return fitted
+
+
+def _without_autos(section: Config, prefix: str, autos: list[str]) -> Config:
+    kept = {}
+    for key, value in section.items():
+        if isinstance(value, str) and value.strip().lower() == "auto":
+            autos.append(prefix + key)
+        else:
+            kept[key] = _without_autos(value, f"{prefix}{key}.", autos) if isinstance(value, dict) else value
+    return kept
+
+
+def _number(section: Config, key: str, default: float) -> float:
+    value: Any = section.get(key, default)
+    if isinstance(value, str):  # DeepSpeed takes sizes such as "5e8".
+        with contextlib.suppress(ValueError):
+            value = section[key] = float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ConfigError(f'"{key}" must be a number of 0 or more, or "auto", not {value!r}.')
+    return float(value)
+
+
+def _fit_batch(fitted: Fitted) -> None:
+    config = fitted.config
+    steps = int(min(max(_number(config, "gradient_accumulation_steps", 2), 2), 4))
+    config.pop("train_batch_size", None)
+    config.update(train_micro_batch_size_per_gpu=ROWS, gradient_accumulation_steps=steps)
+    fitted.notes.append(f"A window has {steps} micro-batches of {ROWS} rows on each rank.")
+
+
+def _fit_zero(fitted: Fitted, ranks: int) -> None:
+    zero = fitted.config.get("zero_optimization")
+    if not zero:
+        return
+    zero.update({key: int(min(_number(zero, key, size), size)) for key, size in _LARGEST.items()})
+    fitted.notes.append("ZeRO's buckets and persistence threshold are shrunk to the model's size.")
+    if ranks % max(int(_number(zero, "zero_hpz_partition_size", 1)), 1):
+        zero["zero_hpz_partition_size"] = 1
+        fitted.notes.append("zero_hpz_partition_size does not fit this many ranks, and is 1.")
+    offloads = [zero.get(name) for name in ("offload_optimizer", "offload_param")]
+    fitted.nvme = any(isinstance(offload, dict) and offload.get("device") == "nvme" for offload in offloads)
+
+
+def _fit_loss_scale(fitted: Fitted) -> None:
+    fp16 = fitted.config.get("fp16", {})
+    for key, largest in [
+        ("initial_scale_power", _LARGEST_SCALE_POWER),
+        ("loss_scale", 2**_LARGEST_SCALE_POWER),
+    ]:
+        if fp16.get("enabled") and _number(fp16, key, 0) > largest:
+            fp16[key] = largest
+            fitted.notes.append(f"fp16.{key} is lowered to {largest}, at which nothing overflows.")
+
+
+def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
+    """An Adam is built by DeepSpeed, since its class decides which of DeepSpeed's code runs."""
+    config = fitted.config
+    optimizer = config.get("optimizer", {})
+    kind, params = str(optimizer.get("type", "")).lower(), optimizer.get("params")
+    if kind in ("adam", "adamw", "muon"):
+        # On a CPU, DeepSpeed's own Adams would have to be compiled first.
+        torch_adam = on_cpu or (isinstance(params, dict) and params.get("torch_adam", False))
+        optimizer["params"] = {**ADAM, "adam_w_mode": True, "torch_adam": torch_adam}
+        whose = "torch's" if torch_adam else "DeepSpeed's"
+        fitted.notes.append(
+            f"The optimizer is {whose} {optimizer['type']}, with settings of the check's own."
+        )
+    else:
+        config.pop("optimizer", None)
+        config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
+        stand_in = f", in place of {optimizer['type']}" if kind else ""
+        fitted.notes.append(f"The optimizer is torch's AdamW{stand_in}.")

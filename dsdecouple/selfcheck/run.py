@@ -1,0 +1,177 @@
+"""Runs each scenario in plain PyTorch, in stock DeepSpeed and with the layer."""
+
+import copy
+import math
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import dsdecouple
+from dsdecouple.selfcheck.config_file import Config, ConfigError
+from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
+from dsdecouple.selfcheck.plain import PlainEngine
+from dsdecouple.selfcheck.report import Outcome, Result, Row
+from dsdecouple.selfcheck.scenarios import SCENARIOS, WIDTH, Loop, Scenario
+
+_NVME = Outcome("refuses", message="The phases do not support NVMe offload. Offload to the CPU instead.")
+
+
+def run_check(config: Config) -> Result:
+    dsdecouple.enable("engine")  # Raises under the kill switch.
+    device = _join_ranks()
+    try:
+        return compare(config, device)
+    finally:
+        dist.destroy_process_group()
+
+
+def compare(config: Config, device: torch.device) -> Result:
+    fitted = fit(config, ranks=dist.get_world_size(), on_cpu=device.type == "cpu")
+    trial = _Trial(fitted, device)
+    # DeepSpeed would make its swap files as soon as it makes the engine.
+    rows = [
+        Row(scenario.name, Outcome("not run"), _NVME) if fitted.nvme else trial.compare(scenario)
+        for scenario in SCENARIOS
+    ]
+    return Result(
+        passed=all(row.layer.result == "matches" for row in rows),
+        device=device.type,
+        ranks=dist.get_world_size(),
+        tolerance=trial.tolerance,
+        versions=dsdecouple.status().versions,
+        notes=fitted.notes,
+        scenarios=rows,
+    )
+
+
+def _join_ranks() -> torch.device:
+    if "RANK" not in os.environ:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Unused, and slow to compile.
+        accelerator.is_fp16_supported = lambda: True  # It works, only slowly.
+    else:
+        accelerator.set_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
+    deepspeed.init_distributed(timeout=timedelta(minutes=5))
+    return torch.device(accelerator.current_device_name())
+
+
+class _Trial:
+    def __init__(self, fitted: Fitted, device: torch.device) -> None:
+        self._fitted = fitted
+        self._device = device
+        self.tolerance = 1e-4
+
+    def compare(self, scenario: Scenario) -> Row:
+        dsdecouple.disable()
+        stock = self._outcome(scenario, scenario.in_stock)
+        dsdecouple.enable("engine")
+        return Row(scenario.name, stock, self._outcome(scenario, scenario.with_phases))
+
+    def _outcome(self, scenario: Scenario, run: Callable[[Loop], None]) -> Outcome:
+        engines = [self._engine(seed) for seed in range(scenario.engines)]
+        try:
+            self.tolerance = _tolerance(engines[0])
+            dtype = engines[0].get_data_types()[0]
+            rank, ranks = dist.get_rank(), dist.get_world_size()
+            run(self._loop(engines, lambda number: self._batch(number).chunk(ranks)[rank].to(dtype)))
+            actual = _weights(engines)
+        except dsdecouple.UnsupportedError as error:
+            return Outcome("refuses", message=str(error))
+        except Exception as error:  # Stock does fail in some scenarios, and that is a result.
+            return Outcome("fails", message=_one_line(error))
+        finally:
+            for engine in engines:
+                engine.destroy()
+
+        plain = [self._plain_engine(seed) for seed in range(scenario.engines)]
+        start = _weights(plain)
+        loop = self._loop(plain, self._batch)
+        loop.loss_factor = 1.0 if getattr(engines[0], "gradient_average", True) else ranks
+        scenario.with_phases(loop)
+        expected = _weights(plain)
+        distance = ((actual - expected).norm() / (expected - start).norm()).nan_to_num(math.inf, math.inf)
+        dist.all_reduce(distance, op=dist.ReduceOp.MAX)
+        worst = distance.item()
+        return Outcome(
+            "matches" if worst <= self.tolerance else "differs", worst if worst < math.inf else None
+        )
+
+    def _loop(self, engines: list[Any], batch: Callable[[int], Tensor]) -> Loop:
+        return Loop(engines, batch, self._fitted.window, self._fitted.threshold)
+
+    def _batch(self, number: int) -> Tensor:
+        rows = torch.randn(
+            ROWS * dist.get_world_size(), WIDTH, generator=torch.Generator().manual_seed(number)
+        )
+        return rows.bfloat16().float().to(self._device)
+
+    def _model(self, seed: int) -> nn.Module:
+        torch.manual_seed(seed)
+        model = nn.Sequential(
+            nn.Linear(WIDTH, 17), nn.Tanh(), nn.Linear(17, 15), nn.Tanh(), nn.Linear(15, WIDTH)
+        )
+        for param in model.parameters():
+            param.data = (param.data * 256).round() / 256  # Exact in every precision.
+        return model.to(self._device)
+
+    def _engine(self, seed: int) -> Any:
+        model, config = self._model(seed), copy.deepcopy(self._fitted.config)
+        optimizer = None if "optimizer" in config else _adamw(model)
+        try:
+            return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=_decay, config=config)[
+                0
+            ]
+        except dsdecouple.DecoupleError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"DeepSpeed cannot make an engine from it here: {_one_line(error)}") from error
+
+    def _plain_engine(self, seed: int) -> PlainEngine:
+        model = self._model(seed)
+        optimizer = _adamw(model)
+        return PlainEngine(
+            model,
+            optimizer,
+            _decay(optimizer),
+            divisor=self._fitted.accumulation_steps,
+            window=self._fitted.window,
+        )
+
+
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    settings: dict[str, Any] = ADAM
+    return torch.optim.AdamW(model.parameters(), **settings)
+
+
+def _decay(optimizer: torch.optim.Optimizer) -> Any:
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+
+
+def _weights(engines: list[Any]) -> Tensor:
+    params = [param for engine in engines for param in engine.module.parameters()]
+    with deepspeed.zero.GatheredParameters(params):
+        return torch.cat([param.detach().float().flatten() for param in params])
+
+
+def _tolerance(engine: Any) -> float:
+    """By the least precise dtype that a gradient passes through."""
+    dtypes = {*engine.get_data_types(), engine.communication_data_type}
+    if engine.torch_autocast_enabled():
+        dtypes.add(engine.torch_autocast_dtype())
+    return 4e-2 if torch.bfloat16 in dtypes else 1e-2 if torch.float16 in dtypes else 1e-4
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]

@@ -1,0 +1,154 @@
+"""Short training loops, each written with the phases, and as one would try it in stock DeepSpeed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+WIDTH = 9
+WINDOWS = 3
+_SMALL = 1 / 8  # Keeps the gradient within fp16 at a loss scale of 65536.
+_TIGHT = 0.04  # A threshold below the gradient's norm.
+
+
+@dataclass
+class Loop:
+    """What a scenario works with: real engines, or their stand-ins in plain PyTorch."""
+
+    engines: list[Any]
+    batch: Callable[[int], Tensor]
+    steps: int
+    threshold: float
+    loss_factor: float = 1.0
+
+    @property
+    def engine(self) -> Any:
+        return self.engines[0]
+
+    def loss(self, number: int, *path: Any) -> Tensor:
+        x = y = self.batch(number)
+        for engine in path or [self.engine]:
+            y = engine(y)
+        return (y.float() - x.float().flip(1).sin() - 1).square().mean() * _SMALL * self.loss_factor
+
+    def backwards(self, spoiled: int | None = None) -> Iterator[int]:
+        """Make a backward for each micro-batch, and give its number."""
+        for number in range(WINDOWS * self.steps):
+            self.engine.backward(self.loss(number) * (math.nan if number == spoiled else 1.0))
+            yield number
+
+    def ends_window(self, number: int) -> bool:
+        return (number + 1) % self.steps == 0
+
+    def update(self, engine: Any, *, threshold: float = math.inf, apply: bool = True) -> None:
+        engine.clip_grad_norm_(min(threshold, self.threshold))
+        if apply:
+            engine.optimizer_step()
+        engine.zero_grad()
+
+
+def _accumulate(loop: Loop, spoiled: int | None = None) -> None:
+    for _ in loop.backwards(spoiled):
+        if loop.engine.accumulation_boundary():
+            loop.update(loop.engine)
+
+
+def _accumulate_in_stock(loop: Loop, spoiled: int | None = None) -> None:
+    for _ in loop.backwards(spoiled):
+        loop.engine.step()
+
+
+def _clip(loop: Loop) -> None:
+    for number in loop.backwards():
+        if loop.engine.accumulation_boundary():
+            loop.update(loop.engine, threshold=_TIGHT * (1 + number // loop.steps))
+
+
+def _clip_in_stock(loop: Loop) -> None:
+    for number in loop.backwards():
+        if loop.ends_window(number):
+            torch.nn.utils.clip_grad_norm_(loop.engine.parameters(), _TIGHT * (1 + number // loop.steps))
+        loop.engine.step()
+
+
+def _edit(loop: Loop) -> None:
+    for _ in loop.backwards():
+        if loop.engine.accumulation_boundary():
+            loop.engine.scale_grads_(0.5)
+            loop.update(loop.engine)
+
+
+def _edit_in_stock(loop: Loop) -> None:
+    for number in loop.backwards():
+        for param in loop.engine.parameters():
+            if loop.ends_window(number) and param.grad is not None:
+                param.grad *= 0.5
+        loop.engine.step()
+
+
+def _skip(loop: Loop) -> None:
+    for number in loop.backwards():
+        if loop.engine.accumulation_boundary():
+            loop.update(loop.engine, apply=number >= loop.steps)
+
+
+def _skip_in_stock(loop: Loop) -> None:
+    for number in loop.backwards():
+        if number == loop.steps - 1:
+            loop.engine.zero_grad()
+            loop.engine.micro_steps += 1
+        else:
+            loop.engine.step()
+
+
+def _short(loop: Loop) -> None:
+    for number in range(loop.steps + 1):
+        loop.engine.backward(loop.loss(number))
+        if loop.engine.accumulation_boundary(force=number == loop.steps):
+            loop.update(loop.engine)
+
+
+def _short_in_stock(loop: Loop) -> None:
+    for number in range(loop.steps + 1):
+        loop.engine.backward(loop.loss(number))
+        if number == loop.steps:
+            loop.engine.set_gradient_accumulation_boundary(True)
+        loop.engine.step()
+
+
+def _two_engines(loop: Loop) -> None:
+    first, second = loop.engines
+    for number in range(WINDOWS * loop.steps):
+        for engine, path in [(second, [second]), (first, [first, second])]:
+            engine.backward(loop.loss(number, *path), inputs=engine)
+            if engine.accumulation_boundary():
+                loop.update(engine)
+
+
+def _two_engines_in_stock(loop: Loop) -> None:
+    first, second = loop.engines
+    for number in range(WINDOWS * loop.steps):
+        for engine, path in [(second, [second]), (first, [first, second])]:
+            engine.backward(loop.loss(number, *path))
+            engine.step()
+
+
+class Scenario(NamedTuple):
+    name: str
+    with_phases: Callable[[Loop], None]
+    in_stock: Callable[[Loop], None]
+    engines: int = 1
+
+
+SCENARIOS = [
+    Scenario("accumulation and a scheduler", _accumulate, _accumulate_in_stock),
+    Scenario("a threshold that changes", _clip, _clip_in_stock),
+    Scenario("an edited gradient", _edit, _edit_in_stock),
+    Scenario("a skipped window", _skip, _skip_in_stock),
+    Scenario("a short last window", _short, _short_in_stock),
+    Scenario("a NaN batch", lambda loop: _accumulate(loop, 0), lambda loop: _accumulate_in_stock(loop, 0)),
+    Scenario("a loss through a second engine", _two_engines, _two_engines_in_stock, engines=2),
+]

@@ -1,0 +1,66 @@
+"""Configs as people save them, and files that are none."""
+
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+
+from dsdecouple.command import main
+from dsdecouple.selfcheck.config_file import ConfigError, read_config
+from dsdecouple.selfcheck.fitting import fit
+
+SAMPLE = Path(__file__).parent / "configs" / "trainer_zero3.json"
+TEXT = SAMPLE.read_text()
+COMMENTED = "// mine\n/* two\nlines */ " + TEXT.replace('"stage": 3,', '"stage": 3, # größer').replace(
+    "4\n}", "4,\n}"
+)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode(),
+        COMMENTED.replace("\n", "\r").encode(),
+        TEXT.encode("utf-16"),
+        COMMENTED.encode(),
+        COMMENTED.encode("cp1252"),
+    ],
+    ids=["mark", "crlf", "cr", "utf-16", "comments", "cp1252"],
+)
+def test_ways_to_save_a_config(content, tmp_path):
+    (tmp_path / "config.json").write_bytes(content)
+    assert read_config(tmp_path / "config.json") == json.loads(TEXT)
+
+
+BAD_FILES = {
+    "No such file": None,
+    "is empty": " \n",
+    "line 8": TEXT.replace('"offload_optimizer":', '"offload_optimizer"'),
+    "not valid JSON": TEXT[:200],
+    "not a JSON object": "zero_stage: 2\n",
+    "twice": '{"steps_per_print": 1, "steps_per_print": 2}',
+    "larger than 1 MB": "{" + " " * 1_000_000 + "}",
+    "not text": "{\0\1}",
+    "recursion": '{"a": ' + "[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_gets_one_line(cause, tmp_path, capsys):
+    path = tmp_path / "config.json"
+    if BAD_FILES[cause] is not None:
+        path.write_text(BAD_FILES[cause])
+    assert main(["check", str(path)]) == 2
+    output = capsys.readouterr()
+    [line] = output.err.splitlines()
+    assert (str(path) in line, cause in line, output.out) == (True, True, "")
+
+
+@pytest.mark.parametrize(
+    "key", ["zero_optimization", "fp16", "gradient_clipping", "gradient_accumulation_steps"]
+)
+def test_a_value_of_the_wrong_kind_is_named(key):
+    with pytest.raises(ConfigError, match=key):
+        fit({key: "two"}, ranks=1, on_cpu=True)
