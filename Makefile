@@ -1,12 +1,18 @@
 PYTHON ?= python3
 STAGE ?= 2
 DEMO_TIMEOUT ?= 600
+BENCH_TIMEOUT ?= 3600
+RANKS ?= 2
 EXAMPLES ?= 200
 SEED ?= 1
+DEEPSPEED ?= 0.20.3
 
 VENV := .venv
+CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+FORK := build/fork
+FORK_SOURCE := $(FORK)/deepspeed-$(DEEPSPEED)
 
 # DeepSpeed's op builder looks for ninja on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -16,8 +22,12 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 WITH_TIMEOUT := $(BIN)/python -c \
 	'import os, signal, sys; signal.alarm(int(sys.argv[1])); os.execv(sys.argv[2], sys.argv[2:])'
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
+# Its arguments are the timeout and the number of ranks.
+torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1) \
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
+	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test soak lint demo venv
+.PHONY: test soak lint demo bench compat newest fork fork-test venv
 
 test: $(INSTALLED)
 	$(BIN)/pytest
@@ -31,15 +41,38 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 demo: $(INSTALLED)
-	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(DEMO_TIMEOUT) \
-		$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
-		--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM \
-		examples/gan.py --stage $(STAGE)
+	$(call torchrun,$(DEMO_TIMEOUT),2) examples/gan.py --stage $(STAGE)
+
+bench: $(INSTALLED)
+	$(call torchrun,$(BENCH_TIMEOUT),$(RANKS)) -m benchmarks $(BENCH)
+
+compat: newest test
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+newest: $(INSTALLED)
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint $(CONSTRAINTS) --upgrade \
+		deepspeed accelerate lightning pytorch-lightning
+
+# Builds $(FORK)/dist/deepspeed-$(DEEPSPEED)+dsdecouple-*.whl. DS_BUILD_* variables reach DeepSpeed's build.
+fork: $(INSTALLED)
+	rm -rf $(FORK)
+	DS_BUILD_OPS=0 $(BIN)/python -m pip download --no-deps --no-build-isolation --no-binary deepspeed \
+		--dest $(FORK) deepspeed==$(DEEPSPEED)
+	tar -xzf $(FORK_SOURCE).tar.gz -C $(FORK)
+	cat patches/*.patch | patch -p1 --fuzz=0 --no-backup-if-mismatch -d $(FORK_SOURCE)
+	cp -R dsdecouple dsdecouple.pth $(FORK_SOURCE)
+	DS_BUILD_STRING=+dsdecouple $(BIN)/python -m build --wheel --no-isolation --outdir $(FORK)/dist $(FORK_SOURCE)
+
+# In an environment that has nothing but the wheel and what it requires.
+fork-test: fork
+	$(PYTHON) -m venv $(FORK)/venv
+	$(FORK)/venv/bin/python -m pip install --constraint constraints.txt $(FORK)/dist/*.whl
+	$(call torchrun,$(DEMO_TIMEOUT),2) --no-python $(FORK)/venv/bin/python patches/train_with_the_fork.py
 
 venv: $(INSTALLED)
 
 # DS_BUILD_OPS=0 keeps DeepSpeed from compiling anything while it installs.
-$(INSTALLED): setup.cfg setup.py pyproject.toml constraints.txt dsdecouple.pth
+$(INSTALLED): setup.cfg setup.py pyproject.toml constraints.txt $(CONSTRAINTS) dsdecouple.pth
 	$(PYTHON) -m venv $(VENV)
-	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint constraints.txt --editable '.[demo,test,lint]'
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint $(CONSTRAINTS) --editable '.[demo,test,lint]'
 	touch $@

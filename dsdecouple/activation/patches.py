@@ -116,7 +116,7 @@ class WrapInside:
             cell.cell_contents = holder.function
 
     def _cell(self) -> types.CellType:
-        function = wrapt.resolve_path(self.module, self.path)[2]
+        function: Any = wrapt.resolve_path(self.module, self.path)[2]
         while True:
             inner = function.__wrapped__
             if type(function) is types.FunctionType and not hasattr(inner, "__wrapped__"):

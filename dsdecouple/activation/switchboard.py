@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from dsdecouple.activation import flag
+from dsdecouple.activation import flag, launcher, releases
 from dsdecouple.activation.imports import ImportWatcher
 from dsdecouple.activation.targets import Target
 from dsdecouple.errors import DecoupleError
@@ -25,7 +25,7 @@ class Switchboard:
         self._applied: dict[str, ModuleType] = {}
         self._applying = False
         self._flag_is_invalid = False
-        self._watcher = ImportWatcher(self._watches, self._before_import, self._apply_due)
+        self._watcher = ImportWatcher(self._watches, self._before_import, self._after_import)
 
     def start(self) -> None:
         """Switch on what the environment asks for."""
@@ -40,6 +40,9 @@ class Switchboard:
         else:
             if names:
                 self.enable(names)
+            else:
+                self._watcher.install()  # The kill switch has to reach the other machines too.
+            launcher.export_flag()
 
     def enable(self, names: frozenset[str]) -> None:
         self._watcher.install()
@@ -73,12 +76,17 @@ class Switchboard:
 
     def _watches(self, module: str) -> bool:
         # Ours are watched too: one that imports DeepSpeed has to finish before the layer can import it.
-        return module.startswith("dsdecouple.") or any(module == target.library for target in self._targets)
+        watched = (launcher.MODULE, *(target.library for target in self._targets))
+        return module.startswith("dsdecouple.") or module in watched
 
     def _before_import(self, module: str) -> None:
         if self._flag_is_invalid and module == self._layer.library:
             self.enabled |= flag.names_from_environment()  # Raises, unless the program has mended the value.
             self._flag_is_invalid = False
+
+    def _after_import(self) -> None:
+        launcher.export_flag()
+        self._apply_due()
 
     def _apply_due(self) -> None:
         """Apply all that is due, or nothing."""
@@ -88,20 +96,22 @@ class Switchboard:
         self._applying = True
         try:
             # Loading a patch module can import a library, and so make an earlier target due.
-            while (name := self._next_due()) is not None:
-                module = _load(name)
-                if self._next_due() == name:
-                    self._apply(name, module)
+            while (target := self._next_due()) is not None:
+                releases.check(target.library)
+                module = _load(target.patch_module)
+                if self._next_due() == target:
+                    self._apply(target.patch_module, module)
         except BaseException:
             self._remove(list(self._applied)[already_applied:])
             raise
         finally:
             self._applying = False
 
-    def _next_due(self) -> str | None:
-        for name, library, patch_module in self._targets:
-            if name in self.enabled and patch_module not in self._applied and _is_imported(library):
-                return patch_module
+    def _next_due(self) -> Target | None:
+        for target in self._targets:
+            pending = target.name in self.enabled and target.patch_module not in self._applied
+            if pending and _is_imported(target.library):
+                return target
         return None
 
     def _apply(self, name: str, module: ModuleType) -> None:

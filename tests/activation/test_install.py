@@ -11,7 +11,15 @@ import pytest
 
 from tests.activation.processes import CHECKOUT, run
 
-PACKAGING_FILES = ("MANIFEST.in", "README.md", "dsdecouple.pth", "pyproject.toml", "setup.cfg", "setup.py")
+PACKAGING_FILES = (
+    "LICENSE",
+    "MANIFEST.in",
+    "README.md",
+    "dsdecouple.pth",
+    "pyproject.toml",
+    "setup.cfg",
+    "setup.py",
+)
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 
 
@@ -54,6 +62,11 @@ def assert_flag_loads_the_package(environment, location):
     assert result.stdout + result.stderr == f"{location / 'dsdecouple' / '__init__.py'} ('isolate',)\n"
 
 
+def assert_the_check_passes(environment):
+    result = run(environment.root / "bin" / "dsdecouple", "check", cwd=environment.root)
+    assert "The layer matches PyTorch" in result.stdout
+
+
 def assert_uninstall_leaves_nothing(environment):
     environment.python("-m", "pip", "uninstall", "--yes", "dsdecouple")
     assert list(environment.root.rglob("*dsdecouple*")) == []
@@ -83,6 +96,14 @@ assert hasattr(deepspeed.DeepSpeedEngine, "optimizer_step")
 assert sys.modules["dsdecouple"].status().opt_ins == ("isolate", "accelerate", "lightning")
 """
     environment.python("-c", program, DSDECOUPLE="1")
+    assert_the_check_passes(environment)
+    assert_uninstall_leaves_nothing(environment)
+
+
+def test_sdist(environment, source):
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=source)
+    environment.install(*source.glob("dist/*.tar.gz"))
+    assert_the_check_passes(environment)
     assert_uninstall_leaves_nothing(environment)
 
 
@@ -92,6 +113,8 @@ def test_git_url(environment, source):
         run("git", *command, cwd=source)
     environment.install(f"git+{source.as_uri()}")
     assert_flag_loads_the_package(environment, environment.site_packages)
+    assert_the_check_passes(environment)
+    assert_uninstall_leaves_nothing(environment)
 
 
 def test_editable(environment, source):

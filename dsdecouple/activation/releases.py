@@ -1,0 +1,55 @@
+"""The releases of each patched library that the layer has been tested with."""
+
+import re
+import sys
+import warnings
+from typing import NamedTuple
+
+from dsdecouple.activation.flag import VARIABLE
+from dsdecouple.errors import DecoupleError
+
+
+class Releases(NamedTuple):
+    oldest: str
+    newest: str
+
+
+_LIGHTNING = Releases("2.6.0", "2.6.6")
+
+SUPPORTED = {
+    "deepspeed": Releases("0.19.9", "0.20.3"),
+    "accelerate": Releases("1.9.0", "1.16.0"),
+    "lightning": _LIGHTNING,
+    "lightning_fabric": _LIGHTNING,
+    "pytorch_lightning": _LIGHTNING,
+}
+
+_warned: set[str] = set()
+
+
+def check(library: str) -> None:
+    """Refuse an imported library that is too old, and warn once of one that is newer than any tested."""
+    package = library.partition(".")[0]
+    releases = SUPPORTED.get(package)
+    version = str(getattr(sys.modules.get(package), "__version__", ""))
+    if releases is None or not _numbers(version):
+        return
+    supported = f"dsdecouple supports {package} {releases.oldest} to {releases.newest}"
+    if _numbers(version) < _numbers(releases.oldest):
+        raise DecoupleError(
+            f"{supported}, but {version} is installed. Upgrade it, "
+            f"or set {VARIABLE}=0 to run without the layer."
+        )
+    if _numbers(version) > _numbers(releases.newest) and package not in _warned:
+        _warned.add(package)
+        warnings.warn(
+            f"{supported}, and has not been tested with {version}. "
+            "Run `dsdecouple check CONFIG` with your DeepSpeed config before a long job.",
+            stacklevel=2,
+        )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """Without a suffix such as a fork's "+abc123" or ".post0"."""
+    release = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, release[0].split("."))) if release else ()
