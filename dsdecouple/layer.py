@@ -46,6 +46,7 @@ def _destroy(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, k
     state = registry.find(engine)
     if state is not None:
         registry.remove(state)
+    vars(engine)["_destroyed"] = True  # DeepSpeed 0.19.9 keeps no record of it.
     wrapped(*args, **kwargs)
 
 

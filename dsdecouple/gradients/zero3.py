@@ -72,19 +72,20 @@ class Zero3Store(Store):
 
     @contextmanager
     def _without_checks(self) -> Iterator[None]:
+        # The step gathers these with a collective each. Frozen ones may be quantized, and stay with it.
+        persistent = self.optimizer.persistent_parameters
+        trained = [param for param in persistent if id(param) in self.index_of]
         with overridden(
             self.optimizer,
             check_overflow=do_nothing,
             _get_norm_groups=lambda: [torch.zeros(())],
             _fill_missing_grad_partitions=do_nothing,
             unscale_and_clip_grads=do_nothing,
-            persistent_parameters=[],
+            persistent_parameters=[param for param in persistent if id(param) not in self.index_of],
         ):
             yield
-        # The step would gather these with a collective each.
-        persistent = self.optimizer.persistent_parameters
-        if persistent:
-            persistent[0].all_gather_coalesced(persistent).wait()
+        if trained:
+            trained[0].all_gather_coalesced(trained).wait()
 
     def _run_of(self, master: Master) -> Tensor | None:
         """The part of the buffer that is laid out as this master tensor is, if it has its dtype too."""

@@ -156,9 +156,13 @@ def _join(rank, world, port):
 
 
 def _tidy_up():
+    from deepspeed.runtime import torch_autocast
+
     import dsdecouple
     from dsdecouple import registry
 
+    # DeepSpeed 0.19.9 keeps one engine's autocast settings for all later ones.
+    vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)
     for state in registry.states():
         state.engine.destroy()
     if dsdecouple.status().opt_ins or not dsdecouple.status().enabled:

@@ -1,6 +1,5 @@
 """A backward as torch makes it on DDP: into all that the loss reaches, and divided by nothing."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import dsdecouple
 from dsdecouple.activation.patches import Wrap
 from dsdecouple.callers import calling_package
 from dsdecouple.integrations.accelerate import engines
+from dsdecouple.integrations.torch_arguments import AutogradCall, weighted
 
 
 def run(
@@ -26,7 +26,7 @@ def run(
             "A backward cannot take create_graph=True under DeepSpeed, which reduces gradients past "
             "autograd. Use torch.autograd.grad(..., create_graph=True) for the inner gradient."
         )
-    loss = _weighted(loss, gradient)
+    loss = weighted(loss, gradient)
     if loss.requires_grad and loss.grad_fn is None:
         loss = loss.clone()  # A loop's stand-in for a batch with nothing to learn from.
     state = GradientState()
@@ -38,23 +38,11 @@ def run(
 
 def _autograd_backward(wrapped: Callable[..., None], _instance: None, args: Any, kwargs: Any) -> None:
     """DeepSpeed would refuse it on ZeRO-0 and in fp16, and elsewhere divide it by the accumulation steps."""
-    call = _SIGNATURE.bind(*args, **kwargs).arguments
-    roots = _listed(call["tensors"])
-    if calling_package(past={"torch"}) == "deepspeed" or not _reaches_a_prepared_engine(roots):
+    call = AutogradCall(*args, **kwargs)
+    if calling_package(past={"torch"}) == "deepspeed" or not _reaches_a_prepared_engine(call.roots):
         wrapped(*args, **kwargs)
-        return
-    gradients = _listed(call.get("grad_tensors")) or [None] * len(roots)
-    losses = [_weighted(root, gradient) for root, gradient in zip(roots, gradients, strict=True)]
-    options = {name: call[name] for name in ("retain_graph", "create_graph", "inputs") if name in call}
-    run(sum(losses[1:], losses[0]), **options)
-
-
-def _listed(tensors: Any) -> list[Any]:
-    return [] if tensors is None else list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-
-
-def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:
-    return loss if gradient is None else (loss * gradient.detach()).sum()
+    else:
+        run(*call.as_tensor_backward())
 
 
 def _reaches_a_prepared_engine(roots: list[Any]) -> bool:
@@ -72,7 +60,6 @@ def _reaches_a_prepared_engine(roots: list[Any]) -> bool:
 
 # `Tensor.backward` goes through this too. It is patched only once there is an engine, so that every other
 # program that imports Accelerate keeps torch's function.
-_SIGNATURE = inspect.signature(torch.autograd.backward)
 _PATCH = Wrap("torch.autograd", "backward", _autograd_backward)
 switch_on = _PATCH.apply
 switch_off = _PATCH.remove

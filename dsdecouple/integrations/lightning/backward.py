@@ -14,6 +14,7 @@ import dsdecouple
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.lightning import replicas
 from dsdecouple.integrations.lightning.assembly import assemblies
+from dsdecouple.integrations.torch_arguments import AutogradCall, weighted
 
 
 def backward(
@@ -36,7 +37,7 @@ def backward(
             if engine.managed_gradient_accumulation():
                 engine.set_gradient_accumulation_boundary(assembly.syncs)
     dsdecouple.backward(
-        _weighted(loss, gradient), inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=scale_wrt_gas
+        weighted(loss, gradient), inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=scale_wrt_gas
     )
     replicas.average_unowned_gradients()
 
@@ -53,33 +54,9 @@ def taking_over_torch() -> Iterator[None]:
             return
         running = True
         try:
-            _autograd_backward(*args, **kwargs)
+            backward(*AutogradCall(*args, **kwargs).as_tensor_backward())
         finally:
             running = False
 
     with wrapt.scoped_function_wrapper(torch.autograd, "backward", wrapper):
         yield
-
-
-def _autograd_backward(
-    tensors: Any,
-    grad_tensors: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    inputs: Any = None,
-) -> None:
-    if isinstance(tensors, Tensor):
-        tensors = [tensors]
-    if grad_tensors is None or isinstance(grad_tensors, Tensor):
-        grad_tensors = [grad_tensors] * len(tensors)
-    first, *others = (_weighted(*pair) for pair in zip(tensors, grad_tensors, strict=True))
-    backward(sum(others, first), None, retain_graph, create_graph, inputs)
-
-
-def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:
-    if gradient is None:
-        return loss
-    if gradient.shape != loss.shape:
-        raise ValueError(f"gradient has the shape {tuple(gradient.shape)}, and the loss {tuple(loss.shape)}.")
-    with torch.enable_grad():
-        return (loss * gradient.detach()).sum()
