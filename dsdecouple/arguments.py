@@ -54,10 +54,10 @@ def tensors(name: str, value: object) -> Iterator[tuple[Tensor, bool]]:
         )
 
 
-def selection(state: EngineState, params: Tensors | None, name: str = "params") -> set[int] | None:
-    """The indices of the trained parameters among `params`, or None for all of them."""
+def parameters(state: EngineState, params: Tensors | None, name: str = "params") -> list[Tensor]:
+    """Parameters of this engine's model, trained or not. None stands for all."""
     if params is None:
-        return None
+        return list(state.engine.module.parameters())
     listed = [tensor for tensor, _ in tensors(name, params)]
     if not listed:
         raise ValueError(f"{name} is empty. If it is a generator, it may have been used up already.")
@@ -67,6 +67,13 @@ def selection(state: EngineState, params: Tensors | None, name: str = "params") 
                 f"{name} has a tensor that is not a parameter of this engine's model. "
                 "dsdecouple.engine_of(param) gives the engine that trains a parameter."
             )
+    return listed
+
+
+def selection(state: EngineState, params: Tensors | None, name: str = "params") -> set[int] | None:
+    """The indices of the trained parameters among `params`, or None for all of them."""
+    if params is None:
+        return None
     index_of = state.store.index_of
-    indices = {index_of[id(tensor)] for tensor in listed if id(tensor) in index_of}
+    indices = {index_of[id(tensor)] for tensor in parameters(state, params, name) if id(tensor) in index_of}
     return None if indices.issuperset(range(len(index_of))) else indices

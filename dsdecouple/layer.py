@@ -50,10 +50,27 @@ def _destroy(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, k
     wrapped(*args, **kwargs)
 
 
+def _save_checkpoint(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
+    state = registry.find(engine)
+    if state is not None:
+        state.weight_edits.keep()
+    return wrapped(*args, **kwargs)
+
+
+def _load_checkpoint(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
+    path, client_state = wrapped(*args, **kwargs)
+    state = registry.find(engine)
+    if state is not None and path is not None:
+        state.weight_edits.start_afresh()
+    return path, client_state
+
+
 PATCHES: list[Patch] = [
     *(Add(_ENGINE, f"DeepSpeedEngine.{method.__name__}", method) for method in _METHODS),
     Wrap(_ENGINE, "DeepSpeedEngine.__init__", _init),
     Wrap(_ENGINE, "DeepSpeedEngine.destroy", _destroy),
+    Wrap(_ENGINE, "DeepSpeedEngine.save_checkpoint", _save_checkpoint),
+    Wrap(_ENGINE, "DeepSpeedEngine.load_checkpoint", _load_checkpoint),
     Wrap(_ENGINE, "DeepSpeedEngine.backward", entry.engine_backward),
     Wrap(_ENGINE, "DeepSpeedEngine.step", stepping.engine_step),
     Wrap(_ENGINE, "DeepSpeedEngine.set_train_batch_size", stepping.set_train_batch_size),

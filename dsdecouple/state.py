@@ -13,6 +13,7 @@ from dsdecouple.gradients import support
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.gradients.partitioning import Partitioning
 from dsdecouple.gradients.store import Store
+from dsdecouple.gradients.weight_edits import WeightEdits
 from dsdecouple.window import Window
 
 INTERRUPTED = (
@@ -36,6 +37,7 @@ class EngineState:
             self.store = support.store_for(engine)
             self.ledger = Ledger(self.store)
         self.partitioning = Partitioning.of(engine) if self.unsupported is None else None
+        self.weight_edits = WeightEdits(self.store if self.has_store else None, self.partitioning)
         self.frozen_at_start = [param for param in engine.param_names if not param.requires_grad]
         self.trained: dict[int, Tensor] = {}
         """By `id`."""
@@ -103,6 +105,7 @@ class EngineState:
     def note_phase_call(self) -> None:
         self.phased = self.store.follows_pytorch = True
         self.store.start_as_pytorch()
+        self.weight_edits.watch()
 
     @contextmanager
     def calling_deepspeed(self) -> Iterator[None]:

@@ -53,6 +53,17 @@ def test_several_engines(setup):
     check_many(loop, *pair(setup))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_editing_weights(setup):
+    def loop(engine):
+        manual.run(manual.block_with("docs/gradients.md", "keep_gathered"), engine=engine)
+        engine.backward(loss_on(engine, 0))
+        engine.step()
+
+    check(loop, setup)
+
+
 def test_every_link_leads_somewhere():
     pages = [manual.ROOT / "README.md", *(manual.ROOT / "docs").glob("*.md")]
     links = [

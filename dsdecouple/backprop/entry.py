@@ -72,7 +72,9 @@ def _check_loss(loss: object) -> None:
 def _catch_up(*, with_inputs: bool) -> None:
     """Take note of what the loop may have done past the layer."""
     for state in registry.states():
-        state.has_seen_inputs |= with_inputs
+        if with_inputs:
+            state.has_seen_inputs = True
+            state.weight_edits.watch()
         if state.driven and not state.in_gathered_grads:
             hooks.follow_new_groups(state)
             if state.store.exposed and not state.store.has_gradient():  # It has set each `.grad` to None.

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from deepspeed import DeepSpeedEngine
 
-from dsdecouple import registry
+from dsdecouple import arguments, registry
+from dsdecouple.arguments import Tensors
 from dsdecouple.backprop import graph, lifecycle, session
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.partitioning import Partitioning
@@ -18,18 +19,21 @@ from dsdecouple.state import EngineState
 
 
 @contextmanager
-def keep_gathered(self: DeepSpeedEngine) -> Iterator[None]:
+def keep_gathered(self: DeepSpeedEngine, params: Tensors | None = None) -> Iterator[None]:
     """Hold ZeRO-3 parameters whole, which a double backward needs. Below ZeRO-3 this holds nothing.
 
-    The forward, `torch.autograd.grad(..., create_graph=True)` and the backward all go inside.
+    The forward, `torch.autograd.grad(..., create_graph=True)` and the backward all go inside. So does an edit
+    of the weights in place.
     """
     state = registry.state_of(self)
+    listed = arguments.parameters(state, params)
+    state.weight_edits.watch()
     if state.partitioning is None:
         if self.zero_optimization_partition_weights():
             state.require_driven("keep_gathered()")
         yield
         return
-    with state.partitioning.holding(self.module.parameters()):
+    with state.partitioning.holding(listed):
         yield
 
 

@@ -1,14 +1,21 @@
 """When ZeRO-3 holds parameters whole, in the backwards that stock does not expect."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor
+
+from dsdecouple.gradients.fingerprints import Fingerprints
+
+_all: weakref.WeakValueDictionary[int, DeepSpeedZeRoOffload] = weakref.WeakValueDictionary()
 
 
 class Partitioning:
@@ -20,6 +27,9 @@ class Partitioning:
         self.releases_after = -1
         """The backward at whose end `release_unused()` is going to run."""
         self._holds: Counter[Any] = Counter()
+        self._wholes = Fingerprints()
+        """Of this rank's run of each parameter that is held or persistent, by `ds_id`."""
+        _all[id(offload)] = offload
 
     @classmethod
     def of(cls, engine: DeepSpeedEngine) -> "Partitioning | None":
@@ -28,18 +38,20 @@ class Partitioning:
 
     @contextmanager
     def holding(self, params: Iterable[Any]) -> Iterator[None]:
-        """Keep these parameters whole, through any forward and backward."""
+        """Keep these parameters whole, through any forward and backward, and keep the edits to them."""
         params = sorted(set(params), key=lambda param: param.ds_id)
-        if any(param.ds_status == ZeroParamStatus.INFLIGHT for param in params):
-            self._settle_prefetches()
+        settle_prefetches_of(params)
+        self.keep_edits(params)
         before = [(param, param.is_external_param, param.ds_status) for param in params]
         self._holds.update(params)
         for param in params:
             param.is_external_param = True  # ZeRO-3's hooks never release these.
         try:
             self.gather_held()
+            self.note_wholes(params)
             yield
         finally:
+            self.keep_edits(params)
             self._holds -= Counter(params)
             for param, was_external, status in before:
                 param.is_external_param = was_external
@@ -60,6 +72,22 @@ class Partitioning:
         for param in self._holds:
             if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
                 param.all_gather()
+
+    def note_wholes(self, among: Iterable[Any] | None = None) -> None:
+        self._wholes.note({param.ds_id: _own_run(param) for param in self._kept_whole(among)})
+
+    def keep_edits(self, among: Iterable[Any] | None = None) -> None:
+        """Copy edits of whole parameters to their partitions, which a release does not."""
+        params = {p.ds_id: p for p in self._kept_whole(among) if p.ds_status == ZeroParamStatus.AVAILABLE}
+        runs = {key: _own_run(param) for key, param in params.items()}
+        edited = {key: runs[key] for key in self._wholes.changed(runs)}
+        for key, run in edited.items():
+            params[key].ds_tensor.detach()[: run.numel()].copy_(run)
+        self._wholes.note(edited)
+
+    def _kept_whole(self, among: Iterable[Any] | None) -> list[Any]:
+        params = [*self.offload.persistent_parameters, *self._holds] if among is None else among
+        return [param for param in params if param.ds_tensor.dtype == param.dtype]  # Not the quantized.
 
     def releases_any(self, module: torch.nn.Module) -> bool:
         params: Iterator[Any] = module.parameters()
@@ -83,11 +111,29 @@ class Partitioning:
     def release_unused(self) -> None:
         """Release what a backward has gathered or prefetched for parts of the graph that never ran."""
         self.offload.release_backward_leftovers()
-        self._settle_prefetches()
+        _settle_prefetches(self.offload)
         for param in self.offload.module.parameters():
             kept = param.ds_persist or param.is_external_param or param.ds_active_sub_modules
             if param.ds_status == ZeroParamStatus.AVAILABLE and not kept:
                 param.partition()
 
-    def _settle_prefetches(self) -> None:
-        self.offload.get_param_coordinator()._clean_inflight_param_registry()
+
+def settle_prefetches_of(params: list[Any]) -> None:
+    """A parameter in flight can be neither gathered nor released. Any engine may have asked for it."""
+    if any(getattr(param, "ds_status", None) == ZeroParamStatus.INFLIGHT for param in params):
+        for offload in list(_all.values()):
+            _settle_prefetches(offload)
+
+
+def _settle_prefetches(offload: DeepSpeedZeRoOffload) -> None:
+    offload.get_param_coordinator()._clean_inflight_param_registry()
+
+
+def _own_run(param: Any) -> Tensor:
+    """This rank's part of a parameter: out of the whole where that is there, and without padding."""
+    size = param.ds_tensor.ds_numel
+    start = min(size * dist.get_rank(param.ds_process_group), param.ds_numel)
+    numel = min(size, param.ds_numel - start)
+    is_whole = param.ds_status == ZeroParamStatus.AVAILABLE
+    run: Tensor = param.detach().reshape(-1)[start:] if is_whole else param.ds_tensor.detach()
+    return run[:numel]

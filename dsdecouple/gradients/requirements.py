@@ -55,7 +55,7 @@ _OF_WRAPPER = {
 }
 _OF_PARAMETER_OFFLOAD = """
     param_coordinator._PartitionedParameterCoordinator__active_backward_submodules
-    param_coordinator._clean_inflight_param_registry post_sub_module_backward_function
+    param_coordinator._clean_inflight_param_registry persistent_parameters post_sub_module_backward_function
     post_sub_module_forward_function pre_sub_module_backward_function release_backward_leftovers
 """
 

@@ -183,6 +183,15 @@ class Store(ABC):
             shard.rebase(unit)
         return shards
 
+    def copied_weights(self) -> dict[int, Tensor]:
+        """This rank's run of each of the model's weights that an update overwrites from a master."""
+        return {
+            slot.index: param.detach().reshape(-1).narrow(0, slot.start, slot.numel)
+            for master in self.masters
+            for slot in master.slots
+            if slot.numel and (param := self.params[slot.index]).numel()  # Empty after offload_states().
+        }
+
     def threshold_in_stock_step(self) -> float:
         return float(getattr(self.optimizer, "clip_grad", self.engine.gradient_clipping()))
 

@@ -47,6 +47,18 @@ class Zero3Store(Store):
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
         return not of_optimizer
 
+    def copied_weights(self) -> dict[int, Tensor]:
+        weights = {}
+        for master in self.masters:
+            for slot in master.slots:
+                partition = self.params[slot.index].ds_tensor  # type: ignore[attr-defined]
+                is_the_master = (
+                    partition.data_ptr() == master.tensor.data_ptr() + slot.offset * partition.itemsize
+                )
+                if partition.numel() and not is_the_master:
+                    weights[slot.index] = partition.detach()[: slot.numel]
+        return weights
+
     def note_reduced(self, index: int) -> None:
         self.reduction_checksum += hash((index, 0))  # ZeRO-3 sorts each bucket, so the order may differ.
 

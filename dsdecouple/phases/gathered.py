@@ -21,8 +21,7 @@ def gathered_grads(self: DeepSpeedEngine, params: Tensors | None = None) -> Iter
     Edits to `.grad` are written back on a clean exit. Every rank must make the same ones.
     """
     state = ready(self, "gathered_grads()")
-    # With the frozen ones, and in a list, because `params` may be a generator.
-    listed = [tensor for tensor, _ in arguments.tensors("params", self if params is None else params)]
+    listed = arguments.parameters(state, params)
     selection = arguments.selection(state, listed)
     indices = range(len(state.store.params)) if selection is None else sorted(selection)
     chosen = {index: state.store.params[index] for index in indices}

@@ -129,6 +129,7 @@ def _hand_back(state: EngineState) -> None:
     steps_locally = state.window.kept_local and store.exposed and not store.has_been_read
     if not state.in_backward and not steps_locally:
         store.hand_back()
+    state.weight_edits.keep()
 
 
 def _after_stock_update(state: EngineState) -> None:

@@ -41,6 +41,8 @@ def apply_gradient(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[
         if not step_scheduler:
             stack.enter_context(overridden(engine, lr_scheduler=None))
         if finite:
+            state.weight_edits.watch()
+            state.weight_edits.keep()
             stack.enter_context(store.loss_scale.in_unscaled_update())
             stack.enter_context(store.applying(store.collect()))
             stack.enter_context(sparing_left_out(store))
@@ -64,6 +66,7 @@ def apply_gradient(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[
 def after_update(state: EngineState) -> None:
     if state.partitioning is not None:
         state.partitioning.gather_held()
+    state.weight_edits.after_update()
 
 
 def report_norm(state: EngineState, norm: float) -> None:

@@ -42,6 +42,19 @@ def test_each_phase_is_real(setup):
     assert_as_ddp(skips_a_batch_and_backpropagates_twice, setup)
 
 
+def clamps_the_weights(accelerator):
+    model, optimizer = prepared(accelerator)
+    for number in range(3):
+        for param in model.parameters():
+            param.data.clamp_(-0.25, 0.25)
+        train(accelerator, model, optimizer, [number])
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z1", "z2-bf16"])
+def test_a_clamp_of_the_weights_is_kept(setup):
+    assert_as_ddp(clamps_the_weights, setup)
+
+
 def clips_in_every_way(accelerator):
     model, optimizer = prepared(accelerator)
     module = accelerator.unwrap_model(model)

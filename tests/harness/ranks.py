@@ -1,5 +1,6 @@
 """Pools of ranks that stay alive across tests. A hang fails with every rank's stack."""
 
+import contextlib
 import faulthandler
 import gc
 import logging
@@ -106,6 +107,20 @@ def take_one_core(rank):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[rank % len(cores)]})
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def all_cores():
+    """For a rank that starts processes, which would inherit its one core."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
 
 
 def _serve(rank, world, port, pipe, log):

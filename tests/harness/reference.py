@@ -99,7 +99,7 @@ class Reference(nn.Module):
     def gathered_grads(self, params=None):
         return contextlib.nullcontext()
 
-    def keep_gathered(self):
+    def keep_gathered(self, params=None):
         return contextlib.nullcontext()
 
     def _chosen(self, params):

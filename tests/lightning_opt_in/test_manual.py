@@ -52,6 +52,20 @@ def test_any_order_of_backwards_clips_and_steps(setup):
     assert trainer.global_step == trainer.model.global_steps == 3
 
 
+class Clamping(Gan):
+    def training_step(self, x, index):
+        on_stage_3 = getattr(self.trainer.strategy, "zero_stage_3", False)
+        with self.trainer.model.keep_gathered() if on_stage_3 else nullcontext():
+            for param in self.parameters():
+                param.data.clamp_(-0.25, 0.25)
+        super().training_step(x, index)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3-bf16", "z3-bf16-persistent"])
+def test_a_clamp_of_the_weights_is_kept(setup):
+    check_fit(Clamping, setup)
+
+
 @pytest.mark.parametrize("setup", [*STAGES, "z2-fp16-offload", "z3-bf16-persistent"])
 def test_toggled_optimizers_that_do_not_line_up_with_submodules(setup):
     trainer, _ = check_fit(Gan, setup)

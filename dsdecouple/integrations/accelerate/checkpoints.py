@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations import whole_weights
 from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unprepared
 from dsdecouple.overrides import overridden
 
@@ -82,23 +83,17 @@ def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
 
 
 def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **_options: object) -> None:
-    from deepspeed import zero
-
     writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
     weights = module.state_dict()
     for name, param in _partitioned(module):
-        with zero.GatheredParameters(param):
-            weights[name] = param.detach().to("cpu", copy=True) if writes else None
+        weights[name] = whole_weights.read(param, keep=writes)
     _write(accelerator, Path(folder, tag, _WEIGHTS), weights=weights)
 
 
 def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
-    from deepspeed import zero
-
     weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
     for name, param in _partitioned(module):
-        with zero.GatheredParameters(param, modifier_rank=0), torch.no_grad():
-            param.copy_(weights[name])
+        whole_weights.write(param, weights[name])
         weights[name] = param.detach()  # Its placeholder, which loads as itself.
     module.load_state_dict(weights)
 

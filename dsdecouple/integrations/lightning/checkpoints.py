@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.integrations import whole_weights
 from dsdecouple.integrations.lightning import layout, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
@@ -132,7 +133,7 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
             if trained[value] != name:
                 aliases[name] = trained[value]
         elif value.requires_grad or not strategy.exclude_frozen_parameters:
-            rest[name] = _gathered(value, keep=strategy.is_global_zero)
+            rest[name] = whole_weights.read(value, keep=strategy.is_global_zero)
     model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
     if strategy.is_global_zero:
         (folder / subfolder).mkdir()
@@ -144,13 +145,6 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
             engine.save_checkpoint(str(folder / saved.folder), layout.TAG, exclude_frozen_parameters=True)
             model.engines.append(saved)
     return model
-
-
-def _gathered(param: nn.Parameter, *, keep: bool) -> Tensor | None:
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters(param):
-        return param.detach().to("cpu", copy=True) if keep else None
 
 
 def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations import whole_weights
 from dsdecouple.integrations.lightning import layout
 from dsdecouple.integrations.lightning.layout import SavedEngine, SavedModel
 
@@ -103,13 +104,10 @@ def shapes_of(weights: Mapping[str, Any]) -> dict[str, list[int] | None]:
 
 def put(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """Load these entries of the state dict. Under ZeRO-3 one parameter at a time is whole."""
-    import deepspeed
-
     own = module.state_dict(keep_vars=True)
     partitioned = [name for name, value in own.items() if name in weights and hasattr(value, "ds_id")]
     for name in partitioned:
-        with deepspeed.zero.GatheredParameters(own[name], modifier_rank=0), torch.no_grad():
-            own[name].copy_(_whole(weights[name]))
+        whole_weights.write(own[name], _whole(weights[name]))
     others = weights.keys() - partitioned
     module.load_state_dict({name: _whole(weights[name]) for name in others}, strict=False)
 
