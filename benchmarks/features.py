@@ -9,7 +9,7 @@ from deepspeed.utils import safe_get_full_grad
 from benchmarks import measure, models
 from benchmarks.measure import Contender
 
-HEADER = ["Work", "Contender", "ms", "Ratio", "Collectives", "MB sent"]
+HEADER = ["Work", "Contender", "ms", "Ratio", "Collectives", "MB in them"]
 
 
 def generator_pass(width: int, rounds: int) -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import measure, models
 from benchmarks.measure import Contender
+from dsdecouple.gradients.exchange import broadcast_partitions
 
 MAX_NORM = 0.1  # Below every norm in the run, so that each update clips.
 HEADER = [
@@ -22,7 +23,7 @@ HEADER = [
     "Iteration",
     "Peak memory",
     "Collectives",
-    "MB sent",
+    "MB in them",
 ]
 
 
@@ -117,12 +118,15 @@ def _floor(size: str, precision: str, tokens: Tensor) -> Contender:
     whole = torch.zeros(
         dist.get_world_size() * count, dtype=models.PRECISIONS[precision], device=shard.device
     )
-    own = whole.chunk(dist.get_world_size())[dist.get_rank()]
+    partitions = whole.chunk(dist.get_world_size())
     optimizer = models.adamw([shard])
 
     def update() -> None:
         optimizer.step()
-        dist.all_gather_into_tensor(whole, own)
+        if dist.get_backend() == "gloo":  # The faster way there, which the phases take too.
+            broadcast_partitions([partitions], [dist.group.WORLD])
+        else:
+            dist.all_gather_into_tensor(whole, partitions[dist.get_rank()])
 
     return Contender("floor", measure.nothing, update)
 

@@ -1,11 +1,13 @@
 """`BF16_Optimizer` (ZeRO-1 in bf16 with fp32 accumulation): every rank sums the whole gradient in fp32."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
 
+from dsdecouple.gradients.exchange import exchanging_in_place
 from dsdecouple.gradients.replicas import Replicas
 from dsdecouple.gradients.shards import Master, Shard, Slot
 from dsdecouple.gradients.store import Store, unscale_in_place
@@ -44,15 +46,20 @@ class BF16Store(Store):
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
         return not of_optimizer
 
-    def applying(self, shards: dict[int, Shard]) -> AbstractContextManager[None]:
+    @contextmanager
+    def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
         unscale_in_place(shards.values())
-        return overridden(
-            self.optimizer,
-            get_grads_for_norm=lambda: ([torch.zeros(1, device=self.engine.device)], {}),
-            has_moe_layers=False,
-            clip_grad=0.0,
-            clear_hp_grads=do_nothing,
-        )
+        with (
+            overridden(
+                self.optimizer,
+                get_grads_for_norm=lambda: ([torch.zeros(1, device=self.engine.device)], {}),
+                has_moe_layers=False,
+                clip_grad=0.0,
+                clear_hp_grads=do_nothing,
+            ),
+            exchanging_in_place(self.optimizer, self.optimizer.bf16_groups_flat),
+        ):
+            yield
 
     def _resume(self, held: dict[int, Shard]) -> None:
         for shard in held.values():

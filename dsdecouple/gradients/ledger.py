@@ -177,7 +177,10 @@ class Ledger:
             if store.exposed and grows_in_fp16:
                 self._write(shard, shard.read())
             elif store.exposed:
+                norm, change = shard.data_norm, abs(shard.factor) / store.unit
                 shard.rebase(store.unit)
+                if norm is not None and change <= 1:
+                    store.remember_norm(shard, norm * change)
         self.note_edit()
 
     def _write(self, shard: Shard, values: Tensor) -> None:

@@ -40,7 +40,7 @@ def measure(
     shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
-        norms, bounds = _local_norms(shards, norm_type, store.engine.device, exact=exact)
+        norms, bounds = _local_norms(store, shards, norm_type, exact=exact)
         if selected is not None:
             chosen = [shard.slot.index in selected for shard in shards]
             norms = norms.where(torch.tensor(chosen, dtype=torch.bool, device=norms.device), 0.0)
@@ -98,13 +98,17 @@ def _root(total: float, norm_type: float) -> float:
 
 
 def _local_norms(
-    shards: Sequence[Shard], norm_type: float, device: torch.device, *, exact: bool
+    store: Store, shards: Sequence[Shard], norm_type: float, *, exact: bool
 ) -> tuple[Tensor, Tensor]:
     """Each shard's norm, and a bound on its largest element, in fp64."""
+    device = store.engine.device
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
     if not exact:
-        found = iter(_two_norms([shard.data for shard in shards if shard.data_norm is None]))
-        each = [next(found) if shard.data_norm is None else shard.data_norm for shard in shards]
+        unknown = [shard for shard in shards if shard.data_norm is None]
+        found = dict(zip(unknown, _two_norms([shard.data for shard in unknown]), strict=True))
+        each = [found[shard] if shard.data_norm is None else shard.data_norm for shard in shards]
+        for shard, norm in found.items():
+            store.remember_norm(shard, norm)
         norms = _stack(each, device) * factors
         return norms, norms
     tensors = [shard.data for shard in shards]

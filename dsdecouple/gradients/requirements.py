@@ -32,7 +32,7 @@ _OF_WRAPPER = {
     "FP16_Optimizer": f"{_OF_LOW_PRECISION} flatten_grad_norm_mask_list fp32_groups_flat has_executed_step",
     "BF16_Optimizer": f"""
         {_OF_ZERO} _link_all_hp_params bf16_groups clear_hp_grads clear_lp_grads fp32_groups_flat_partition
-        fp32_groups_gradients fp32_groups_has_gradients get_grads_for_norm has_moe_layers
+        bf16_groups_flat fp32_groups_gradients fp32_groups_has_gradients get_grads_for_norm has_moe_layers
         real_dp_process_group update_hp_grads
     """,
     "DeepSpeedZeroOptimizer": f"""
@@ -41,7 +41,7 @@ _OF_WRAPPER = {
         extra_large_param_to_reduce get_gradient_for_reduction grad_partition_insertion_offset
         grad_start_offset master_weights_and_grads_dtype overlap_comm params_already_reduced
         params_in_partition partition_gradients partition_size previous_reduced_grads real_dp_process_group
-        setup_buckets single_partition_of_fp32_groups use_grad_accum_attribute
+        bit16_groups_flat setup_buckets single_partition_of_fp32_groups use_grad_accum_attribute
     """,
     "DeepSpeedZeroOptimizer_Stage3": f"""
         {_OF_PARTITIONED} _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _constant_buffered_norm2

@@ -11,6 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
 from torch import Tensor
 
+from dsdecouple.gradients.exchange import exchanging_in_place
 from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, assemble, fill_missing_grads, present
 from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
@@ -82,18 +83,21 @@ class Zero12Store(Store):
                 kept[position] = _with_padding(master, flat)
             return flat
 
-        with self._without_checks(), overridden(optimizer, _get_preflattened_grad_partition=flat_gradient):
+        with self._lean_step(), overridden(optimizer, _get_preflattened_grad_partition=flat_gradient):
             yield
         optimizer.averaged_gradients.update(kept)
 
     @contextmanager
-    def _without_checks(self) -> Iterator[None]:
-        with overridden(
-            self.optimizer,
-            check_grad_overflow=False,
-            compute_grad_norm=False,
-            unscale_and_clip_grads=do_nothing,
-            reset_cpu_buffers=do_nothing,
+    def _lean_step(self) -> Iterator[None]:
+        with (
+            overridden(
+                self.optimizer,
+                check_grad_overflow=False,
+                compute_grad_norm=False,
+                unscale_and_clip_grads=do_nothing,
+                reset_cpu_buffers=do_nothing,
+            ),
+            exchanging_in_place(self.optimizer, self.optimizer.bit16_groups_flat),
         ):
             yield
 
@@ -205,7 +209,7 @@ class Zero12OffloadStore(Zero12Store):
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
         unscale_in_place(shards.values())
-        with self._without_checks():
+        with self._lean_step():
             yield
 
     def _resume(self, held: dict[int, Shard]) -> None:

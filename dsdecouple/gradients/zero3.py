@@ -79,11 +79,11 @@ class Zero3Store(Store):
                 unscale_in_place(present(master.slots, shards))
                 master.tensor.grad = run
 
-        with self._without_checks(), overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare):
+        with self._lean_step(), overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare):
             yield
 
     @contextmanager
-    def _without_checks(self) -> Iterator[None]:
+    def _lean_step(self) -> Iterator[None]:
         # The step gathers these with a collective each. Frozen ones may be quantized, and stay with it.
         persistent = self.optimizer.persistent_parameters
         trained = [param for param in persistent if id(param) in self.index_of]
@@ -209,7 +209,7 @@ class Zero3OffloadStore(Zero3Store):
             unscale_in_place(present(self.masters[position].slots, shards))
 
         with (
-            self._without_checks(),
+            self._lean_step(),
             overridden(
                 self.optimizer,
                 unscale_and_clip_grads=unscale,

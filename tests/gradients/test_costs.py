@@ -1,6 +1,7 @@
 """What reading and editing costs: collectives, and whether anything as large as a gradient is made."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from dsdecouple.gradients import norms
 from tests.harness import models
-from tests.harness.parity import backward_on, batch, make_engine
+from tests.harness.parity import assert_close, backward_on, batch, check, make_engine, update
 from tests.harness.setups import BASIC, device
 from tests.harness.traffic import Traffic
 
@@ -69,3 +70,52 @@ def test_the_norm_of_a_hundred_million_elements(dtype):
     shard = torch.full((10**8 + 17,), 0.1, dtype=dtype, device=device())
     expected = shard[0].item() * math.sqrt(shard.numel())
     assert norms._two_norms([shard])[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+def wide():
+    return nn.Sequential(nn.Linear(5, 1500), nn.Tanh(), nn.Linear(1500, 1501), nn.Linear(1501, 1))
+
+
+def backward_through_wide(engine, number):
+    x = batch(engine, number).to(next(engine.parameters()).dtype)
+    engine.backward((engine(x).float() - 1).square().mean())
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="only gloo's all-gather makes a copy")
+@pytest.mark.parametrize(
+    ("world", "setup"), [(2, "z2"), (3, "z1"), (2, "z2-offload"), (2, "z1-bf16-accum32")]
+)
+def test_large_weights_are_exchanged_in_place(world, setup):
+    def loop(engine):
+        for number in range(2):
+            backward_through_wide(engine, number)
+            with Traffic() as traffic:
+                update(engine)
+            assert not any("gather" in name for name, _ in traffic.collectives)
+
+    check(loop, setup, model=wide, optimizer=models.plain_sgd, zero={"reduce_bucket_size": 10**7})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", ["z0", "z0-bf16", "z0-fp16"])
+def test_an_update_on_stage_0_measures_again_only_what_was_edited(setup):
+    engine = make_engine(setup, model=wide, optimizer=models.plain_sgd)
+    weight = engine.module[2].weight
+
+    for number, edit in enumerate([None, "data", "numpy"]):
+        backward_through_wide(engine, number)
+        engine.accumulation_boundary()
+        alias = weight.grad.data
+        if edit == "numpy" and alias.is_cpu:
+            alias = torch.from_numpy(alias.view(torch.uint8).numpy()).view(alias.dtype)
+        before = engine.clip_grad_norm_(0.1)
+        if edit:
+            alias.mul_(64 if edit == "data" else math.nan)
+        expected = (
+            torch.cat([engine.get_grad(param).flatten() for param in engine.parameters()]).double().norm()
+        )
+        with mock.patch.object(norms, "_two_norm_by_rows", wraps=norms._two_norm_by_rows) as passes:
+            assert engine.optimizer_step() == bool(expected.isfinite())
+        assert edit or not passes.called
+        assert_close(engine.get_global_grad_norm(), expected if edit else before, 1e-3)
+        engine.zero_grad()
