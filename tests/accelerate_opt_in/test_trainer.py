@@ -168,3 +168,25 @@ def test_an_optimizer_from_the_config_gives_stocks_weights(tmp_path):
     assert_close(
         outcome("z2", tmp_path, **options), outcome("z2", tmp_path, opt_in=None, **options), TOLERANCE
     )
+
+
+def test_evaluating_first_below_zero_3_keeps_the_configs_optimizer(tmp_path):
+    def script(trainer):
+        trainer.evaluate(texts()[:4])
+        trainer.train()
+
+    options = {"config": {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}}
+    assert_close(outcome("z1", tmp_path, script=script, **options), outcome("z1", tmp_path, **options), 0)
+
+
+def test_a_second_trainer_takes_the_model_over(tmp_path):
+    results = []
+    for setup in (runs.DDP, "z3"):
+        with runs.fresh_process():
+            first = make_trainer(setup, tmp_path, models.seeded(language_model), max_steps=1)
+            first.train()
+            first.model.lm_head = models.seeded(lambda: torch.nn.Linear(8, 19))
+            second = make_trainer(setup, tmp_path, first.model, max_steps=1)
+            second.train()
+            results.append(runs.weights(second.model_wrapped))
+    assert_close(*results, 1e-6)

@@ -6,13 +6,19 @@ from logging.handlers import BufferingHandler
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+)
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 
 import dsdecouple
 from dsdecouple import DecoupleError, PhaseOrderError
 from tests.harness import models
-from tests.harness.parity import assert_identical, stock
+from tests.harness.parity import assert_close, assert_identical, stock
 from tests.harness.setups import STAGES
 from tests.lightning_opt_in.modules import Regression, error_of
 from tests.lightning_opt_in.running import assert_same_changes, check_fit, loader, state_of, trainer_for
@@ -172,3 +178,54 @@ def test_disable_is_refused_during_fit():
     module = Disabling()
     trainer_for("z0").fit(module, loader(1))
     assert module.seen == [("lightning",)]
+
+
+def test_accumulation_that_changes_between_epochs():
+    check_fit(Regression, "z2", max_epochs=2, callbacks=[GradientAccumulationScheduler({0: 3, 1: 2})])
+
+
+class WithAnEmptyGroup(Regression):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD([{"params": [], "lr": 0.5}, {"params": self.parameters()}], 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)]
+
+
+def test_a_scheduler_over_an_empty_group():
+    check_fit(WithAnEmptyGroup, "z1", batches=2, max_epochs=2)
+
+
+def assert_as_ddp(script, setup):
+    dsdecouple.enable("lightning")
+    assert_close(script(setup, models.seeded(Regression)), script("ddp", models.seeded(Regression)), 1e-5)
+
+
+def test_a_second_fit_does_not_apply_the_last_gradient_of_the_first():
+    def script(setup, module):
+        for _ in range(2):
+            trainer_for(setup).fit(module, loader(1))
+        return state_of(module)
+
+    assert_as_ddp(script, "z0")
+
+
+def test_the_learning_rate_finder(tmp_path):
+    def script(setup, module):
+        finder = LearningRateFinder(1e-3, 0.1, num_training_steps=3, update_attr=False)
+        trainer_for(setup, callbacks=[finder], default_root_dir=tmp_path).fit(module, loader(3))
+        return finder.optimal_lr.results["loss"]
+
+    assert_as_ddp(script, "z1")
+
+
+def test_weight_averaging_and_its_checkpoint(tmp_path):
+    def script(setup, module):
+        saver = ModelCheckpoint(tmp_path / setup)
+        averager = EMAWeightAveraging(decay=0.5)
+        trainer_for(setup, callbacks=[averager, saver], enable_checkpointing=True).fit(module, loader(2))
+        tested, resumed, path = Regression(), Regression(), saver.best_model_path
+        trainer_for(setup).test(tested, loader(1), ckpt_path=path, verbose=False)
+        trainer = trainer_for(setup, callbacks=[EMAWeightAveraging(decay=0.5)], max_epochs=2)
+        trainer.fit(resumed, loader(2), ckpt_path=path)
+        return [state_of(each) for each in (module, tested, resumed)]
+
+    assert_as_ddp(script, "z3")

@@ -238,3 +238,41 @@ def test_parameters_that_two_setups_cannot_share(setup, shares_optimizer, messag
     fabric.setup(first, sgd(first.parameters()))
     with pytest.raises(UnsupportedError, match=message):
         fabric.setup(second, sgd((second if shares_optimizer else second[1]).parameters()))
+
+
+@pytest.mark.parametrize("setup", ["z1", "z3"])
+def test_an_optimizer_keeps_its_state_and_its_empty_group(setup):
+    def loop(fabric, net):
+        optimizer = sgd([{"params": []}, *models.groups_of(net)])
+        for param in (param for param in net.parameters() if param.requires_grad):
+            optimizer.state[param]["momentum_buffer"] = param.detach() * 3
+        model, optimizer = fabric.setup(net, optimizer)
+        optimizer.param_groups[1]["lr"] = 0.2
+        fabric.backward(error_of(model, rows(0)))
+        optimizer.step()
+
+    check(loop, setup, models.Net)
+
+
+def test_what_zero_cannot_do_with_an_optimizer_is_refused():
+    dsdecouple.enable("lightning")
+    net = models.Net()
+    own = sgd(net.last.parameters())
+    saved = own.state_dict()
+    _, optimizer = fabric_for("z2").setup(net, own)
+    with pytest.raises(UnsupportedError, match="cannot add a group"):
+        optimizer.add_param_group({"params": net.first.parameters()})
+    with pytest.raises(UnsupportedError, match="each rank has a shard"):
+        optimizer.load_state_dict(saved)
+
+
+def test_load_raw(tmp_path):
+    def loop(fabric, net):
+        model, optimizer = fabric.setup(net, models.sgd(net))
+        on_rank_0(torch.save, other, tmp_path / "weights.pt")
+        fabric.load_raw(tmp_path / "weights.pt", model)
+        fabric.backward(error_of(model, rows(0)))
+        optimizer.step()
+
+    other = models.seeded(models.Net, 1).state_dict()
+    check(loop, "z3", models.Net)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations import whole_weights
+from dsdecouple.integrations import common, whole_weights
 from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unprepared
 from dsdecouple.overrides import overridden
 
@@ -24,8 +24,8 @@ def save_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs:
     if not engines.uses_deepspeed(accelerator):
         return wrapped(*args, **kwargs)
     for each in optimizer.of(accelerator):
-        for part, record in zip(each.parts, each.records, strict=False):
-            part.push_settings(record.engine.basic_optimizer)
+        for part in each.parts:
+            part.push_settings()
     with _standing_in_for_deepspeed(accelerator):
         folder = wrapped(*args, **kwargs)
     if outside := _optimizers_outside_engines(accelerator):
@@ -41,8 +41,8 @@ def load_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs:
     with hook, _standing_in_for_deepspeed(accelerator):
         result = wrapped(*args, **kwargs)
     for each in optimizer.of(accelerator):
-        for part, record in zip(each.parts, each.records, strict=False):
-            part.pull_settings(record.engine.basic_optimizer)
+        for part in each.parts:
+            part.pull_settings()
     return result
 
 
@@ -60,8 +60,9 @@ def free_memory(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs
     if hasattr(accelerator, "deepspeed_engine_wrapped"):
         unprepared.forget(accelerator)
         for model in accelerator._models:
-            if engines.is_engine(model) and model is not trainer.kept_engine(accelerator):
-                model.destroy()
+            is_alive = engines.is_engine(model) and not engines.is_destroyed(model)
+            if is_alive and model is not trainer.kept_engine(accelerator):
+                common.destroy(model)
         accelerator.deepspeed_engine_wrapped = None
     return wrapped(*args, **kwargs)
 

@@ -16,6 +16,8 @@ from dsdecouple.integrations import common
 from dsdecouple.integrations.accelerate import engines
 from dsdecouple.integrations.accelerate.engines import Prepared
 from dsdecouple.integrations.accelerate.spanning import Part
+from dsdecouple.integrations.handover import check_can_load
+from dsdecouple.overrides import intercept
 
 
 class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
@@ -46,23 +48,29 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         self.records, self.parts = records, parts
         self.optimizer = self.source if parts else records[0].engine.optimizer
         self.__has_overflow__ = hasattr(self.optimizer, "overflow")
+        if parts:  # The program may go on calling its own, which no engine has.
+            intercept(self.source, "step", lambda _, closure=None: self._step(closure))
+            intercept(self.source, "zero_grad", lambda _, set_to_none=True: self._zero_grad(set_to_none))
+
+    @property
+    def param_groups(self) -> Any:
+        return self._with_every_group().param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        self.optimizer.param_groups = groups
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if not self.records:
             AcceleratedOptimizer.zero_grad(self, set_to_none)
         elif self._is_due():
-            for record in self.records:
-                record.start_phases()
-                record.engine.optimizer.zero_grad(set_to_none=set_to_none is None or set_to_none)
+            self._zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], object] | None = None) -> None:
         if not self.records:
             self._step_outside_engines(closure)
         elif self._is_due():
-            if closure is not None:
-                with torch.enable_grad():
-                    closure()
-            self._is_overflow = not (self._step_parts() if self.parts else self._step_engine())
+            self._step(closure)
 
     @property
     def step_was_skipped(self) -> bool:
@@ -75,6 +83,9 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._require_one_state("load_state_dict()")
+        for record in self.records:
+            remedy = "Use accelerator.save_state() and load_state(), or load torch's state before prepare()."
+            check_can_load(record.engine, state_dict, remedy)
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -89,6 +100,23 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
     def _is_due(self) -> bool:
         return engines.is_on() and bool(self.gradient_state.sync_gradients)
 
+    def _with_every_group(self) -> Any:
+        source = self.records[0].source if self.records and not self.parts else None
+        return self.optimizer if source is None else source
+
+    def _zero_grad(self, set_to_none: bool | None) -> None:
+        for record in self.records:
+            record.start_phases()
+            record.engine.optimizer.zero_grad(set_to_none=set_to_none is None or set_to_none)
+
+    def _step(self, closure: Callable[[], object] | None) -> None:
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        self._is_overflow = not (self._step_parts() if self.parts else self._step_engine())
+        for record in self.records:
+            record.replicas.after_update()
+
     def _step_engine(self) -> bool:
         [record] = self.records
         common.clip_unless_clipped(record.engine, record.threshold)
@@ -101,8 +129,8 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         if threshold is not None and not any(engine.was_clipped() for engine in trainers):
             dsdecouple.clip_grad_norm_(self.params, threshold)
         overflowed = [engine for engine in trainers if not math.isfinite(engine.grad_norm())]
-        for part, engine in zip(self.parts, trainers, strict=True):
-            part.push_settings(engine.basic_optimizer)
+        for part in self.parts:
+            part.push_settings()
         return all([_update(engine) for engine in overflowed or trainers])  # noqa: C419 (each has to run)
 
     def _step_outside_engines(self, closure: Callable[[], object] | None) -> None:

@@ -48,5 +48,5 @@ def two_optimizers(module: nn.Module) -> Exception:
     return engines.refusal(
         f"Two optimizers train one model, {type(module).__name__}, but a DeepSpeed engine has only one. "
         "Merge them into one optimizer with a parameter group for each, or prepare each part of the model "
-        "as a model of its own."
+        "as a model of its own. If the first is no longer needed, call accelerator.free_memory() before."
     )

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.state import GradientState
 from torch import Tensor
 
 import dsdecouple
@@ -29,11 +28,29 @@ def run(
     loss = weighted(loss, gradient)
     if loss.requires_grad and loss.grad_fn is None:
         loss = loss.clone()  # A loop's stand-in for a batch with nothing to learn from.
-    state = GradientState()
-    synchronizes = bool(state.sync_gradients or state.plugin_kwargs.get("sync_each_batch"))
-    for record in engines.alive():
-        record.announce_backward(synchronizes=synchronizes)
+    records = engines.alive()
+    for record in records:
+        record.announce_backward()
+    unowned = _unowned_behind(loss, records)
     dsdecouple.backward(loss, inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=False)
+    for record, params in unowned.items():  # A clip over `model.parameters()` sees these too.
+        record.replicas.average(params)
+
+
+def _unowned_behind(loss: Tensor, records: list[engines.Prepared]) -> dict[engines.Prepared, list[Any]]:
+    """Only of the models that the loss reaches, since one that was dropped may linger on some ranks."""
+    from dsdecouple.backprop import graph
+
+    unowned = {record: params for record in records if (params := record.replicas.unowned())}
+    if not unowned:
+        return {}
+    behind = graph.Graph.behind([loss.grad_fn])
+    return {
+        record: params
+        for record, params in unowned.items()
+        if (behind.reentrant and record.trains)
+        or any(leaf in record.engine.param_names for leaf in behind.leaves.values())
+    }
 
 
 def _autograd_backward(wrapped: Callable[..., None], _instance: None, args: Any, kwargs: Any) -> None:

@@ -26,11 +26,13 @@ from dsdecouple.integrations.accelerate import (
     schedulers,
     spanning,
     start,
+    trainer,
     unprepared,
 )
 from dsdecouple.integrations.accelerate.engines import Prepared
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 from dsdecouple.integrations.accelerate.spanning import Part
+from dsdecouple.integrations.handover import Handover, check_is_unspent
 from dsdecouple.overrides import overridden
 
 
@@ -130,7 +132,13 @@ class _Call:
             if earlier is not None:
                 self._results[id(item)] = earlier
             elif not isinstance(item, AcceleratedOptimizer):
+                check_is_unspent(item)
                 trainings.append(_Training(item, pairing.params_of(item)))
+            elif any(engines.is_destroyed(record.engine) for record in getattr(item, "records", ())):
+                raise engines.refusal(
+                    "This optimizer's state went with its engine, which free_memory() has destroyed. Make a "
+                    "new optimizer."
+                )
 
         modules = [*self._engines, *self._new]
         taken = {record.engine.module for each in known for record in each.records}
@@ -182,10 +190,13 @@ class _Call:
 
     def _make_engine(self, module: nn.Module, training: _Training | None) -> None:
         accelerator = self._accelerator
-        extras = []
+        extras, handover = [], None
         if training is not None:
             part = training.parts[training.modules.index(module)] if training.parts else None
-            extras = [part.optimizer if part else training.source]
+            given = part.optimizer if part else training.source
+            if isinstance(given, Optimizer):
+                handover = Handover(given, accelerator.deepspeed_plugin.deepspeed_config)
+            extras = [handover.optimizer if handover else given]
             extras += [training.scheduler] if training.scheduler is not None else []
 
         earlier = self._engines.get(module)
@@ -198,10 +209,14 @@ class _Call:
             nullcontext() if earlier is None else _rebuilding(earlier),
         ):
             engine, *_ = self._call_stock(module, *extras)
-        record = Prepared(engine, common.written_threshold(config))
+        record = Prepared(accelerator, engine, common.written_threshold(config))
+        record.is_a_trainers = trainer.arguments_of(accelerator) is not None
         record.has_lost_optimizer = has_configured_optimizer and training is None
         try:
             record.start_phases(fresh=True)
+            if handover is not None:
+                handover.finish(engine)
+                record.source = handover.source
         except BaseException:
             engine.destroy()
             raise
@@ -263,7 +278,7 @@ def _rebuilding(engine: Any) -> Iterator[None]:
 
     def rebuild(**kwargs: Any) -> Any:
         deepspeed.DeepSpeedEngine = engine_class
-        engine.destroy()
+        common.destroy(engine)
         vars(engine).clear()
         engine_class.__init__(engine, **kwargs)
         return engine

@@ -51,8 +51,6 @@ def wrap(accelerator: Any, scheduler: Any) -> Any:
         return _wrap_late(owner, scheduler)
     if any(record.engine.lr_scheduler is not None for record in records):
         raise clash_with_config()
-    if owner is not None and len(records) == 1 and scheduled is owner.source:
-        scheduler.optimizer = records[0].engine.basic_optimizer  # For offloading, Accelerate swaps it.
     return AcceleratedScheduler(
         scheduler,
         accelerator._optimizers if owner is None else owner,

@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-_PER_PARAMETER = ("params", "param_names")
+from dsdecouple.integrations.handover import settings_of, twin_of
 
 
 class Part:
@@ -16,29 +16,26 @@ class Part:
     def __init__(self, whole: Optimizer, param_ids: Container[int]) -> None:
         self._whole = whole
         self._positions: list[int] = []
-        self.optimizer = twin = object.__new__(type(whole))
-        # Not copy.copy(), which keeps only the attributes of torch's base class.
-        vars(twin).update({key: value for key, value in vars(whole).items() if key != "step"})
-        twin.param_groups = []
+        self.optimizer = twin = twin_of(whole, [])
         twin.state = defaultdict(dict, {p: state for p, state in whole.state.items() if id(p) in param_ids})
         for position, group in enumerate(whole.param_groups):
             params = [param for param in group["params"] if id(param) in param_ids]
             if params:
                 self._positions.append(position)
-                twin.param_groups.append({**_settings(group), "params": params})
+                twin.param_groups.append({**settings_of(group), "params": params})
 
-    def push_settings(self, engine_optimizer: Optimizer) -> None:
-        for ours, theirs in self._pairs(engine_optimizer):
-            theirs.update(_settings(ours))
+    def push_settings(self) -> None:
+        for ours, theirs in self._pairs():
+            theirs.update(settings_of(ours))
 
-    def pull_settings(self, engine_optimizer: Optimizer) -> None:
+    def pull_settings(self) -> None:
         """After a checkpoint is loaded. Counters that the engine's optimizer has added stay its own."""
-        for ours, theirs in self._pairs(engine_optimizer):
-            ours.update({key: theirs[key] for key in _settings(ours).keys() & theirs.keys()})
+        for ours, theirs in self._pairs():
+            ours.update({key: theirs[key] for key in settings_of(ours).keys() & theirs.keys()})
 
-    def _pairs(self, engine_optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    def _pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         groups = [self._whole.param_groups[position] for position in self._positions]
-        return zip(groups, engine_optimizer.param_groups, strict=True)
+        return zip(groups, self.optimizer.param_groups, strict=True)
 
 
 def split(whole: Optimizer, modules: Iterable[Module]) -> list[Part]:
@@ -50,7 +47,3 @@ def split(whole: Optimizer, modules: Iterable[Module]) -> list[Part]:
         parts.append(Part(whole, param_ids))
         given |= param_ids
     return parts
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _PER_PARAMETER}

@@ -28,7 +28,7 @@ def adopt(accelerator: Any) -> None:
         if not engines.is_engine(engine) or engines.find(engine) is not None:
             continue
         configs.forget_unwritten_clipping(accelerator, engine.config)
-        record = Prepared(engine, common.written_threshold(engine.config))
+        record = Prepared(accelerator, engine, common.written_threshold(engine.config))
         wrappers = [wrapper for wrapper in accelerator._optimizers if wrapper.optimizer is engine.optimizer]
         record.has_lost_optimizer = record.trains and not wrappers
         for wrapper in wrappers:

@@ -4,9 +4,11 @@ transformers can be installed without Accelerate, so this module does not import
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from dsdecouple.activation.patches import Patch, Wrap
+from dsdecouple.integrations import common
 from dsdecouple.integrations.accelerate import engines
 from dsdecouple.overrides import overridden
 
@@ -54,8 +56,20 @@ def _train(wrapped: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) ->
     kept = engine if _can_go_on(trainer, engine) else None
     if kept is None and engines.is_engine(engine):
         trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
+    _replace_earlier_trainers(trainer)
     with overridden(trainer.accelerator, **{_KEPT: kept}):
         return wrapped(*args, **kwargs)
+
+
+def _replace_earlier_trainers(trainer: Any) -> None:
+    """Training a model in stages takes a Trainer for each, and nothing ends the engine of the one before."""
+    params = set(trainer.model.parameters())
+    for record in engines.alive():
+        if record.is_a_trainers and record.engine not in trainer.accelerator._models:
+            is_partitioned = record.engine.zero_optimization_partition_weights()
+            wanted = params.intersection(record.engine.param_names)
+            if any(is_partitioned or param.requires_grad for param in wanted):
+                common.destroy(record.engine)
 
 
 def _can_go_on(trainer: Any, engine: Any) -> bool:
@@ -73,7 +87,7 @@ def _deepspeed_init(wrapped: Callable[..., Any], _instance: None, args: Any, kwa
     trainer = args[0] if args else kwargs["trainer"]
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
     if kwargs.get("inference"):
-        return wrapped(*args, **kwargs)
+        return _init_for_evaluation(trainer, partial(wrapped, *args, **kwargs))
     if kept_engine(trainer.accelerator) is not None:
         return optimizer, scheduler
 
@@ -86,6 +100,17 @@ def _deepspeed_init(wrapped: Callable[..., Any], _instance: None, args: Any, kwa
     with overridden(trainer, create_optimizer=lambda: optimizer):
         _, configured_scheduler = wrapped(*args, **kwargs)
     return optimizer, configured_scheduler or scheduler
+
+
+def _init_for_evaluation(trainer: Any, stock: Callable[[], Any]) -> Any:
+    """Stock refuses this below ZeRO-3, and spoils the config's optimizer and scheduler for a `train()`."""
+    config = trainer.accelerator.deepspeed_plugin.hf_ds_config
+    for_training = {key: config.config.pop(key) for key in ("optimizer", "scheduler") if key in config.config}
+    try:
+        with overridden(config, is_zero3=lambda: True):
+            return stock()
+    finally:
+        config.config.update(for_training)
 
 
 PATCHES: list[Patch] = [

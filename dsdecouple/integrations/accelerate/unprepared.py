@@ -44,9 +44,9 @@ def _check(stepping: Optimizer, _args: object, _kwargs: object) -> None:
         for param in group["params"]:
             if param in _model_names and param.grad is not None and not _has_engine(param):
                 raise engines.refusal(
-                    f"This optimizer trains parameters of {_model_names[param]} that no engine trains, so "
-                    "their gradients are not averaged over ranks. Pass the model and its one optimizer "
-                    "to accelerator.prepare()."
+                    f"This optimizer trains parameters of {_model_names[param]} that no engine trains, and "
+                    "DeepSpeed may have partitioned, cast or not averaged them. Pass the model and its one "
+                    "optimizer to accelerator.prepare()."
                 )
 
 

@@ -18,6 +18,8 @@ from dsdecouple.integrations import common
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
+    from dsdecouple.integrations.handover import Handover
+
 _ATTRIBUTE = "_dsdecouple_assembly"
 _numbers = count()
 _assemblies: weakref.WeakValueDictionary[int, Assembly] = weakref.WeakValueDictionary()
@@ -33,8 +35,7 @@ class Assembly:
         self.front = front
         self.module: nn.Module = front.module
         self.engines = list(engines)
-        self.groups: dict[DeepSpeedEngine, list[list[nn.Parameter]]] = {}
-        """What each optimizer's groups held before DeepSpeed flattened them."""
+        self.handovers: dict[DeepSpeedEngine, Handover] = {}
         self.syncs = True
         """False where the loop has asked that backwards do not communicate."""
         self.buffers_are_due = True
@@ -43,7 +44,7 @@ class Assembly:
         vars(front)[_ATTRIBUTE] = _assemblies[next(_numbers)] = self
         try:
             for engine in self.engines:
-                engine.optimizer_step()  # With no gradient this only makes step() and zero_grad() real.
+                common.start_phases(engine)
         except UnsupportedError as error:
             self.release()
             raise UnsupportedError(
@@ -89,14 +90,12 @@ class Assembly:
 
     def release(self) -> None:
         """Destroy the engines, and leave the module fit for new ones."""
-        self.front.empty_partition_cache()
-        for engine in dict.fromkeys([*self.engines, self.front]):
-            engine.destroy()
+        common.release_gathered(self.front)
+        for engine in self.engines:
+            if engine is not self.front:
+                engine.destroy()
+        common.destroy(self.front)
         del vars(self.front)[_ATTRIBUTE]
-        for module in self.module.modules():
-            # ZeRO-3 keeps these if it finds them, and they would go on calling the old engine.
-            vars(module).pop("pre_bwd_fn", None)
-            vars(module).pop("post_bwd_fn", None)
 
 
 def assemblies() -> list[Assembly]:
@@ -116,6 +115,10 @@ def assembly_of(front: object) -> Assembly | None:
     return assembly if assembly is not None and assembly.is_alive else None
 
 
+def assembly_training(module: Any) -> Assembly | None:
+    return None if module._trainer is None else assembly_of(module._trainer.strategy.model)
+
+
 def assembly_with(engine: DeepSpeedEngine) -> Assembly:
     return next(assembly for assembly in assemblies() if engine in assembly.engines)
 
@@ -125,7 +128,9 @@ def engine_behind(optimizer: object) -> DeepSpeedEngine | None:
     inner = getattr(optimizer, "__dict__", {}).get("_optimizer", optimizer)
     for assembly in assemblies():
         for engine in assembly.engines:
-            if inner is engine.optimizer or inner is engine.basic_optimizer:
+            handover = assembly.handovers.get(engine)
+            is_source = handover is not None and inner is handover.source
+            if is_source or inner is engine.optimizer or inner is engine.basic_optimizer:
                 return engine
     return None
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.handover import Handover, check_is_unspent
 from dsdecouple.integrations.lightning.assembly import Assembly, assemblies
 
 if TYPE_CHECKING:
@@ -26,21 +27,29 @@ def assemble(
     strategy: Any,
     module: nn.Module,
     optimizers: Sequence[Any],
-    initialize: Callable[[nn.Module, Any], DeepSpeedEngine],
+    initialize: Callable[[nn.Module, Handover], DeepSpeedEngine],
 ) -> Assembly:
     """`initialize` is the strategy's own way of making an engine."""
+    for optimizer in optimizers:
+        check_is_unspent(optimizer)
     owned = _names_by_optimizer(module, optimizers)
-    groups = [[list(g["params"]) for g in each.param_groups if g["params"]] for each in optimizers]
+    handovers = [Handover(optimizer, strategy.config) for optimizer in optimizers]
     if len(optimizers) == 1:
-        front = initialize(module, optimizers[0])
+        front = initialize(module, handovers[0])
         engines = [front]
     else:
         _check_skeletons_suffice(module)
         front = _front(strategy, module)
         skeletons = [_skeleton(module, names) for names in owned]
-        engines = [initialize(*pair) for pair in zip(skeletons, optimizers, strict=True)]
+        engines = [initialize(*pair) for pair in zip(skeletons, handovers, strict=True)]
     assembly = Assembly(front, engines)
-    assembly.groups.update(zip(engines, groups, strict=True))
+    assembly.handovers.update(zip(engines, handovers, strict=True))
+    try:
+        for engine, handover in assembly.handovers.items():
+            handover.finish(engine)
+    except UnsupportedError:
+        assembly.release()
+        raise
     return assembly
 
 

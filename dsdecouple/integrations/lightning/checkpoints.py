@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations import whole_weights
+from dsdecouple.integrations import unowned, whole_weights
 from dsdecouple.integrations.lightning import layout, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
@@ -60,7 +60,7 @@ def prepare_resume(
     weights.check_fit(assembly.module, shapes, strict=strict)
 
     def resume() -> None:
-        with _trainable_only(assembly, assembly.trained()):
+        with unowned.trainable_only(assembly.module, assembly.trained()):
             for engine, saved in zip(assembly.engines, model.engines, strict=True):
                 engine.load_checkpoint(
                     str(folder / saved.folder),
@@ -82,29 +82,16 @@ def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool
 
 @contextmanager
 def saving_as_stock(strategy: Any, path: Any, assembly: Assembly) -> Iterator[None]:
-    """ZeRO-3 saves what is optimized and what is frozen, and would lose a parameter that is neither."""
     if strategy.is_global_zero:
         layout.clear(Path(path))
-    trained = assembly.trained()
-    if strategy.exclude_frozen_parameters or not strategy.zero_stage_3:
-        trained = trained | {p: name for name, p in assembly.module.named_parameters() if p.requires_grad}
-    with _trainable_only(assembly, trained):
+    with unowned.saving(
+        assembly.front, assembly.trained(), excludes_frozen=strategy.exclude_frozen_parameters
+    ):
         yield
 
 
 def restore_unowned(assembly: Assembly, loaded: Mapping[str, Any]) -> None:
-    """After stock's load, which takes only frozen parameters from what `saving_as_stock` had it write."""
-    fragments = loaded.get("frozen_param_fragments") or {}
-    trained = assembly.trained()
-    unowned: dict[str, Any] = {
-        name: param
-        for name, param in assembly.module.named_parameters()
-        if name in fragments and hasattr(param, "ds_tensor") and param.requires_grad and param not in trained
-    }
-    if unowned:
-        assembly.front.empty_partition_cache()
-    for name, param in unowned.items():
-        param.ds_tensor.data.copy_(fragments[name])
+    unowned.restore(assembly.front, assembly.trained(), loaded)
 
 
 def check_stock_is_complete(folder: Path, engine: Any) -> None:
@@ -139,7 +126,7 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
         (folder / subfolder).mkdir()
         torch.save(rest, folder / model.rest)
 
-    with _trainable_only(assembly, trained):
+    with unowned.trainable_only(assembly.module, trained):
         for position, engine in enumerate(assembly.engines):
             saved = _describe(assembly, engine, f"{subfolder}/optimizer-{position}")
             engine.save_checkpoint(str(folder / saved.folder), layout.TAG, exclude_frozen_parameters=True)
@@ -151,12 +138,14 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     stage = int(engine.zero_optimization_stage())
     params = assembly.trained_by(engine)
     names = {param: name for name, param in engine.module.named_parameters()}
+    handover = assembly.handovers.get(engine)
+    groups = [handover.groups[position] for position in handover.positions] if handover else []
     masters = [] if stage else getattr(engine.optimizer, "fp16_groups", [])
     return SavedEngine(
         folder,
         stage,
         {name: weights.shape_of(param) for name, param in params.items()},
-        [[names[param] for param in group] for group in assembly.groups.get(engine, [])],
+        [[names[param] for param in group] for group in groups],
         [[names[param] for param in group] for group in masters],
     )
 
@@ -185,16 +174,3 @@ def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly
             "loaded. Resume as it was saved, or start from its weights, which "
             "dsdecouple.integrations.lightning.fp32_state_dict() reads."
         )
-
-
-@contextmanager
-def _trainable_only(assembly: Assembly, params: Container[nn.Parameter]) -> Iterator[None]:
-    """DeepSpeed's checkpoints go by `requires_grad`, which a toggled optimizer or the loop has changed."""
-    flipped = [param for param in assembly.module.parameters() if param.requires_grad != (param in params)]
-    for param in flipped:
-        param.requires_grad = not param.requires_grad
-    try:
-        yield
-    finally:
-        for param in flipped:
-            param.requires_grad = not param.requires_grad

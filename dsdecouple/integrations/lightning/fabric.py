@@ -13,6 +13,7 @@ import dsdecouple
 from dsdecouple.activation.patches import Patch
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations import common
+from dsdecouple.integrations.handover import Handover
 from dsdecouple.integrations.lightning import backward, building, fabric_checkpoints, replicas
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
@@ -61,8 +62,8 @@ def _setup_with_optimizers(
         )
     _make_room(strategy, module, optimizers)
 
-    def initialize(part: nn.Module, optimizer: Any) -> Any:
-        return strategy._initialize_engine(part, optimizer, scheduler if part is module else None)[0]
+    def initialize(part: nn.Module, handover: Handover) -> Any:
+        return strategy._initialize_engine(part, handover.optimizer, scheduler if part is module else None)[0]
 
     with overridden(strategy, config=with_written_threshold(strategy.config)):
         assembly = building.assemble(strategy, module, optimizers, initialize)

@@ -36,10 +36,17 @@ def save(
 def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any) -> Any:
     folder = Path(path)
     if isinstance(state, nn.Module | Optimizer):  # load_raw()
-        remainder = stock(path, state, strict, **kwargs)
         assembly = assembly_of(state)
-        weights.refresh_masters(assembly.engines if assembly else [])
-        return remainder
+        if assembly is None:
+            return stock(path, state, strict, **kwargs)
+        # Stock would look for the engine's names, which start with "module.".
+        whole = strategy.checkpoint_io.load_checkpoint(path, **kwargs)
+        names = assembly.module.state_dict().keys()
+        if names.isdisjoint(whole):
+            whole = {name.removeprefix("module."): value for name, value in whole.items()}
+        checkpoints.prepare_weights(assembly.module, whole, strict=strict)()
+        weights.refresh_masters(assembly.engines)
+        return {}
     if layout.is_ours(folder):
         return _load_ours(folder, state, strict=strict)
 

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.handover import check_can_load
 from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
 
 
@@ -22,15 +24,30 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     def zero_grad(_self: object, *args: Any, **kwargs: Any) -> None:
         optimizer.zero_grad(*args, **kwargs)  # The inherited method would go past the engine.
 
+    def load_state_dict(_self: object, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+        check_can_load(
+            engine, state_dict, "Use Lightning's checkpoints, or load torch's state before the set-up."
+        )
+        optimizer.load_state_dict(state_dict, *args, **kwargs)
+
     bases: tuple[type, ...] = (type(wrapper),)
-    members: dict[str, Any] = {"zero_grad": zero_grad}
+    members: dict[str, Any] = {"zero_grad": zero_grad, "load_state_dict": load_state_dict}
     if not isinstance(wrapper, Optimizer) and isinstance(inner, Optimizer):
         bases += (Optimizer,)  # torch's schedulers insist on it.
         members["defaults"] = inner.defaults
-    groups = assembly_with(engine).groups.get(engine, [])
-    if optimizer is not inner and len(groups) == len(inner.param_groups):
-        members["param_groups"] = [_Group(inner, *numbered) for numbered in enumerate(groups)]
+    handover = assembly_with(engine).handovers.get(engine)
+    if engine.optimizer is not (handover.source if handover else inner):
+        members["add_param_group"] = _refuse_group
+        if handover is not None:
+            members["param_groups"] = [_Group(handover.source, *each) for each in enumerate(handover.groups)]
     wrapper.__class__ = type(type(wrapper).__name__, bases, members)
+
+
+def _refuse_group(_self: object, _param_group: object) -> None:
+    raise UnsupportedError(
+        "DeepSpeed has laid out this optimizer's parameters, and cannot add a group. Give the optimizer "
+        "every group at the start, with a learning rate of 0 until it is to train."
+    )
 
 
 class _Group(MutableMapping[str, Any]):

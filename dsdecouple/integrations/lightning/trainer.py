@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ import torch.distributed as dist
 
 from dsdecouple.activation.patches import Patch, Wrap
 from dsdecouple.errors import PhaseOrderError, RankMismatchError, UnsupportedError
-from dsdecouple.integrations.lightning import backward, trainer_checkpoints, trainer_setup
+from dsdecouple.integrations.lightning import averaging, backward, trainer_checkpoints, trainer_setup
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
     assemblies,
     assembly_of,
+    assembly_training,
     engine_behind,
     update,
 )
@@ -54,6 +56,13 @@ def patches(package: str) -> list[Patch]:
         method(f"{package}.core.optimizer", "LightningOptimizer.__init__", wrap_optimizer),
         method(f"{package}.strategies.parallel", "ParallelStrategy.block_backward_sync", _block_sync),
         method(f"{package}.loops.optimization.automatic", "_AutomaticOptimization._training_step", _step),
+        method(
+            f"{package}.callbacks.gradient_accumulation_scheduler",
+            "GradientAccumulationScheduler.on_train_start",
+            _allow_changing_accumulation,
+        ),
+        method(f"{package}.tuner.lr_finder", "_LRFinder._exchange_scheduler", _exchange_scheduler),
+        *averaging.patches(package),
         Wrap(
             f"{package}.utilities.deepspeed",
             "convert_zero_checkpoint_to_fp32_state_dict",
@@ -72,13 +81,30 @@ def stopping() -> None:
             )
 
 
-def _assembly_training(module: Any) -> Assembly | None:
-    return None if module._trainer is None else assembly_of(module._trainer.strategy.model)
-
-
 def _handles_accumulation(stock_value: bool, strategy: Any) -> bool:
     """With False, Lightning ends each window itself, and runs the optimizer's hooks once for each."""
     return stock_value and assembly_of(strategy.model) is None
+
+
+def _allow_changing_accumulation(stock: Any, _callback: Any, trainer: Any, pl_module: Any) -> None:
+    """Stock refuses DeepSpeed by the strategy's class, but here Lightning ends each window."""
+    if assembly_of(trainer.strategy.model) is not None:
+        trainer = SimpleNamespace(strategy=None, accumulate_grad_batches=trainer.accumulate_grad_batches)
+    stock(trainer, pl_module)
+
+
+def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
+    """The learning-rate finder makes a torch scheduler, which refuses DeepSpeed's optimizers."""
+    strategy = trainer.strategy
+    assembly, optimizers = assembly_of(strategy.model), strategy.optimizers
+    if assembly is None or not assembly.engines:
+        stock(trainer)
+        return
+    strategy.optimizers = [engine.basic_optimizer for engine in assembly.engines]
+    try:
+        stock(trainer)
+    finally:
+        strategy.optimizers = optimizers
 
 
 def _block_sync(stock: Any, strategy: Any) -> Any:
@@ -114,7 +140,7 @@ def _step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
 def _backward(
     package: str, stock: Any, _plugin: Any, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
-    assembly = _assembly_training(model)
+    assembly = assembly_training(model)
     if assembly is None:
         stock(tensor, model, optimizer, *args, **kwargs)
         return
@@ -139,7 +165,7 @@ def _clip_gradients(
 
 
 def _optimizer_step(stock: Any, plugin: Any, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
-    assembly, engine = _assembly_training(model), engine_behind(optimizer)
+    assembly, engine = assembly_training(model), engine_behind(optimizer)
     if assembly is None:
         return stock(optimizer, model, closure, **kwargs)
     if engine is None and assembly.engines:
@@ -164,7 +190,7 @@ def _optimizers(stock: Any, _module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _toggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
     """Stock's freezes what is in `param_groups`, which under ZeRO is flat partitions."""
-    assembly, engine = _assembly_training(module), engine_behind(optimizer)
+    assembly, engine = assembly_training(module), engine_behind(optimizer)
     if assembly is None or engine is None:
         stock(optimizer)
         return
@@ -174,7 +200,7 @@ def _toggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
 
 
 def _untoggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
-    assembly, engine = _assembly_training(module), engine_behind(optimizer)
+    assembly, engine = assembly_training(module), engine_behind(optimizer)
     if assembly is None or engine is None:
         stock(optimizer)
         return

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.lightning import checkpoints, layout, trainer_setup, weights
+from dsdecouple.integrations.lightning import averaging, checkpoints, layout, trainer_setup, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of
 
 _MODEL = "state_dict"
@@ -21,9 +21,13 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
         stock(checkpoint, filepath, storage_options)
     elif assembly.is_as_stock:
         with checkpoints.saving_as_stock(strategy, filepath, assembly):
-            stock(checkpoint, filepath)
+            stock(averaging.for_saving(checkpoint), filepath)
     else:
-        state = {key: value for key, value in checkpoint.items() if key not in _HELD_BY_ENGINES}
+        state = {
+            key: value
+            for key, value in averaging.for_saving(checkpoint).items()
+            if key not in _HELD_BY_ENGINES
+        }
         checkpoints.save(strategy, filepath, {_MODEL: assembly}, state)
 
 
@@ -35,7 +39,7 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
     module = strategy.lightning_module
     if module.trainer.state.fn == "fit":
         if is_ours:
-            return _resume(folder, assembly, strict=module.strict_loading)
+            return averaging.restored(_resume(folder, assembly, strict=module.strict_loading), {})
         if not assembly.is_as_stock:
             raise DecoupleError(
                 f"This run cannot resume from {folder}: it has one optimizer, and the model "
@@ -45,7 +49,7 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
         checkpoints.check_stock_is_complete(folder, assembly.front)
         state = stock(checkpoint_path, *args, **kwargs)
         checkpoints.restore_unowned(assembly, state)
-        return state
+        return averaging.restored(state, {})
 
     if is_ours:
         whole, state = weights.of_model(folder, _model_in(folder, layout.read(folder))), _state_in(folder)
@@ -53,6 +57,8 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
         return stock(checkpoint_path, *args, **kwargs)
     else:
         whole, state = weights.of_stock(folder), weights.stock_state(folder, mapped=False)
+    if averaging.has_average(state):
+        whole = averaging.restored(state, whole)[_MODEL]
     put = checkpoints.prepare_weights(module, whole, strict=module.strict_loading)
     if assembly.engines:  # Their master weights and moments belong to the weights that are now replaced.
         trainer_setup.evaluate_only(strategy, module)
@@ -78,8 +84,11 @@ def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None =
         whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder, mapped=False)
         state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
     else:
-        return stock(checkpoint_dir, output_file, tag)
-    converted = {**state, _MODEL: whole}
+        state = stock(checkpoint_dir, output_file, tag)
+        if not averaging.has_average(state):
+            return state
+        whole = state[_MODEL]
+    converted = averaging.restored({**state, _MODEL: whole}, whole)
     torch.save(converted, output_file)
     return converted
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations import common
+from dsdecouple.integrations.handover import Handover
 from dsdecouple.integrations.lightning import building, replicas
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
@@ -61,9 +62,9 @@ def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) 
         strategy.optimizers = optimizers
         return
 
-    def initialize(module: nn.Module, optimizer: Any) -> Any:
-        own = next((config.scheduler for config in configs if config.scheduler.optimizer is optimizer), None)
-        engine, _ = strategy._setup_model_and_optimizer(module, optimizer, own)
+    def initialize(module: nn.Module, handover: Handover) -> Any:
+        own = next((each.scheduler for each in configs if each.scheduler.optimizer is handover.source), None)
+        engine, _ = strategy._setup_model_and_optimizer(module, handover.optimizer, own)
         if own is None and engine.lr_scheduler is not None:  # From the DeepSpeed config.
             configs.append(lightning.LRSchedulerConfig(engine.lr_scheduler, interval="step"))
         engine.lr_scheduler = None  # Lightning steps, saves and restores them.
