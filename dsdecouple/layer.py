@@ -7,7 +7,7 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
-from dsdecouple import registry
+from dsdecouple import registry, weight_calls
 from dsdecouple.activation.patches import Add, Patch, Wrap
 from dsdecouple.backprop import entry, hooks, zero3
 from dsdecouple.errors import PhaseOrderError
@@ -50,27 +50,10 @@ def _destroy(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, k
     wrapped(*args, **kwargs)
 
 
-def _save_checkpoint(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
-    state = registry.find(engine)
-    if state is not None:
-        state.weight_edits.keep()
-    return wrapped(*args, **kwargs)
-
-
-def _load_checkpoint(wrapped: Callable[..., Any], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> Any:
-    path, client_state = wrapped(*args, **kwargs)
-    state = registry.find(engine)
-    if state is not None and path is not None:
-        state.weight_edits.start_afresh()
-    return path, client_state
-
-
 PATCHES: list[Patch] = [
     *(Add(_ENGINE, f"DeepSpeedEngine.{method.__name__}", method) for method in _METHODS),
     Wrap(_ENGINE, "DeepSpeedEngine.__init__", _init),
     Wrap(_ENGINE, "DeepSpeedEngine.destroy", _destroy),
-    Wrap(_ENGINE, "DeepSpeedEngine.save_checkpoint", _save_checkpoint),
-    Wrap(_ENGINE, "DeepSpeedEngine.load_checkpoint", _load_checkpoint),
     Wrap(_ENGINE, "DeepSpeedEngine.backward", entry.engine_backward),
     Wrap(_ENGINE, "DeepSpeedEngine.step", stepping.engine_step),
     Wrap(_ENGINE, "DeepSpeedEngine.set_train_batch_size", stepping.set_train_batch_size),
@@ -84,6 +67,7 @@ PATCHES: list[Patch] = [
     Wrap("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward", zero3.linear_backward),
     Wrap("torch.nn.modules.module", "Module.zero_grad", zeroing.module_zero_grad),
     *torch_clips.PATCHES,
+    *weight_calls.PATCHES,
 ]
 
 
@@ -109,6 +93,7 @@ def stopping() -> None:
             "updates, or call zero_grad() first."
         )
     for state in states:
+        state.weight_edits.keep()
         if state.driven and state.phased:
             zeroing.discard(state)  # What is left has been applied, and stock would apply it again.
         registry.remove(state)
@@ -132,6 +117,7 @@ def _attach(engine: DeepSpeedEngine) -> None:
     _redirect(state, optimizer, "step", stepping.optimizer_step, even_while_delegating=True)
     _redirect(state, optimizer, "zero_grad", zeroing.optimizer_zero_grad)
     if inner is not optimizer:
+        _redirect(state, optimizer, "state_dict", weight_calls.optimizer_state_dict)
         _redirect(state, inner, "step", stepping.inner_step)
         _redirect(state, inner, "zero_grad", zeroing.inner_zero_grad)
 

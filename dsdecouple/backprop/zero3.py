@@ -67,11 +67,17 @@ def watch_modules(state: EngineState, partitioning: Partitioning) -> None:
 
         state.cleanup.callback(intercept(partitioning.offload, name, hook))
 
+    watch("pre_sub_module_forward_function", _before_module_forward)
     watch("pre_sub_module_backward_function", _before_module_backward)
     watch("post_sub_module_backward_function", _before_backward_release)
     watch("post_sub_module_forward_function", _before_forward_release)
     if state.has_store:
         _gate_leaf_hooks(state)
+
+
+def _before_module_forward(_state: EngineState, partitioning: Partitioning, module: torch.nn.Module) -> bool:
+    partitioning.settle_foreign_prefetches(module)
+    return True
 
 
 def _before_backward_release(
@@ -105,6 +111,7 @@ def _before_module_backward(state: EngineState, partitioning: Partitioning, modu
                 "torch.autograd.grad() and the backward inside `with engine.keep_gathered():`."
             )
         partitioning.built_second_order_graph = partitioning.is_holding
+    partitioning.settle_foreign_prefetches(module)
     partitioning.allow_another_backward(module)
     running = session.current()
     if running is not None:

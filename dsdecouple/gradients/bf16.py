@@ -39,6 +39,11 @@ class BF16Store(Store):
             self.optimizer.clear_lp_grads(set_to_none=True)
         super().open()
 
+    def reattach_weights(self) -> None:
+        # The other wrappers do this in their step.
+        for params, flat in zip(self.optimizer.bf16_groups, self.optimizer.bf16_groups_flat, strict=True):
+            self.optimizer._update_storage_to_flattened_tensor(params, flat)
+
     def before_prologue(self) -> None:
         # The prologue erases what a backward has left in `.grad` without going through the engine.
         self.optimizer.update_hp_grads()

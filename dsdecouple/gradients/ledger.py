@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dsdecouple.errors import RankMismatchError
+from dsdecouple.gradients import seals
 from dsdecouple.gradients.norms import Measurement, measure
 from dsdecouple.gradients.shards import Shard, full_shape
 from dsdecouple.gradients.store import Store
@@ -144,7 +145,7 @@ class Ledger:
         """The 2-norm before the last clip, or `inf` if the gradient must not be applied."""
         norm, last_clip = self._known_norm, self._last_clip
         if norm is None or self.store.exposed:
-            measurement = self._measure(2.0)
+            measurement = self._measure(2.0, for_update=True)
             norm = measurement.norms[0] if measurement.finite else math.inf
         if self.overflowed:
             return math.inf
@@ -177,17 +178,23 @@ class Ledger:
             if store.exposed and grows_in_fp16:
                 self._write(shard, shard.read())
             elif store.exposed:
-                norm, change = shard.data_norm, abs(shard.factor) / store.unit
+                norm, change = seals.remembered_norm(shard.data), abs(shard.factor) / store.unit
                 shard.rebase(store.unit)
                 if norm is not None and change <= 1:
-                    store.remember_norm(shard, norm * change)
+                    seals.remember_norm(shard.data, norm * change)
         self.note_edit()
 
     def _write(self, shard: Shard, values: Tensor) -> None:
         shard.write(values, self.store.unit, strict=self.store.exposed)
 
     def _measure(
-        self, norm_type: float, selection: Selection = None, *, per_param: bool = False, call: object = None
+        self,
+        norm_type: float,
+        selection: Selection = None,
+        *,
+        per_param: bool = False,
+        call: object = None,
+        for_update: bool = False,
     ) -> Measurement:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
@@ -198,6 +205,7 @@ class Ledger:
             norm_type,
             selected=selection,
             per_param=per_param,
+            for_update=for_update,
             checksums=(_checksum(self.store.reduction_checksum), self._history, _checksum(call)),
         )
         reductions_agreed, history_agreed, call_agreed = measurement.agreed

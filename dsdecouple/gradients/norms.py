@@ -8,6 +8,7 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
+from dsdecouple.gradients import seals
 from dsdecouple.gradients.shards import CPU_CHUNK, Shard
 from dsdecouple.gradients.store import Store
 
@@ -35,12 +36,13 @@ def measure(
     selected: Collection[int] | None = None,
     per_param: bool = False,
     checksums: Sequence[int] = (),
+    for_update: bool = False,
 ) -> Measurement:
     """The total norm of the selected shards, or the norm of each parameter."""
     shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
-        norms, bounds = _local_norms(store, shards, norm_type, exact=exact)
+        norms, bounds = _local_norms(store, shards, norm_type, exact=exact, for_update=for_update)
         if selected is not None:
             chosen = [shard.slot.index in selected for shard in shards]
             norms = norms.where(torch.tensor(chosen, dtype=torch.bool, device=norms.device), 0.0)
@@ -98,24 +100,32 @@ def _root(total: float, norm_type: float) -> float:
 
 
 def _local_norms(
-    store: Store, shards: Sequence[Shard], norm_type: float, *, exact: bool
+    store: Store, shards: Sequence[Shard], norm_type: float, *, exact: bool, for_update: bool
 ) -> tuple[Tensor, Tensor]:
     """Each shard's norm, and a bound on its largest element, in fp64."""
     device = store.engine.device
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
     if not exact:
-        unknown = [shard for shard in shards if shard.data_norm is None]
-        found = dict(zip(unknown, _two_norms([shard.data for shard in unknown]), strict=True))
-        each = [found[shard] if shard.data_norm is None else shard.data_norm for shard in shards]
-        for shard, norm in found.items():
-            store.remember_norm(shard, norm)
-        norms = _stack(each, device) * factors
+        norms = _stack(_data_norms(store, shards, for_update=for_update), device) * factors
         return norms, norms
     tensors = [shard.data for shard in shards]
     largest = _stack([_largest(tensor) for tensor in tensors], device) * factors
     if norm_type == math.inf:
         return largest, largest
     return _stack([_exact_norm(tensor, norm_type) for tensor in tensors], device) * factors, largest
+
+
+def _data_norms(store: Store, shards: Sequence[Shard], *, for_update: bool) -> list[Tensor]:
+    # The loop can edit an exposed gradient, so each update measures it, and mostly finds it unchanged.
+    recalls = store.exposed and for_update
+    known = [seals.remembered_norm(shard.data) if recalls else shard.data_norm for shard in shards]
+    unknown = [shard.data for shard, norm in zip(shards, known, strict=True) if norm is None]
+    found = _two_norms(unknown)
+    if store.exposed and not for_update:
+        for data, norm in zip(unknown, found, strict=True):
+            seals.remember_norm(data, norm)
+    rest = iter(found)
+    return [next(rest) if norm is None else norm for norm in known]
 
 
 def _stack(scalars: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor
+from deepspeed.utils import z3_leaf_module
 
-from dsdecouple.gradients.fingerprints import Fingerprints
+from dsdecouple.gradients.wholes import Wholes
 
 _all: weakref.WeakValueDictionary[int, DeepSpeedZeRoOffload] = weakref.WeakValueDictionary()
 
@@ -27,8 +26,7 @@ class Partitioning:
         self.releases_after = -1
         """The backward at whose end `release_unused()` is going to run."""
         self._holds: Counter[Any] = Counter()
-        self._wholes = Fingerprints()
-        """Of this rank's run of each parameter that is held or persistent, by `ds_id`."""
+        self.wholes = Wholes(offload.persistent_parameters, self._holds)
         _all[id(offload)] = offload
 
     @classmethod
@@ -39,19 +37,19 @@ class Partitioning:
     @contextmanager
     def holding(self, params: Iterable[Any]) -> Iterator[None]:
         """Keep these parameters whole, through any forward and backward, and keep the edits to them."""
-        params = sorted(set(params), key=lambda param: param.ds_id)
+        params = sorted({param for param in params if hasattr(param, "ds_id")}, key=lambda param: param.ds_id)
         settle_prefetches_of(params)
-        self.keep_edits(params)
+        self.wholes.keep_edits(params)
         before = [(param, param.is_external_param, param.ds_status) for param in params]
         self._holds.update(params)
         for param in params:
             param.is_external_param = True  # ZeRO-3's hooks never release these.
         try:
             self.gather_held()
-            self.note_wholes(params)
+            self.wholes.note(params)
             yield
         finally:
-            self.keep_edits(params)
+            self.wholes.keep_edits(params)
             self._holds -= Counter(params)
             for param, was_external, status in before:
                 param.is_external_param = was_external
@@ -67,27 +65,22 @@ class Partitioning:
         coordinator = self.offload.get_param_coordinator()
         return bool(coordinator._PartitionedParameterCoordinator__active_backward_submodules)
 
-    def gather_held(self) -> None:
-        """Gather what is being held, which an update releases all the same."""
+    def gather_held(self, *, anew: bool = False) -> None:
+        """Gather what is being held, which an update or a checkpoint releases all the same."""
         for param in self._holds:
+            if anew:
+                param.partition()
             if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
                 param.all_gather()
 
-    def note_wholes(self, among: Iterable[Any] | None = None) -> None:
-        self._wholes.note({param.ds_id: _own_run(param) for param in self._kept_whole(among)})
-
-    def keep_edits(self, among: Iterable[Any] | None = None) -> None:
-        """Copy edits of whole parameters to their partitions, which a release does not."""
-        params = {p.ds_id: p for p in self._kept_whole(among) if p.ds_status == ZeroParamStatus.AVAILABLE}
-        runs = {key: _own_run(param) for key, param in params.items()}
-        edited = {key: runs[key] for key in self._wholes.changed(runs)}
-        for key, run in edited.items():
-            params[key].ds_tensor.detach()[: run.numel()].copy_(run)
-        self._wholes.note(edited)
-
-    def _kept_whole(self, among: Iterable[Any] | None) -> list[Any]:
-        params = [*self.offload.persistent_parameters, *self._holds] if among is None else among
-        return [param for param in params if param.ds_tensor.dtype == param.dtype]  # Not the quantized.
+    def settle_foreign_prefetches(self, module: torch.nn.Module) -> None:
+        """An engine waits only for its own prefetches, and another may share this module."""
+        if len(_all) > 1:
+            own = (
+                self.offload.get_param_coordinator()._PartitionedParameterCoordinator__inflight_param_registry
+            )
+            params = module.parameters(recurse=z3_leaf_module(module))
+            settle_prefetches_of([param for param in params if param not in own], but=self.offload)
 
     def releases_any(self, module: torch.nn.Module) -> bool:
         params: Iterator[Any] = module.parameters()
@@ -118,22 +111,13 @@ class Partitioning:
                 param.partition()
 
 
-def settle_prefetches_of(params: list[Any]) -> None:
+def settle_prefetches_of(params: list[Any], *, but: DeepSpeedZeRoOffload | None = None) -> None:
     """A parameter in flight can be neither gathered nor released. Any engine may have asked for it."""
     if any(getattr(param, "ds_status", None) == ZeroParamStatus.INFLIGHT for param in params):
         for offload in list(_all.values()):
-            _settle_prefetches(offload)
+            if offload is not but:
+                _settle_prefetches(offload)
 
 
 def _settle_prefetches(offload: DeepSpeedZeRoOffload) -> None:
     offload.get_param_coordinator()._clean_inflight_param_registry()
-
-
-def _own_run(param: Any) -> Tensor:
-    """This rank's part of a parameter: out of the whole where that is there, and without padding."""
-    size = param.ds_tensor.ds_numel
-    start = min(size * dist.get_rank(param.ds_process_group), param.ds_numel)
-    numel = min(size, param.ds_numel - start)
-    is_whole = param.ds_status == ZeroParamStatus.AVAILABLE
-    run: Tensor = param.detach().reshape(-1)[start:] if is_whole else param.ds_tensor.detach()
-    return run[:numel]

@@ -33,7 +33,7 @@ _OF_WRAPPER = {
     "BF16_Optimizer": f"""
         {_OF_ZERO} _link_all_hp_params bf16_groups clear_hp_grads clear_lp_grads fp32_groups_flat_partition
         bf16_groups_flat fp32_groups_gradients fp32_groups_has_gradients get_grads_for_norm has_moe_layers
-        real_dp_process_group update_hp_grads
+        real_dp_process_group update_hp_grads _update_storage_to_flattened_tensor
     """,
     "DeepSpeedZeroOptimizer": f"""
         {_OF_PARTITIONED} _get_preflattened_grad_partition _link_all_hp_params _release_ipg_buffers
@@ -56,6 +56,8 @@ _OF_WRAPPER = {
 _OF_PARAMETER_OFFLOAD = """
     param_coordinator._PartitionedParameterCoordinator__active_backward_submodules
     param_coordinator._clean_inflight_param_registry persistent_parameters post_sub_module_backward_function
+    param_coordinator._PartitionedParameterCoordinator__inflight_param_registry
+    pre_sub_module_forward_function
     post_sub_module_forward_function pre_sub_module_backward_function release_backward_leftovers
 """
 

@@ -83,7 +83,7 @@ class Shard:
     data: Tensor
     factor: float
     data_norm: Tensor | None = None
-    """The 2-norm of `data`, where it has been taken already and nothing has changed since."""
+    """The 2-norm of `data`, where DeepSpeed has taken it on the way and nothing has changed since."""
 
     def read(self) -> Tensor:
         """The true values, as a flat copy in at least fp32."""

@@ -192,8 +192,8 @@ class Store(ABC):
             if slot.numel and (param := self.params[slot.index]).numel()  # Empty after offload_states().
         }
 
-    def remember_norm(self, shard: Shard, norm: Tensor) -> None:  # noqa: B027
-        """This is the 2-norm of the shard's data now, which a store may keep to save a pass."""
+    def reattach_weights(self) -> None:  # noqa: B027
+        """After an update, point any parameter that was given new `.data` at the updated weights."""
 
     def threshold_in_stock_step(self) -> float:
         return float(getattr(self.optimizer, "clip_grad", self.engine.gradient_clipping()))

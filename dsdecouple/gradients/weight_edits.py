@@ -1,5 +1,8 @@
 """Carries the loop's edits of weights into the master copies, from which an update would overwrite them."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -21,34 +24,64 @@ class WeightEdits:
         self._fingerprints = Fingerprints()
         self._wanted = False
         """In a stock loop an update overwrites edits, and its bits are to stay."""
-        self.start_afresh()
+        self._masters_may_be_stale = False
+        self._start_afresh()
 
     def watch(self) -> None:
         """The loop has shown that it is no stock loop."""
         self._wanted = True
+        if self._partitioning is not None:
+            self._partitioning.wholes.includes_persistent = True
         if self._lost_track:
-            self.start_afresh()
+            self._start_afresh()
 
-    def start_afresh(self) -> None:
+    def keep(self) -> None:
+        if self._partitioning is not None:
+            self._partitioning.wholes.keep_edits()
+        if self._wanted:
+            weights = self._weights()
+            self._adopt(
+                weights, weights if self._masters_may_be_stale else self._fingerprints.changed(weights)
+            )
+            self._masters_may_be_stale = False
+
+    @contextmanager
+    def keeping_those_to(self, indices: Iterable[int]) -> Iterator[None]:
+        """Keep the edits made within, and in a stock loop no others."""
+        if self._wanted:
+            yield
+            return
+        chosen, before = set(indices), Fingerprints()
+        before.note({index: weight for index, weight in self._weights().items() if index in chosen})
+        try:
+            yield
+        finally:
+            weights = self._weights()
+            self._adopt(weights, before.changed(weights))
+
+    def after_update(self) -> None:
+        self._masters_may_be_stale = False
+        if not self._wanted:
+            self._lost_track = True
+            return
+        if self._store is not None:
+            self._store.reattach_weights()
+        self._start_afresh()
+
+    def after_load(self) -> None:
+        # On ZeRO-0, a load without the optimizer's states leaves the masters as they were.
+        self._masters_may_be_stale = self._store is not None and self._store.exposed
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         """DeepSpeed has written the weights, so any change from here on is the loop's."""
         if self._partitioning is not None:
-            self._partitioning.note_wholes()
+            self._partitioning.wholes.note()
         self._fingerprints.note(self._weights())
         self._lost_track = False
 
-    def after_update(self) -> None:
-        if self._wanted:
-            self.start_afresh()
-        else:
-            self._lost_track = True
-
-    def keep(self) -> None:
-        if not self._wanted:
-            return
-        if self._partitioning is not None:
-            self._partitioning.keep_edits()
-        weights = self._weights()
-        edited = {index: weights[index] for index in self._fingerprints.changed(weights)}
+    def _adopt(self, weights: dict[int, Tensor], indices: Iterable[int]) -> None:
+        edited = {index: weights[index] for index in indices}
         if self._store is None or not edited:
             return
         for master in self._store.masters:

@@ -10,7 +10,6 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.gradients import seals
 from dsdecouple.gradients.replicas import Replicas
 from dsdecouple.gradients.shards import Master, Shard, Slot
 from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place
@@ -70,16 +69,11 @@ class GradStore(Store):
         for shard in self.collect().values():
             if (shard.factor, self._scale) != (1.0, 1.0):
                 # In fp32, since fp16 would lose what the scale is there to keep.
-                shard.data.data = shard.read().view(shard.data.shape)
-                shard.factor, shard.data_norm = 1.0, None
+                shard.data.data, shard.factor = shard.read().view(shard.data.shape), 1.0
         self._scale = 1.0
 
     def keep_as_zeros(self, indices: set[int]) -> None:
         self.give(indices)
-
-    def remember_norm(self, shard: Shard, norm: Tensor) -> None:
-        if seals.seal(shard.data):
-            shard.data_norm = norm
 
     def reported_norm(self, norm: float) -> float | Tensor:
         return norm
@@ -104,8 +98,6 @@ class GradStore(Store):
                         "handle. Make it dense (sparse=False), or use engine.step()."
                     )
                 shard = Shard(self._slots[index], grad, self.unit)
-            elif shard.data_norm is not None and not seals.is_sealed(grad):
-                shard.data_norm = None
             shards[index] = shard
         return shards
 

@@ -22,6 +22,8 @@ class _LowPrecisionStore(GradStore):
         self._dummy_step_stands = True
         self._masters_are_loaded = False
         """A checkpoint has replaced the master weights, but not the moments."""
+        self._counted_by_engine = bool(engine.global_steps)
+        """A checkpoint can restore `global_steps` without the optimizer that took them."""
 
     def watch(self, cleanup: ExitStack) -> None:
         reference = weakref.ref(self)
@@ -30,7 +32,8 @@ class _LowPrecisionStore(GradStore):
             store = reference()
             if store is not None:
                 store._masters_are_loaded = not load_optimizer_states and store._is_untrained()
-                store._dummy_step_stands = True
+                store._counted_by_engine |= load_optimizer_states
+                store._dummy_step_stands |= load_optimizer_states
             original(saved, load_optimizer_states)
 
         cleanup.callback(intercept(self.optimizer, "load_state_dict", load))
@@ -53,7 +56,9 @@ class _LowPrecisionStore(GradStore):
 
     def _is_untrained(self) -> bool:
         counts = (float(moments.get("step", 0)) for moments in self.inner_optimizer.state.values())
-        stepped = self.engine.global_steps or self.optimizer.loss_scale_config.cur_iter
+        stepped = (
+            self._counted_by_engine and self.engine.global_steps
+        ) or self.optimizer.loss_scale_config.cur_iter
         return not stepped and max(counts, default=0) <= 1
 
     @contextmanager

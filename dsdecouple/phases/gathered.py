@@ -30,6 +30,7 @@ def gathered_grads(self: DeepSpeedEngine, params: Tensors | None = None) -> Iter
     was_clipped = state.window.clipped
 
     with ExitStack() as stack:
+        stack.enter_context(state.weight_edits.keeping_those_to(indices))
         if state.partitioning is not None:
             stack.enter_context(state.partitioning.holding(listed))
         for index, param in chosen.items():

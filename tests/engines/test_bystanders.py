@@ -13,7 +13,15 @@ from tests.engines import loops
 from tests.engines.loops import generator_loss, pair
 from tests.engines.test_inputs import leaves
 from tests.harness import models
-from tests.harness.parity import assert_close, backward_on, batch, make_engine, make_reference, update
+from tests.harness.parity import (
+    assert_close,
+    backward_on,
+    batch,
+    check_many,
+    make_engine,
+    make_reference,
+    update,
+)
 from tests.harness.setups import STAGES, config_for
 from tests.harness.traffic import Traffic
 
@@ -153,3 +161,23 @@ def test_a_shared_parameter_cannot_have_two_divisors():
     first, _second = engines_sharing_a_layer("z0", gas=(1, 2))
     with pytest.raises(dsdecouple.UnsupportedError, match=r"gradient_accumulation_steps both optimize 0\."):
         first.backward(first(batch(first, 0)).sum(), inputs=first)
+
+
+def test_two_engines_on_stage_3_share_a_frozen_trunk():
+    trunks = []
+
+    def model():
+        if len(trunks) % 2 == 0:
+            trunks.append(models.Net(outputs=5).requires_grad_(False))
+        else:
+            trunks.append(trunks[-1])
+        return torch.nn.Sequential(models.Net(outputs=5), trunks[-1], models.Net())
+
+    def loop(*engines):
+        for number in range(4):
+            for engine in engines:
+                backward_on(engine, number)
+                update(engine, 1.0)
+
+    options = {"model": model, "zero": {"stage3_prefetch_bucket_size": 10_000}}
+    check_many(loop, ("z3", options), ("z3", {**options, "seed": 1}))

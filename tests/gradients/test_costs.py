@@ -119,3 +119,22 @@ def test_an_update_on_stage_0_measures_again_only_what_was_edited(setup):
         assert edit or not passes.called
         assert_close(engine.get_global_grad_norm(), expected if edit else before, 1e-3)
         engine.zero_grad()
+
+
+@pytest.mark.ranks(2)
+def test_no_norm_on_stage_0_is_stale_after_another_engine_or_another_tensor():
+    module = models.seeded(wide).to(device())
+    first, second = (make_engine("z0", model=lambda: module, optimizer=models.plain_sgd) for _ in range(2))
+    backward_through_wide(first, 0)
+    second.grad_norm()
+    first.clip_grad_norm_(0.1)
+    assert second.grad_norm().item() == pytest.approx(0.1, rel=1e-4)
+    first.scale_grads_(0.5)
+    second.optimizer_step()
+    assert second.get_global_grad_norm() == pytest.approx(0.05, rel=1e-4)
+
+    first.grad_norm()
+    module[2].bias.grad.data = module[3].weight.grad.data.view(-1)
+    expected = torch.cat([param.grad.flatten() for param in module.parameters()]).double().norm().item()
+    first.optimizer_step()
+    assert first.get_global_grad_norm() == pytest.approx(expected, rel=1e-5)

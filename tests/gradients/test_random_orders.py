@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from dsdecouple import registry
 from tests.harness import models
 from tests.harness.parity import assert_close, loss_on, make_engine, make_reference, weights_of
 from tests.harness.setups import EVERY, device, tolerance_of
@@ -119,6 +120,13 @@ class Loop(RuleBasedStateMachine):
                 if param.grad is not None:
                     param.grad[0] = 0.25
 
+    @rule(name=names)
+    def edit_weight(self, name):
+        for engine in self.pair:
+            param = engine.module.get_parameter(name)
+            with engine.keep_gathered(param):
+                param.data[0] = 0.125
+
     @rule()
     def update(self):
         self.both(lambda engine: engine.optimizer_step())
@@ -139,6 +147,7 @@ class Loop(RuleBasedStateMachine):
                 [(weight - self.weights[name]).flatten() for name, weight in weights_of(engine).items()]
             )
 
+        registry.state_of(self.pair[0]).weight_edits.keep()  # For edits that no update has followed.
         self.both(changes, floor=0.1)
 
     def teardown(self):

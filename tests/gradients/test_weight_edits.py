@@ -1,28 +1,33 @@
 """Weights that the loop edits in place, although DeepSpeed updates master copies of them."""
 
 import contextlib
+import io
 
 import deepspeed
 import pytest
 import torch
+import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
+import dsdecouple
 from tests.harness import models
 from tests.harness.parity import (
     assert_as_stock,
     assert_identical,
+    assert_same_changes,
     backward_on,
     batch,
     check,
     check_many,
     loss_on,
     make_engine,
+    make_reference,
     refused,
     update,
     weights_of,
 )
 from tests.harness.reference import Reference
-from tests.harness.setups import BASIC, EVERY, STAGES
+from tests.harness.setups import BASIC, EVERY, STAGES, tolerance_of
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -53,7 +58,7 @@ def test_on_one_and_three_ranks(world, setup):
     check(clamping, setup)
 
 
-@pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3-bf16-persistent", "z3-persistent"])
+@pytest.mark.parametrize("setup", ["z0-bf16", "z1-bf16-accum32", "z2", "z3-bf16-persistent", "z3-persistent"])
 def test_other_ways_to_edit_a_parameter_that_is_whole(setup):
     def loop(engine):
         module = engine.module
@@ -220,6 +225,9 @@ def test_a_stock_loop_keeps_its_bits(setup):
             engine.step()
             for param in engine.parameters():
                 param.data.clamp_(-0.25, 0.25)
+            if dsdecouple.status().enabled:  # A read changes no loop.
+                with engine.gathered_grads():
+                    pass
 
     assert_as_stock(loop, setup)
 
@@ -247,5 +255,120 @@ def test_keep_gathered_holds_only_what_it_is_given(setup):
             module.first.weight.data.neg_()
         backward_on(engine, 0)
         update(engine)
+
+    check(loop, setup)
+
+
+def _gather_and_release(engine, _folder):
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        pass
+
+
+def _round_trip(engine, folder):
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+
+
+def _reload_optimizer(engine, _folder):
+    torch.save(engine.optimizer.state_dict(), saved := io.BytesIO())
+    state = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    engine.optimizer.load_state_dict([state] * dist.get_world_size())
+
+
+def _switch_off_and_on(_engine, _folder):
+    dsdecouple.disable()
+    dsdecouple.enable("engine")
+
+
+RELEASES = {
+    "gather": _gather_and_release,
+    "export": lambda engine, folder: engine.save_16bit_model(folder),
+    "cache": lambda engine, _: engine.empty_partition_cache(),
+    "checkpoint": _round_trip,
+}
+EXPORTING = {"stage3_gather_16bit_weights_on_model_save": True}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_keep_gathered_outlasts_a_release(release, tmp_path):
+    def loop(engine):
+        with engine.keep_gathered():
+            engine.module.first.weight.data.neg_()
+            if not isinstance(engine, Reference):
+                RELEASES[release](engine, tmp_path)
+            engine.module.last.weight.data.neg_()
+        backward_on(engine, 0)
+        update(engine)
+
+    check(loop, "z3-bf16", zero=EXPORTING)
+    if release == "export":
+        saved = torch.load(tmp_path / "pytorch_model.bin")["first.weight"]
+        assert torch.equal(saved.float().cpu(), -models.seeded(models.Net).first.weight)
+
+
+@pytest.mark.parametrize("call", [_gather_and_release, _reload_optimizer, _switch_off_and_on])
+@pytest.mark.parametrize("setup", ["z2-bf16", "z3-bf16-persistent"])
+def test_an_edit_outlasts_other_calls_before_the_update(call, setup):
+    def loop(engine):
+        for number in range(2):
+            if number:
+                engine.module.first.weight.data.neg_()
+                if not isinstance(engine, Reference):
+                    call(engine, None)
+            backward_on(engine, number)
+            update(engine)
+
+    check(loop, setup)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3-bf16"])
+def test_an_edit_inside_gathered_grads_in_a_loop_of_steps(setup):
+    def loop(engine):
+        for number in range(2):
+            backward_on(engine, number)
+            with engine.gathered_grads(engine.module.first):
+                engine.module.first.weight.data.neg_()
+            engine.step()
+
+    check(loop, setup)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z0-fp16", "z2-bf16", "z3-bf16"])
+def test_a_checkpoint_without_its_optimizer_states(setup, tmp_path):
+    saved = make_engine(setup, seed=1)
+    backward_on(saved, 5)
+    update(saved)
+    saved.save_checkpoint(tmp_path)
+    engine, reference = (make(setup, optimizer=models.adamw) for make in (make_engine, make_reference))
+    engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+    with saved.keep_gathered():
+        reference.module.load_state_dict(saved.module.state_dict())
+    start = weights_of(reference)
+    for each in (engine, reference):
+        backward_on(each, 0)
+        update(each)
+    assert_same_changes(engine, reference, start, tolerance_of("z0-bf16"))
+
+
+def test_keep_gathered_passes_over_a_parameter_that_came_later():
+    engine = make_engine("z3")
+    engine.module.late = torch.nn.Parameter(torch.ones(2))
+    with engine.keep_gathered():
+        assert engine.module.first.weight.shape == (7, 5)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z1-bf16-accum32", "z2"])
+def test_parameters_that_are_given_new_data(setup):
+    def loop(engine):
+        for param in engine.parameters():
+            param.data = param.data.clone()
+        for number in range(3):
+            backward_on(engine, number)
+            update(engine)
+        return loss_on(engine, 0) if isinstance(engine, Reference) else mean_over_ranks(loss_on(engine, 0))
+
+    def mean_over_ranks(loss):
+        dist.all_reduce(loss := loss.detach())
+        return loss / dist.get_world_size()
 
     check(loop, setup)
