@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "check":
             return _check(args.config, as_json=as_json)
         _print_status(as_json=as_json)
+    except report.RankError as error:
+        print(f"dsdecouple: {error}", file=sys.stderr, flush=True)
+        os._exit(CANNOT_RUN)  # An orderly exit would wait for the others, and the launcher waits for this.
     except (ConfigError, dsdecouple.DecoupleError) as error:
         source = f"{args.config or 'the default config'}: " if isinstance(error, ConfigError) else ""
         if os.environ.get("LOCAL_RANK", "0") == "0":

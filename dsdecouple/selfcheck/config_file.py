@@ -42,8 +42,11 @@ def read_config(path: Path) -> Config:
     try:
         config: Config = hjson.loads(text, object_pairs_hook=_without_duplicates)
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(f"is not valid JSON: line {error.lineno}: {error.msg.splitlines()[0]}") from error
-    except (RecursionError, IndexError, OverflowError, ValueError) as error:
+        cause = error.msg.splitlines()[0].removesuffix(" starting at").removesuffix(".")
+        raise ConfigError(f"is not valid JSON: line {error.lineno}: {cause}.") from error
+    except IndexError as error:
+        raise ConfigError("is not valid JSON: it ends too early, perhaps inside a comment.") from error
+    except (RecursionError, OverflowError, ValueError) as error:
         raise ConfigError(f"is not valid JSON: {error}.") from error
     return config
 

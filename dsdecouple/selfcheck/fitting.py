@@ -11,13 +11,22 @@ ROWS = 4  # In each rank's micro-batch.
 # Adam with this much epsilon follows the gradient's size, and so cannot hide a wrong one.
 ADAM = {"lr": 0.6, "eps": 0.15, "betas": (0.8, 0.9), "weight_decay": 0.02}
 
-# These write files, report to a server, or need the user's data or cluster.
+# These log, write files, report to a server, or need the user's data or cluster.
 _LEFT_OUT = (
     *("autotuning", "checkpoint", "comet", "comms_logger", "csv_monitor", "curriculum_learning"),
     *("data_efficiency", "dump_state", "elasticity", "flops_profiler", "monitor_config", "nebula"),
-    *("scheduler", "tensorboard", "wandb"),
+    *("memory_breakdown", "scheduler", "steps_per_print", "tensorboard", "wall_clock_breakdown", "wandb"),
 )
-_SECTIONS = ("zero_optimization", "optimizer", "fp16", "bf16", "bfloat16", "torch_autocast", "data_types")
+_SECTIONS = (
+    "zero_optimization",
+    "optimizer",
+    "fp16",
+    "bf16",
+    "bfloat16",
+    "torch_autocast",
+    "data_types",
+    "tensor_parallel",
+)
 # At their usual sizes, the whole model would fit in one bucket and never be partitioned.
 _LARGEST = {
     "reduce_bucket_size": 200,
@@ -25,13 +34,15 @@ _LARGEST = {
     "stage3_param_persistence_threshold": 20,
 }
 _LARGEST_SCALE_POWER = 16
+_SMALLEST_THRESHOLD = 0.1  # Under this the weights move by little more than 16 bits round away.
 
 
 @dataclass
 class Fitted:
     config: Config
     notes: list[str] = field(default_factory=list)
-    nvme: bool = False
+    refused: str | None = None
+    """A feature that the phases refuse, and with which no engine can be made for a trial."""
 
     @property
     def accumulation_steps(self) -> int:
@@ -63,7 +74,13 @@ def fit(original: Config, *, ranks: int, on_cpu: bool) -> Fitted:
         fitted.notes.append(f"Left out: {', '.join(left_out)}.")
     if autos:
         fitted.notes.append(f'DeepSpeed\'s defaults stand in for "auto" in: {", ".join(autos)}.')
-    _number(config, "gradient_clipping", 1.0)
+    if 0 < _number(config, "gradient_clipping", 1.0) < _SMALLEST_THRESHOLD:
+        config["gradient_clipping"] = _SMALLEST_THRESHOLD
+        fitted.notes.append(
+            f"gradient_clipping is raised to {_SMALLEST_THRESHOLD}, so that the weights move."
+        )
+    if _number(config.get("tensor_parallel", {}), "autotp_size", 0) > 1:
+        fitted.refused = "tensor parallelism"
     _fit_batch(fitted)
     _fit_zero(fitted, ranks)
     _fit_loss_scale(fitted)
@@ -109,7 +126,8 @@ def _fit_zero(fitted: Fitted, ranks: int) -> None:
         zero["zero_hpz_partition_size"] = 1
         fitted.notes.append("zero_hpz_partition_size does not fit this many ranks, and is 1.")
     offloads = [zero.get(name) for name in ("offload_optimizer", "offload_param")]
-    fitted.nvme = any(isinstance(offload, dict) and offload.get("device") == "nvme" for offload in offloads)
+    if any(isinstance(offload, dict) and offload.get("device") == "nvme" for offload in offloads):
+        fitted.refused = "NVMe offload"  # DeepSpeed would make its swap files as soon as it makes the engine.
 
 
 def _fit_loss_scale(fitted: Fitted) -> None:
@@ -141,3 +159,7 @@ def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
         config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
         stand_in = f", in place of {optimizer['type']}" if kind else ""
         fitted.notes.append(f"The optimizer is torch's AdamW{stand_in}.")
+        torch_adam = True
+    offload = config.get("zero_optimization", {}).get("offload_optimizer")
+    if torch_adam and isinstance(offload, dict) and offload.pop("ratio", 1) != 1:
+        fitted.notes.append("The whole optimizer is offloaded, since a ratio needs DeepSpeed's Adam.")

@@ -1,6 +1,7 @@
 """The phases in plain PyTorch, on the global batch: what an engine is compared with."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ class PlainEngine(nn.Module):
 
     def scale_grads_(self, factor: float) -> None:
         torch._foreach_mul_(self._grads(), factor)
+
+    def keep_gathered(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def optimizer_step(self) -> None:
         if all(grad.isfinite().all() for grad in self._grads()):

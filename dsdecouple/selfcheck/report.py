@@ -8,6 +8,10 @@ from typing import Literal
 from dsdecouple.activation import Status
 
 
+class RankError(Exception):
+    """Only some ranks have failed, so the check cannot go on. Each reports its own."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     result: Literal["matches", "differs", "refuses", "fails", "not run"]

@@ -17,27 +17,26 @@ import dsdecouple
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
 from dsdecouple.selfcheck.plain import PlainEngine
-from dsdecouple.selfcheck.report import Outcome, Result, Row
+from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row
 from dsdecouple.selfcheck.scenarios import SCENARIOS, WIDTH, Loop, Scenario
 
-_NVME = Outcome("refuses", message="The phases do not support NVMe offload. Offload to the CPU instead.")
+_PATIENCE = timedelta(seconds=20)
 
 
 def run_check(config: Config) -> Result:
     dsdecouple.enable("engine")  # Raises under the kill switch.
     device = _join_ranks()
-    try:
-        return compare(config, device)
-    finally:
-        dist.destroy_process_group()
+    result = compare(config, device)
+    dist.destroy_process_group()  # Not after an error, when it could wait for a rank that is stuck.
+    return result
 
 
 def compare(config: Config, device: torch.device) -> Result:
     fitted = fit(config, ranks=dist.get_world_size(), on_cpu=device.type == "cpu")
     trial = _Trial(fitted, device)
-    # DeepSpeed would make its swap files as soon as it makes the engine.
+    refusal = Outcome("refuses", message=f"The phases do not support {fitted.refused}.")
     rows = [
-        Row(scenario.name, Outcome("not run"), _NVME) if fitted.nvme else trial.compare(scenario)
+        Row(scenario.name, Outcome("not run"), refusal) if fitted.refused else trial.compare(scenario)
         for scenario in SCENARIOS
     ]
     return Result(
@@ -71,6 +70,7 @@ class _Trial:
     def __init__(self, fitted: Fitted, device: torch.device) -> None:
         self._fitted = fitted
         self._device = device
+        self._meeting = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.tolerance = 1e-4
 
     def compare(self, scenario: Scenario) -> Row:
@@ -81,6 +81,7 @@ class _Trial:
 
     def _outcome(self, scenario: Scenario, run: Callable[[Loop], None]) -> Outcome:
         engines = [self._engine(seed) for seed in range(scenario.engines)]
+        failure = None
         try:
             self.tolerance = _tolerance(engines[0])
             dtype = engines[0].get_data_types()[0]
@@ -88,12 +89,14 @@ class _Trial:
             run(self._loop(engines, lambda number: self._batch(number).chunk(ranks)[rank].to(dtype)))
             actual = _weights(engines)
         except dsdecouple.UnsupportedError as error:
-            return Outcome("refuses", message=str(error))
+            failure = Outcome("refuses", message=str(error))
         except Exception as error:  # Stock does fail in some scenarios, and that is a result.
-            return Outcome("fails", message=_one_line(error))
-        finally:
-            for engine in engines:
-                engine.destroy()
+            failure = Outcome("fails", message=_one_line(error))
+        failure = self._on_any_rank(failure)
+        for engine in engines:
+            engine.destroy()
+        if failure is not None:
+            return failure
 
         plain = [self._plain_engine(seed) for seed in range(scenario.engines)]
         start = _weights(plain)
@@ -107,6 +110,16 @@ class _Trial:
         return Outcome(
             "matches" if worst <= self.tolerance else "differs", worst if worst < math.inf else None
         )
+
+    def _on_any_rank(self, failure: Outcome | None) -> Outcome | None:
+        """If only some ranks have failed, the others may be waiting for them in a collective."""
+        failures: list[Outcome | None] = [None] * dist.get_world_size()
+        try:
+            dist.all_gather_object(failures, failure, self._meeting)
+        except RuntimeError as error:
+            cause = "another rank is stuck" if failure is None else failure.message
+            raise RankError(f"Rank {dist.get_rank()} has lost step with the others: {cause}") from error
+        return next(filter(None, failures), None)
 
     def _loop(self, engines: list[Any], batch: Callable[[int], Tensor]) -> Loop:
         return Loop(engines, batch, self._fitted.window, self._fitted.threshold)

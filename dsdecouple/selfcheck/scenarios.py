@@ -89,6 +89,26 @@ def _edit_in_stock(loop: Loop) -> None:
         loop.engine.step()
 
 
+def _clamp(loop: Loop) -> None:
+    for _ in loop.backwards():
+        if loop.engine.accumulation_boundary():
+            with loop.engine.keep_gathered():
+                _clamp_weights(loop)
+            loop.update(loop.engine)
+
+
+def _clamp_in_stock(loop: Loop) -> None:
+    for number in loop.backwards():
+        if loop.ends_window(number):
+            _clamp_weights(loop)
+        loop.engine.step()
+
+
+def _clamp_weights(loop: Loop) -> None:
+    for param in loop.engine.parameters():
+        param.data.clamp_(-0.125, 0.125)
+
+
 def _skip(loop: Loop) -> None:
     for number in loop.backwards():
         if loop.engine.accumulation_boundary():
@@ -147,6 +167,7 @@ SCENARIOS = [
     Scenario("accumulation and a scheduler", _accumulate, _accumulate_in_stock),
     Scenario("a threshold that changes", _clip, _clip_in_stock),
     Scenario("an edited gradient", _edit, _edit_in_stock),
+    Scenario("clamped weights", _clamp, _clamp_in_stock),
     Scenario("a skipped window", _skip, _skip_in_stock),
     Scenario("a short last window", _short, _short_in_stock),
     Scenario("a NaN batch", lambda loop: _accumulate(loop, 0), lambda loop: _accumulate_in_stock(loop, 0)),

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch.distributed as dist
 
 import dsdecouple
 from dsdecouple.gradients.ledger import Ledger
@@ -54,6 +55,33 @@ def test_a_wrong_layer_a_refusal_and_a_config_that_deepspeed_rejects():
     assert {row.layer.result for row in result.scenarios} == {"refuses"}
     with pytest.raises(ConfigError, match="stage"):
         run.compare({"zero_optimization": {"stage": 7}}, device())
+
+
+@pytest.mark.ranks(2)
+def test_settings_that_do_not_suit_a_tiny_model():
+    config = config_for("z3-bf16", gradient_clipping=0.01, steps_per_print="inf", memory_breakdown=True)
+    config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "ratio": 0.3, "pin_memory": False}
+    result = run.compare(config, device())
+    assert result.passed, report.as_text(result)
+
+    result = run.compare(config_for("z1", tensor_parallel={"autotp_size": 4}), device())
+    assert {row.layer.result for row in result.scenarios} == {"refuses"}
+    assert "tensor parallelism" in report.as_text(result)
+
+
+@pytest.mark.ranks(2)
+def test_an_exception_on_one_rank_is_not_waited_out():
+    def weights(engines, stock=run._weights):
+        found = stock(engines)
+        if dist.get_rank() == 1:
+            raise KeyError("planted")
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "SCENARIOS", run.SCENARIOS[:1])
+        patch.setattr(run, "_weights", weights)
+        [row] = run.compare(config_for("z1"), device()).scenarios
+    assert (row.layer.result, row.layer.message) == ("fails", "KeyError: 'planted'")
 
 
 def test_json_under_a_launcher():

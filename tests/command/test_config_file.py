@@ -39,6 +39,8 @@ BAD_FILES = {
     "is empty": " \n",
     "line 8": TEXT.replace('"offload_optimizer":', '"offload_optimizer"'),
     "not valid JSON": TEXT[:200],
+    "ends too early": '{"a": 1 /* x',
+    "Unterminated string.": '{"a": "x',
     "not a JSON object": "zero_stage: 2\n",
     "twice": '{"steps_per_print": 1, "steps_per_print": 2}',
     "larger than 1 MB": "{" + " " * 1_000_000 + "}",
