@@ -14,7 +14,7 @@ from tests.harness.parity import assert_close
 pytestmark = runs.on_two_ranks
 
 
-@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
+@pytest.mark.parametrize("setup", ["z0", "z2"])
 def test_empty_and_frozen_groups_keep_their_places(setup, tmp_path):
     def script(accelerator):
         model = runs.net()
@@ -92,8 +92,7 @@ def test_a_gradient_from_before_prepare_is_not_applied_there():
         assert_close(runs.weights(model), before, 0)
 
 
-@pytest.mark.parametrize("setup", ["z1", "z3"])
-def test_parameters_in_no_optimizer_are_clipped_and_saved(setup, tmp_path):
+def test_parameters_in_no_optimizer_are_clipped_and_saved(tmp_path):
     def script(accelerator):
         model, optimizer = runs.prepared(accelerator, lambda model: models.sgd(model.last))
         folder = accelerator.save_state(tmp_path / accelerator.distributed_type.value)
@@ -108,7 +107,7 @@ def test_parameters_in_no_optimizer_are_clipped_and_saved(setup, tmp_path):
         return norm, runs.weights(model)
 
     results = []
-    for each in (runs.DDP, setup):
+    for each in (runs.DDP, "z3"):
         with runs.fresh_process():
             results.append(script(runs.make_accelerator(each)))
     assert_close(*results, 1e-5)

@@ -93,10 +93,15 @@ def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **
 
 def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
     weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
-    for name, param in _partitioned(module):
-        whole_weights.write(param, weights[name])
-        weights[name] = param.detach()  # Its placeholder, which loads as itself.
-    module.load_state_dict(weights)
+    partitioned = dict(_partitioned(module))
+    if differing := sorted(weights.keys() ^ module.state_dict().keys()):
+        raise DecoupleError(
+            f"Only one of {Path(folder, tag)} and {type(module).__name__} has {differing[0]}. Prepare what "
+            "was saved, in that order."
+        )
+    for name, param in partitioned.items():
+        whole_weights.write(param, weights.pop(name))
+    module.load_state_dict(weights, strict=False)
 
 
 def _partitioned(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsdecouple import activation
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations import common, unowned
+from dsdecouple.integrations import common, unowned, whole_weights
 from dsdecouple.integrations.accelerate.replicas import Replicas, trained_by
 from dsdecouple.overrides import intercept
 
@@ -49,6 +49,7 @@ class Prepared:
         self._no_sync_depth = 0
         vars(engine)[_ATTRIBUTE] = self
         _records.add(self)
+        whole_weights.refuse_placeholders(engine)
         intercept(engine, "no_sync", self._engine_no_sync)
         intercept(engine, "train", self._set_mode)
         intercept(engine, "eval", self._set_mode)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations import common
+from dsdecouple.integrations import common, whole_weights
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -42,6 +42,7 @@ class Assembly:
         self.is_reached = False
         """The running backward goes through this module."""
         vars(front)[_ATTRIBUTE] = _assemblies[next(_numbers)] = self
+        whole_weights.refuse_placeholders(front)
         try:
             for engine in self.engines:
                 common.start_phases(engine)
