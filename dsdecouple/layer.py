@@ -11,6 +11,7 @@ from dsdecouple import registry, weight_calls
 from dsdecouple.activation.patches import Add, Patch, Wrap
 from dsdecouple.backprop import entry, hooks, zero3
 from dsdecouple.errors import PhaseOrderError
+from dsdecouple.gradients import rebuilt
 from dsdecouple.gradients.accessors import watch_accessors
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.overrides import intercept
@@ -113,13 +114,15 @@ def _attach(engine: DeepSpeedEngine) -> None:
         return
     hooks.watch_parameters(state)
     state.store.watch(state.cleanup)
+    rebuilt.share_groups(engine, state.cleanup)
     optimizer, inner = state.store.optimizer, state.store.inner_optimizer
     _redirect(state, optimizer, "step", stepping.optimizer_step, even_while_delegating=True)
     _redirect(state, optimizer, "zero_grad", zeroing.optimizer_zero_grad)
     if inner is not optimizer:
         _redirect(state, optimizer, "state_dict", weight_calls.optimizer_state_dict)
-        _redirect(state, inner, "step", stepping.inner_step)
-        _redirect(state, inner, "zero_grad", zeroing.inner_zero_grad)
+        for each in {inner, engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
+            _redirect(state, each, "step", stepping.inner_step)
+            _redirect(state, each, "zero_grad", zeroing.inner_zero_grad)
 
     reference = weakref.ref(state)
 

@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from dsdecouple.errors import DecoupleError
 from dsdecouple.gradients.bf16 import BF16Store
+from dsdecouple.gradients.rebuilt import has_merged_groups
 from dsdecouple.gradients.requirements import missing_parts
 from dsdecouple.gradients.store import Store
 from dsdecouple.gradients.zero0 import PlainStore
@@ -98,6 +99,7 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
             ),
             f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
             and type(optimizer) not in _STORES,
+            "Adagrad with several groups, which this release of DeepSpeed merges": has_merged_groups(engine),
         }
     )
 

@@ -62,11 +62,6 @@ class Handover:
 
     def _link(self, inner: Optimizer) -> None:
         """Keep the two on the same groups, also after a load, which replaces them."""
-        if len(inner.param_groups) != len(self.positions):
-            raise UnsupportedError(
-                f"This release of DeepSpeed merges the parameter groups of {type(self.source).__name__} "
-                "under ZeRO. Upgrade DeepSpeed, or use one group."
-            )
 
         def share_groups(_loaded: object = None) -> None:
             for position, group in zip(self.positions, inner.param_groups, strict=True):

@@ -2,13 +2,17 @@
 
 import math
 
+import deepspeed
 import pytest
+import torch
 
+from dsdecouple import UnsupportedError
 from tests.harness import models
 from tests.harness.parity import (
     assert_identical,
     assert_same_changes,
     backward_on,
+    check,
     loss_on,
     make_engine,
     make_reference,
@@ -16,6 +20,7 @@ from tests.harness.parity import (
     update,
     weights_of,
 )
+from tests.harness.reference import Reference
 from tests.harness.setups import BASIC, tolerance_of
 
 pytestmark = pytest.mark.ranks(2)
@@ -99,3 +104,24 @@ def test_the_phases_resume_to_the_same_bits(saved_after, setup, tmp_path):
     resumed.load_checkpoint(tmp_path)
     by_phases(resumed, range(4, 10))
     assert_identical(weights_of(resumed), weights_of(unbroken))
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_adagrad_which_zero_builds_anew_follows_its_scheduler(setup, tmp_path):
+    def loop(engine):
+        for number in range(4):
+            backward_on(engine, number)
+            update(engine)
+            if number == 1 and not isinstance(engine, Reference):
+                engine.save_checkpoint(tmp_path)
+                engine.load_checkpoint(tmp_path)
+
+    def adagrad(groups):
+        return lambda model: torch.optim.Adagrad(groups(model), lr=0.05, eps=0.1)
+
+    check(loop, setup, optimizer=adagrad(torch.nn.Module.parameters), scheduler=models.decaying)
+    if deepspeed.__version__.startswith("0.19."):
+        with pytest.raises(UnsupportedError, match="Adagrad"):
+            make_engine(setup, optimizer=adagrad(models.groups_of)).optimizer_step()
+    else:
+        check(loop, setup, optimizer=adagrad(models.groups_of), scheduler=models.decaying)
