@@ -37,7 +37,7 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
     engine = models.engine_for(models.GPT(size), stage, precision, MAX_NORM, **offload)
 
     def backward() -> None:
-        engine.backward(engine(tokens))
+        engine.backward(engine(_redrawn(tokens)))
 
     def phases() -> None:
         engine.accumulation_boundary()
@@ -78,6 +78,11 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
     engine.destroy()
 
 
+def _redrawn(tokens: Tensor) -> Tensor:
+    """A model would learn one batch by heart, and its norm would fall below the threshold."""
+    return tokens.random_(models.VOCABULARY)
+
+
 def _count_resident(contenders: list[Contender], held_before: int) -> None:
     contenders[0].before()
     contenders[0].work()
@@ -94,7 +99,7 @@ def _torch_loop(name: str, model: torch.nn.Module, tokens: Tensor) -> Contender:
         optimizer.step()
         optimizer.zero_grad()
 
-    return Contender(name, lambda: model(tokens).backward(), update)
+    return Contender(name, lambda: model(_redrawn(tokens)).backward(), update)
 
 
 def _ddp(size: str, _precision: str, tokens: Tensor) -> Contender:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from dsdecouple.gradients import buffers
-
 # Few enough elements to stay in a CPU's cache between two operations on them.
 CPU_CHUNK = 1 << 17
 
@@ -131,7 +129,7 @@ class Shard:
 
 def assemble(master: Master, shards: dict[int, Shard], into: Tensor | None = None) -> Tensor:
     """Build a master tensor's gradient in one pass. Padding and absent shards become zeros."""
-    gradient = buffers.empty_like(master.tensor) if into is None else into
+    gradient = torch.empty_like(master.tensor, requires_grad=False) if into is None else into
     if not gradient.is_contiguous():
         return gradient.copy_(assemble(master, shards, gradient.contiguous()))
     flat = gradient.view(-1)
