@@ -61,6 +61,7 @@ def main() -> None:
 def _join() -> tuple[torch.device, str]:
     accelerator, rank = deepspeed.get_accelerator(), int(os.environ["LOCAL_RANK"])
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would print into the tables.
     if accelerator.device_name() == "cpu":
         type(accelerator).is_fp16_supported = lambda _self: True
         torch.set_num_threads(1)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # In 8-byte words. A prime, so that two rows of a weight that change places seldom share their columns.
 _ROW = 1021
+# torch walks down each column, and a CPU prefetches only a few rows. So rows are first added in eights.
+_STREAMS = 8
 
 
 class Fingerprints:
@@ -42,5 +44,12 @@ def _fingerprint(flat: Tensor) -> Tensor:
         return raw.clone()
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    sums = raw[:in_rows].view(torch.int64).view(-1, _ROW).sum(0)
+    sums = _column_sums(raw[:in_rows].view(torch.int64).view(-1, _ROW))
     return torch.cat([sums.view(torch.uint8), raw[in_rows:]])
+
+
+def _column_sums(rows: Tensor) -> Tensor:
+    folded = len(rows) - len(rows) % _STREAMS
+    if not rows.is_cpu or folded <= 2 * _STREAMS:
+        return rows.sum(0)
+    return rows[:folded].view(_STREAMS, -1).sum(0).view(-1, _ROW).sum(0).add_(rows[folded:].sum(0))

@@ -11,11 +11,9 @@ from torch import Tensor
 from dsdecouple.gradients import seals
 from dsdecouple.gradients.shards import CPU_CHUNK, Shard
 from dsdecouple.gradients.store import Store
+from dsdecouple.gradients.two_norms import two_norms
 
 _FP32_MAX = torch.finfo(torch.float32).max
-# A CPU sums in long runs, and loses digits in fp32. Rows of this length are combined in fp64.
-_ROW = 1024
-_SHORT = 4 * _ROW
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ def _data_norms(store: Store, shards: Sequence[Shard], *, for_update: bool) -> l
     recalls = store.exposed and for_update
     known = [seals.remembered_norm(shard.data) if recalls else shard.data_norm for shard in shards]
     unknown = [shard.data for shard, norm in zip(shards, known, strict=True) if norm is None]
-    found = _two_norms(unknown)
+    found = two_norms(unknown)
     if store.exposed and not for_update:
         for data, norm in zip(unknown, found, strict=True):
             seals.remember_norm(data, norm)
@@ -146,31 +144,4 @@ def _exact_norm(tensor: Tensor, norm_type: float) -> Tensor:
     parts = tensor.reshape(-1).split(CPU_CHUNK if tensor.is_cpu else 1 << 24)
     norms = torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=torch.float64) for part in parts])
     norm: Tensor = torch.linalg.vector_norm(norms, norm_type)
-    return norm
-
-
-def _two_norms(tensors: list[Tensor]) -> list[Tensor]:
-    norms: dict[int, Tensor] = {}
-    batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for position, tensor in enumerate(tensors):
-        if tensor.is_cpu and tensor.numel() > _SHORT:
-            norms[position] = _two_norm_by_rows(tensor.reshape(-1))
-        else:
-            batches.setdefault((tensor.device, tensor.dtype), []).append(position)
-    for (_, dtype), positions in batches.items():
-        batch = [tensors[position] for position in positions]
-        results = torch._foreach_norm(batch, 2, dtype=torch.promote_types(dtype, torch.float32))
-        norms.update(zip(positions, results, strict=True))
-    return [norms[position] for position in range(len(tensors))]
-
-
-def _two_norm_by_rows(flat: Tensor) -> Tensor:
-    wide = torch.promote_types(flat.dtype, torch.float32)
-    in_rows = flat.numel() - flat.numel() % _ROW
-    rows = flat[:in_rows].view(-1, _ROW)
-    parts = [rows] if flat.dtype == wide else rows.split(CPU_CHUNK // _ROW)
-    norms = [torch.linalg.vector_norm(part.to(wide), dim=1) for part in parts]
-    if in_rows < flat.numel():
-        norms.append(torch.linalg.vector_norm(flat[in_rows:], dim=0, keepdim=True, dtype=wide))
-    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms), dtype=torch.float64)
     return norm

@@ -1,7 +1,9 @@
 """This rank's share of each gradient, and where it sits in the optimizer's master weights."""
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 # Few enough elements to stay in a CPU's cache between two operations on them.
-CPU_CHUNK = 1 << 17
+CPU_CHUNK = 1 << 19
 
 _FP16_MAX = torch.finfo(torch.float16).max
 # Under this largest value, fp16 rounds much of a tensor to subnormals or zero.
@@ -88,8 +90,8 @@ class Shard:
         values = self.data.reshape(-1).to(torch.promote_types(self.data.dtype, torch.float32), copy=True)
         return values if self.factor == 1.0 else values.mul_(self.factor)
 
-    def read_into(self, target: Tensor) -> None:
-        source = self.data.reshape(-1)
+    def read_into(self, target: Tensor, skip: int) -> None:
+        source = self.data.reshape(-1)[skip : skip + target.numel()]
         if self.factor == 1.0:
             target.copy_(source)
         elif source.dtype == target.dtype:
@@ -132,16 +134,33 @@ def assemble(master: Master, shards: dict[int, Shard], into: Tensor | None = Non
     gradient = torch.empty_like(master.tensor, requires_grad=False) if into is None else into
     if not gradient.is_contiguous():
         return gradient.copy_(assemble(master, shards, gradient.contiguous()))
-    flat = gradient.view(-1)
-    filled = 0
-    for shard in present(master.slots, shards):
-        if shard.slot.offset > filled:
-            flat[filled : shard.slot.offset].zero_()
-        filled = shard.slot.offset + shard.slot.numel
-        shard.read_into(flat[shard.slot.offset : filled])
-    if filled < flat.numel():
-        flat[filled:].zero_()
+    _fill(gradient.view(-1), 0, present(master.slots, shards))
     return gradient
+
+
+def pieces_of(master: Master, shards: dict[int, Shard], buffer: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The same gradient, as one filling of `buffer` after another, each with its offset."""
+    ordered = present(master.slots, shards)
+    ends = [shard.slot.offset + shard.slot.numel for shard in ordered]
+    for start in range(0, master.tensor.numel(), buffer.numel()):
+        piece = buffer[: master.tensor.numel() - start]
+        _fill(piece, start, itertools.islice(ordered, bisect.bisect_right(ends, start), None))
+        yield start, piece
+
+
+def _fill(target: Tensor, start: int, shards: Iterable[Shard]) -> None:
+    """`target` stands for a master's elements from `start` on, and the shards come in their order there."""
+    size, filled = target.numel(), 0
+    for shard in shards:
+        offset = shard.slot.offset - start
+        if offset >= size:
+            break
+        if offset > filled:
+            target[filled:offset].zero_()
+        filled = min(offset + shard.slot.numel, size)
+        shard.read_into(target[max(offset, 0) : filled], skip=max(-offset, 0))
+    if filled < size:
+        target[filled:].zero_()
 
 
 def present(slots: Iterable[Slot], shards: dict[int, Shard]) -> list[Shard]:

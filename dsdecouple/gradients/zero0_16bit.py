@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from deepspeed import DeepSpeedEngine
 
+from dsdecouple.gradients.piecewise import Piecewise
 from dsdecouple.gradients.shards import Master, Shard, Slot, assemble, assign_grad
 from dsdecouple.gradients.zero0 import GradStore
 from dsdecouple.overrides import intercept, overridden
@@ -80,15 +81,19 @@ class UnfusedStore(_LowPrecisionStore):
 
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
-        groups = self.optimizer.fp16_groups
+        groups, piecewise = self.optimizer.fp16_groups, Piecewise(self.inner_optimizer, shards)
 
         def fill() -> None:
             self.optimizer.fp16_groups = groups
             for master in self.masters:
-                master.tensor.grad = assemble(master, shards)
+                master.tensor.grad = piecewise.gradient_of(master)
 
         # Until then the wrapper sees no parameters, and so has nothing to scan or to cast.
-        with overridden(self.optimizer, fp16_groups=[[] for _ in groups]), self._filling_gradients(fill):
+        with (
+            overridden(self.optimizer, fp16_groups=[[] for _ in groups]),
+            self._filling_gradients(fill),
+            piecewise.stepping(),
+        ):
             yield
 
     @contextmanager

@@ -12,7 +12,8 @@ from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm
 from torch import Tensor
 
 from dsdecouple.gradients.exchange import exchanging_in_place
-from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, assemble, fill_missing_grads, present
+from dsdecouple.gradients.piecewise import Piecewise
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, fill_missing_grads, present
 from dsdecouple.gradients.store import Store, requires_grad_flipped, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
 
@@ -65,25 +66,29 @@ class Zero12Store(Store):
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
         optimizer = self.optimizer
+        piecewise = Piecewise(self.inner_optimizer, shards)
         # Gradients in the masters' dtype move into the flat buffer, so that they are not held twice.
         adopt = all(shard.data.dtype == optimizer.master_weights_and_grads_dtype for shard in shards.values())
-        kept = {} if adopt else dict(optimizer.averaged_gradients)
+        kept = dict(optimizer.averaged_gradients)
 
         def flat_gradient(position: int) -> Tensor:
             master = self.masters[position]
             flat: Tensor | None = getattr(optimizer.averaged_gradients.get(position), "flat_partition", None)
             if flat is not None and adopt:
                 unscale_in_place(present(master.slots, shards))
-                kept[position] = optimizer.averaged_gradients[position]
                 return flat
-            flat = assemble(master, shards)
-            if adopt:
+            flat = piecewise.gradient_of(master)
+            if adopt and not piecewise.takes(master):
                 for shard in present(master.slots, shards):
                     shard.data, shard.factor = flat.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
                 kept[position] = _with_padding(master, flat)
             return flat
 
-        with self._lean_step(), overridden(optimizer, _get_preflattened_grad_partition=flat_gradient):
+        with (
+            self._lean_step(),
+            piecewise.stepping(),
+            overridden(optimizer, _get_preflattened_grad_partition=flat_gradient),
+        ):
             yield
         optimizer.averaged_gradients.update(kept)
 

@@ -12,7 +12,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import z3_leaf_parameter
 from torch import Tensor
 
-from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, assemble, fill_missing_grads, present
+from dsdecouple.gradients.piecewise import Piecewise
+from dsdecouple.gradients.shards import Master, Placement, Shard, Slot, fill_missing_grads, present
 from dsdecouple.gradients.store import Store, unscale_in_place, views
 from dsdecouple.overrides import do_nothing, overridden
 
@@ -70,16 +71,22 @@ class Zero3Store(Store):
 
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
+        piecewise = Piecewise(self.inner_optimizer, shards)
+
         def prepare(position: int) -> None:
             master = self.masters[position]
             run = self._run_of(master)
             if run is None:
-                master.tensor.grad = assemble(master, shards)
+                master.tensor.grad = piecewise.gradient_of(master)
             else:
                 unscale_in_place(present(master.slots, shards))
                 master.tensor.grad = run
 
-        with self._lean_step(), overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare):
+        with (
+            self._lean_step(),
+            piecewise.stepping(),
+            overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare),
+        ):
             yield
 
     @contextmanager

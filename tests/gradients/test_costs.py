@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from dsdecouple.gradients import norms
+from dsdecouple.gradients import two_norms
 from tests.harness import models
 from tests.harness.parity import assert_close, backward_on, batch, check, make_engine, update
 from tests.harness.setups import BASIC, device
@@ -69,7 +69,19 @@ def test_the_norm_of_a_hundred_million_elements(dtype):
     # Equal elements are the worst case: every rounding goes the same way.
     shard = torch.full((10**8 + 17,), 0.1, dtype=dtype, device=device())
     expected = shard[0].item() * math.sqrt(shard.numel())
-    assert norms._two_norms([shard])[0].item() == pytest.approx(expected, rel=1e-5)
+    assert two_norms.two_norms([shard])[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_tensors_that_share_a_pass_keep_their_own_norms(dtype):
+    sizes = [5000, 3, 8192, 2**19, 2**19 + 1, 4097, 3 * 2**19 + 1024, 6000, 6144]
+    tensors = [(at + 1) * torch.randn(size, device=device()).to(dtype) for at, size in enumerate(sizes)]
+    tensors += [tensors[2].view(64, 128).t(), tensors[3][::2]]
+    tensors[5][-1], tensors[7][0] = math.inf, math.nan
+    expected = [tensor.double().norm().item() for tensor in tensors]
+    actual = [norm.item() for norm in two_norms.two_norms(tensors)]
+    assert actual == pytest.approx(expected, rel=1e-6, nan_ok=True)
 
 
 def wide():
@@ -114,7 +126,7 @@ def test_an_update_on_stage_0_measures_again_only_what_was_edited(setup):
         expected = (
             torch.cat([engine.get_grad(param).flatten() for param in engine.parameters()]).double().norm()
         )
-        with mock.patch.object(norms, "_two_norm_by_rows", wraps=norms._two_norm_by_rows) as passes:
+        with mock.patch.object(two_norms, "_by_rows", wraps=two_norms._by_rows) as passes:
             assert engine.optimizer_step() == bool(expected.isfinite())
         assert edit or not passes.called
         assert_close(engine.get_global_grad_norm(), expected if edit else before, 1e-3)

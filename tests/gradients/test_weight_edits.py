@@ -10,6 +10,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
 import dsdecouple
+from dsdecouple.gradients.fingerprints import Fingerprints
 from tests.harness import models
 from tests.harness.parity import (
     assert_as_stock,
@@ -27,7 +28,7 @@ from tests.harness.parity import (
     weights_of,
 )
 from tests.harness.reference import Reference
-from tests.harness.setups import BASIC, EVERY, STAGES, tolerance_of
+from tests.harness.setups import BASIC, EVERY, STAGES, device, tolerance_of
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -113,6 +114,18 @@ def test_an_edit_that_keeps_the_sum_of_a_large_weight(rows):
             update(engine)
 
     check(loop, "z2", model=lambda: torch.nn.Linear(4, 5000))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 24, 29])
+def test_an_edit_of_one_element_is_found_anywhere_in_a_large_weight(rows):
+    weight = torch.randn(rows * 2042 + 3, device=device())
+    fingerprints = Fingerprints()
+    fingerprints.note({0: weight})
+    for position in [*range(0, len(weight), 997), len(weight) - 1]:
+        assert fingerprints.changed({0: weight}) == []
+        weight[position] *= -1
+        assert fingerprints.changed({0: weight}) == [0]
+        weight[position] *= -1
 
 
 @pytest.mark.parametrize("setup", BASIC)

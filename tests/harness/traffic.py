@@ -15,6 +15,8 @@ class Traffic(TorchDispatchMode):
         self.products = 0
         self.largest_result = 0
         """The most elements that an operation has returned, views apart."""
+        self.largest_allocation = 0
+        """The same, among floating-point results that are not an argument written to."""
 
     @property
     def bytes(self):
@@ -32,6 +34,9 @@ class Traffic(TorchDispatchMode):
             self.collectives.append((name, max(sizes, default=0)))
         elif not func.is_view:
             self.products += name in _PRODUCTS
-            sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
-            self.largest_result = max([self.largest_result, *sizes])
+            results = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+            self.largest_result = max([self.largest_result, *(leaf.numel() for leaf in results)])
+            if not func._schema.is_mutable:
+                floats = [leaf.numel() for leaf in results if leaf.is_floating_point()]
+                self.largest_allocation = max([self.largest_allocation, *floats])
         return result
