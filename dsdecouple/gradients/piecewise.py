@@ -5,8 +5,7 @@ in the cache. A device's allocator keeps its memory, so there the gradient is bu
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ class Piecewise:
     """Gives the masters their gradients for one update."""
 
     def __init__(self, optimizer: Any, shards: dict[int, Shard]) -> None:
-        self._optimizer, self._shards = optimizer, shards
+        self._optimizer, self._original_step, self._shards = optimizer, optimizer.step, shards
         self._is_possible = type(optimizer) in _ELEMENTWISE and not _is_watched(optimizer)
         self._deferred: dict[int, Master] = {}
 
@@ -47,46 +46,35 @@ class Piecewise:
         self._deferred[id(master.tensor)] = master
         return master.tensor.new_full((), math.nan).expand(master.tensor.shape)
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        original = self._optimizer.step
-        with overridden(
-            self._optimizer, **({"step": lambda: self._step(original)} if self._is_possible else {})
-        ):
-            yield
+    def stepping(self) -> AbstractContextManager[None]:
+        return overridden(self._optimizer, step=self._step) if self._is_possible else nullcontext()
 
-    def _step(self, original: Callable[[], object]) -> None:
+    def _step(self) -> None:
         if not self._deferred:
-            original()
+            self._original_step()
             return
         for group in self._optimizer.param_groups:
             tensors = [tensor for tensor in group["params"] if tensor.grad is not None]
-            self._step_only(
-                original, group, [tensor for tensor in tensors if id(tensor) not in self._deferred]
-            )
-            for master in (self._deferred[id(tensor)] for tensor in tensors if id(tensor) in self._deferred):
-                self._step_in_pieces(original, group, master)
+            if whole := [tensor for tensor in tensors if id(tensor) not in self._deferred]:
+                self._step_only(group, whole, self._optimizer.state)
+            for tensor in tensors:
+                if id(tensor) in self._deferred:
+                    self._step_in_pieces(group, self._deferred[id(tensor)])
 
-    def _step_in_pieces(self, original: Callable[[], object], group: dict[str, Any], master: Master) -> None:
+    def _step_in_pieces(self, group: dict[str, Any], master: Master) -> None:
         flat, state = master.tensor.detach().view(-1), self._optimizer.state[master.tensor]
-        buffer, count = flat.new_empty(_PIECE), state["step"].clone()
-        for start, gradient in pieces_of(master, self._shards, buffer):
-            span = slice(start, start + gradient.numel())
+        count = state["step"].clone()
+        for start, gradient in pieces_of(master, self._shards, flat.new_empty(_PIECE)):
+            span = slice(start, start + _PIECE)
             piece = flat[span]
             piece.grad = gradient
-            # Each piece starts from the same count, and leaves the next one in the master's own tensor.
-            piece_state = {key: value.view(-1)[span] for key, value in state.items() if key != "step"}
-            with overridden(
-                self._optimizer, state={piece: {**piece_state, "step": state["step"].copy_(count)}}
-            ):
-                self._step_only(original, group, [piece])
+            moments = {key: value.view(-1)[span] for key, value in state.items() if key != "step"}
+            # Each piece starts from the same count, and leaves the next one in the master's own state.
+            self._step_only(group, [piece], {piece: {**moments, "step": state["step"].copy_(count)}})
 
-    def _step_only(
-        self, original: Callable[[], object], group: dict[str, Any], tensors: list[Tensor]
-    ) -> None:
-        if tensors:
-            with overridden(self._optimizer, param_groups=[{**group, "params": tensors}]):
-                original()
+    def _step_only(self, group: dict[str, Any], tensors: list[Tensor], state: object) -> None:
+        with overridden(self._optimizer, param_groups=[{**group, "params": tensors}], state=state):
+            self._original_step()
 
 
 def _is_watched(optimizer: Any) -> bool:
