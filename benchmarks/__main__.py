@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--sizes", nargs="*", choices=models.SIZES, default=["usual", "large"])
     parser.add_argument("--configurations", nargs="+", help="such as z2-bf16 or z3-fp16-offload")
-    parser.add_argument("--rounds", type=int, default=11, help="turns of each contender; 2 or more")
+    parser.add_argument("--rounds", type=int, default=15, help="turns of each contender; 2 or more")
     parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
     parser.add_argument("--no-features", action="store_true", help="time the update only")
     args = parser.parse_args()
