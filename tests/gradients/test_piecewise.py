@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from dsdecouple import registry
 from dsdecouple.gradients import piecewise
 from tests.gradients import loops
 from tests.harness import models
@@ -40,8 +41,14 @@ def trained(setup, optimizer):
         with Traffic() as traffic:
             assert engine.optimizer_step()
         engine.zero_grad()
-    states = engine.optimizer.optimizer.state.values()
-    moments = {(at, key): value for at, state in enumerate(states) for key, value in state.items()}
+    store = registry.state_of(engine).store
+    # Without the padding, which DeepSpeed 0.19.9 leaves uninitialized.
+    moments = {
+        (slot.index, key): value if key == "step" else value.view(-1).narrow(0, slot.offset, slot.numel)
+        for master in store.masters
+        for slot in master.slots
+        for key, value in store.inner_optimizer.state[master.tensor].items()
+    }
     return weights_of(engine), moments, traffic.largest_allocation
 
 
