@@ -4,9 +4,19 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.harness import ops  # noqa: E402
 from tests.harness.ranks import Pools  # noqa: E402
 
 _pools = Pools()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ops_compiled_ahead(request):
+    needed = any(item.path.name == "test_compiled_optimizers.py" for item in request.session.items)
+    job = ops.start_compiling() if needed and ops.CAN_COMPILE else None
+    yield
+    if job is not None:
+        job.wait(timeout=400)  # Killing it would leave torch's lock behind.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,19 +1,13 @@
 """DeepSpeed's own Adams, which it compiles on first use. The reference takes torch's."""
 
-import functools
-import os
-import shutil
-
-import cpuinfo
-import deepspeed
 import pytest
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
-from tests.activation.processes import CHECKOUT
 from tests.gradients import loops
 from tests.harness import models
+from tests.harness.ops import CAN_COMPILE, compile_quickly
 from tests.harness.parity import (
     assert_close,
     assert_same_changes,
@@ -23,25 +17,13 @@ from tests.harness.parity import (
     update,
     weights_of,
 )
-from tests.harness.ranks import all_cores
 from tests.harness.setups import tolerance_of
 from tests.phases import loops as orders
 
 pytestmark = [
     pytest.mark.ranks(2, timeout=400),
-    pytest.mark.skipif(not (shutil.which("c++") and shutil.which("ninja")), reason="needs c++ and ninja"),
+    pytest.mark.skipif(not CAN_COMPILE, reason="needs c++ and ninja"),
 ]
-
-
-@functools.cache
-def compile_quickly(builder):
-    """Unoptimized and on all cores, which takes a third of the time. It stays out of the user's cache."""
-    os.environ["TORCH_EXTENSIONS_DIR"] = str(CHECKOUT / "build" / f"ops-{deepspeed.__version__}")
-    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # It takes a second, for each optimizer.
-    flags = builder.cxx_args
-    builder.cxx_args = lambda self: [*flags(self), "-O0"]
-    with all_cores():
-        builder().load(verbose=False)
 
 
 @pytest.mark.parametrize(
