@@ -27,13 +27,13 @@ def two_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _by_rows(tensors: list[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
     """Tensors share a buffer, since a few operations for each would take longer than the sums."""
-    buffer = torch.empty(0, dtype=wide)
+    buffer = torch.empty(0, dtype=wide, device="cpu")
     row_norms = []
     for parts in _chunks(part for tensor in tensors for part in _in_whole_rows(tensor)):
         is_ready = len(parts) == 1 and parts[0].dtype == wide
         chunk = parts[0] if is_ready else torch.cat(parts, out=buffer.resize_(0))
         row_norms.append(torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1))
-    rows = torch.tensor([-(-tensor.numel() // _ROW) for tensor in tensors])
+    rows = torch.tensor([-(-tensor.numel() // _ROW) for tensor in tensors], device="cpu")
     return torch.segment_reduce(torch.cat(row_norms).double().square_(), "sum", lengths=rows).sqrt_().unbind()
 
 

@@ -84,6 +84,14 @@ def test_tensors_that_share_a_pass_keep_their_own_norms(dtype):
     assert actual == pytest.approx(expected, rel=1e-6, nan_ok=True)
 
 
+@pytest.mark.ranks(1)
+def test_the_norm_of_an_offloaded_shard_ignores_the_default_device():
+    shard = torch.ones(10_000, dtype=torch.bfloat16, device="cpu")
+    with torch.device("meta"):
+        [norm] = two_norms.two_norms([shard])
+    assert norm.item() == pytest.approx(100, rel=1e-6)
+
+
 def wide():
     return nn.Sequential(nn.Linear(5, 1500), nn.Tanh(), nn.Linear(1500, 1501), nn.Linear(1501, 1))
 
