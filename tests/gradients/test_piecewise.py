@@ -5,14 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dsdecouple import registry
 from dsdecouple.gradients import piecewise
 from tests.gradients import loops
+from tests.gradients.test_costs import backward_through_wide, wide
 from tests.harness import models
-from tests.harness.parity import assert_identical, backward_on, batch, check, make_engine, update, weights_of
+from tests.harness.parity import assert_identical, backward_on, check, make_engine, update, weights_of
 from tests.harness.traffic import Traffic
 from tests.phases import loops as orders
 
@@ -25,18 +25,13 @@ def tiny_pieces():
     return mock.patch.object(piecewise, "_PIECE", 6)
 
 
-def wide():
-    return nn.Sequential(nn.Linear(5, 1500), nn.Tanh(), nn.Linear(1500, 1501), nn.Linear(1501, 1))
-
-
 def trained(setup, optimizer):
     """The weights, the optimizer's state, and the most elements that the last update made at once."""
     engine = make_engine(
         setup, model=wide, optimizer=optimizer, scheduler=models.decaying, zero={"reduce_bucket_size": 10**7}
     )
     for number in range(3):
-        x = batch(engine, number).to(next(engine.parameters()).dtype)
-        engine.backward((engine(x).float() - 1).square().mean())
+        backward_through_wide(engine, number)
         engine.clip_grad_norm_(0.1)
         with Traffic() as traffic:
             assert engine.optimizer_step()
