@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from dsdecouple.backprop import deep_graphs
+
 _autograd: Any = torch.autograd.Variable._execution_engine
 
 
@@ -32,6 +34,8 @@ class Graph:
                 graph.leaves[node] = node.variable
             elif hasattr(node, "_forward_cls") and _is_reentrant(type(node)):
                 graph.reentrant.append(node)
+            if len(graph.nodes) > deep_graphs.SHALLOW:
+                deep_graphs.cut_behind(node, edges)
             for following, _ in edges:
                 if following is not None and following not in graph.nodes:
                     graph.nodes.add(following)
