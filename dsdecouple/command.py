@@ -16,6 +16,7 @@ import dsdecouple
 from dsdecouple.activation.targets import TARGETS
 from dsdecouple.selfcheck import report
 from dsdecouple.selfcheck.config_file import DEFAULT_CONFIG, ConfigError, read_config
+from dsdecouple.selfcheck.keys import check_keys
 
 DIFFERS, CANNOT_RUN = 1, 2
 
@@ -69,6 +70,7 @@ def _print_status(*, as_json: bool) -> None:
 
 def _check(path: Path | None, *, as_json: bool) -> int:
     config = DEFAULT_CONFIG if path is None else read_config(path)
+    check_keys(config)
     with _quietly():
         from dsdecouple.selfcheck.run import run_check  # Takes seconds, so a bad file is reported first.
 

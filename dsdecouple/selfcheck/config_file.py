@@ -1,6 +1,8 @@
 """Reads a DeepSpeed config as people save it."""
 
 import codecs
+import stat
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ class ConfigError(Exception):
 
 def read_config(path: Path) -> Config:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
+            raise ConfigError("is not a regular file. Save the config to one, which every rank can read.")
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
@@ -40,7 +44,7 @@ def read_config(path: Path) -> Config:
     if not _without_leading_comments(text).startswith("{"):
         raise ConfigError("is empty." if not text.strip() else "is not a JSON object: it must start with {.")
     try:
-        config: Config = hjson.loads(text, object_pairs_hook=_without_duplicates)
+        config: Config = hjson.loads(text, object_pairs_hook=_as_object)
     except hjson.HjsonDecodeError as error:
         cause = error.msg.splitlines()[0].removesuffix(" starting at").removesuffix(".")
         raise ConfigError(f"is not valid JSON: line {error.lineno}: {cause}.") from error
@@ -57,10 +61,12 @@ def _without_leading_comments(text: str) -> str:
     return text
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> Config:
+def _as_object(pairs: list[tuple[str, Any]]) -> Config:
     config: Config = {}
     for key, value in pairs:
         if key in config:
             raise ConfigError(f'has the key "{key}" twice, which DeepSpeed refuses. Remove one.')
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ConfigError(f'has a number for "{key}" that is too large for any setting. Correct it.')
         config[key] = value
     return config

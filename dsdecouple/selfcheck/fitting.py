@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsdecouple.selfcheck.config_file import Config, ConfigError
+from dsdecouple.selfcheck.keys import check_keys
 
 ROWS = 4  # In each rank's micro-batch.
 # Adam with this much epsilon follows the gradient's size, and so cannot hide a wrong one.
@@ -60,6 +61,7 @@ class Fitted:
 
 
 def fit(original: Config, *, ranks: int, on_cpu: bool) -> Fitted:
+    ignored = check_keys(original)
     autos: list[str] = []
     config = _without_autos(
         {key: value for key, value in original.items() if key not in _LEFT_OUT}, "", autos
@@ -70,6 +72,8 @@ def fit(original: Config, *, ranks: int, on_cpu: bool) -> Fitted:
         if not isinstance(config.get(name, {}), dict):
             raise ConfigError(f'"{name}" must be an object, not {config[name]!r}.')
     fitted = Fitted(config)
+    if ignored:
+        fitted.notes.append(f"DeepSpeed ignores: {', '.join(ignored)}.")
     if left_out := [key for key in _LEFT_OUT if key in original]:
         fitted.notes.append(f"Left out: {', '.join(left_out)}.")
     if autos:

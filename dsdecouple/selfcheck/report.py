@@ -28,10 +28,26 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """As an engine has understood the config."""
+
+    stage: int
+    precision: str
+    offload: list[str]
+    """What is offloaded: the optimizer, the parameters, both or neither."""
+
+    def __str__(self) -> str:
+        offload = f"offload of the {' and the '.join(self.offload)}" if self.offload else "no offload"
+        return f"ZeRO stage {self.stage}, {self.precision}, {offload}"
+
+
+@dataclass(frozen=True)
 class Result:
     passed: bool
     device: str
     ranks: int
+    checked: Setup | None
+    """None if the config is refused without making an engine."""
     tolerance: float
     versions: dict[str, str | None]
     notes: list[str]
@@ -51,6 +67,7 @@ def as_text(result: Result) -> str:
     return "\n".join(
         [
             f"{versions}; {result.ranks} rank{'s' * (result.ranks > 1)} on {result.device}",
+            f"Checked: {result.checked or 'nothing'}.",
             *result.notes,
             "",
             *("   ".join(map(str.ljust, line, widths)).rstrip() for line in table),

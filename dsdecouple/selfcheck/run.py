@@ -17,10 +17,11 @@ import dsdecouple
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
 from dsdecouple.selfcheck.plain import PlainEngine
-from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row
+from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row, Setup
 from dsdecouple.selfcheck.scenarios import SCENARIOS, WIDTH, Loop, Scenario
 
 _PATIENCE = timedelta(seconds=20)
+_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def run_check(config: Config) -> Result:
@@ -43,6 +44,7 @@ def compare(config: Config, device: torch.device) -> Result:
         passed=all(row.layer.result == "matches" for row in rows),
         device=device.type,
         ranks=dist.get_world_size(),
+        checked=trial.setup,
         tolerance=trial.tolerance,
         versions=dsdecouple.status().versions,
         notes=fitted.notes,
@@ -72,6 +74,7 @@ class _Trial:
         self._device = device
         self._meeting = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.tolerance = 1e-4
+        self.setup: Setup | None = None
 
     def compare(self, scenario: Scenario) -> Row:
         dsdecouple.disable()
@@ -83,7 +86,7 @@ class _Trial:
         engines = [self._engine(seed) for seed in range(scenario.engines)]
         failure = None
         try:
-            self.tolerance = _tolerance(engines[0])
+            self.tolerance, self.setup = _tolerance(engines[0]), _setup(engines[0])
             dtype = engines[0].get_data_types()[0]
             rank, ranks = dist.get_rank(), dist.get_world_size()
             run(self._loop(engines, lambda number: self._batch(number).chunk(ranks)[rank].to(dtype)))
@@ -176,6 +179,19 @@ def _weights(engines: list[Any]) -> Tensor:
     params = [param for engine in engines for param in engine.module.parameters()]
     with deepspeed.zero.GatheredParameters(params):
         return torch.cat([param.detach().float().flatten() for param in params])
+
+
+def _setup(engine: Any) -> Setup:
+    stage, precision = int(engine.zero_optimization_stage()), _NAMES[engine.get_data_types()[0]]
+    if engine.torch_autocast_enabled():
+        precision += f" with autocast to {_NAMES[engine.torch_autocast_dtype()]}"
+    # DeepSpeed ignores an offload that the stage has no use for.
+    offloads = [
+        ("optimizer", engine.zero_offload_optimizer(), 1),
+        ("parameters", engine.zero_offload_param(), 3),
+    ]
+    active = [name for name, each, since in offloads if stage >= since and each and each.device != "none"]
+    return Setup(stage, precision, active)
 
 
 def _tolerance(engine: Any) -> float:

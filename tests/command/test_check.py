@@ -35,6 +35,7 @@ def test_nothing_is_written_where_the_config_says(tmp_path):
     config["wandb"] = {"enabled": True}
     result = run.compare(config, device())
     assert result.passed, report.as_text(result)
+    assert "Checked: ZeRO stage 3, bf16, offload of the optimizer." in report.as_text(result)
 
     config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
     result = run.compare(config, device())
@@ -89,6 +90,7 @@ def test_json_under_a_launcher():
     result = processes.run(*launcher, "--nproc-per-node=2", "-m", "dsdecouple", "check", "--json")
     checked = json.loads(result.stdout)
     assert (checked["passed"], checked["ranks"]) == (True, 2)
+    assert checked["checked"] == {"stage": 2, "precision": "fp32", "offload": []}
     assert {row["stock"]["result"] for row in checked["scenarios"]} >= {"matches", "differs"}
 
 

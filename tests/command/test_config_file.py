@@ -2,6 +2,9 @@
 
 import codecs
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from dsdecouple.command import main
 from dsdecouple.selfcheck.config_file import ConfigError, read_config
 from dsdecouple.selfcheck.fitting import fit
+from dsdecouple.selfcheck.keys import KNOWN
 
 SAMPLE = Path(__file__).parent / "configs" / "trainer_zero3.json"
 TEXT = SAMPLE.read_text()
@@ -46,6 +50,13 @@ BAD_FILES = {
     "larger than 1 MB": "{" + " " * 1_000_000 + "}",
     "not text": "{\0\1}",
     "recursion": '{"a": ' + "[" * 100_000,
+    "describes a model": '{"architectures": ["QWenLMHeadModel"], "bf16": false, "hidden_size": 8}',
+    "none of DeepSpeed's keys": '{"hidden_size": 8}',
+    'Did you mean "zero_optimization"': TEXT.replace("zero_optimization", "zero_optimisation"),
+    '"zero" at its top level': TEXT.replace("zero_optimization", "zero"),
+    'Did you mean "bf16"': TEXT.replace('"bf16"', '"BF16"'),
+    "Move it into": '{"train_batch_size": 8, "stage": 3}',
+    '"gradient_accumulation_steps" that is too large': TEXT.replace(": 16,", f": {10**400},"),
 }
 
 
@@ -66,3 +77,35 @@ def test_a_bad_file_gets_one_line(cause, tmp_path, capsys):
 def test_a_value_of_the_wrong_kind_is_named(key):
     with pytest.raises(ConfigError, match=key):
         fit({key: "two"}, ranks=1, on_cpu=True)
+
+
+def test_a_named_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "config.json")
+    command = [sys.executable, "-m", "dsdecouple", "check", str(tmp_path / "config.json")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    assert (result.returncode, "not a regular file" in result.stderr) == (2, True)
+
+
+def test_keys_that_do_no_harm_are_noted():
+    notes = fit({"_comment": "mine", "author": "me", "bf16": {}}, ranks=1, on_cpu=True).notes
+    assert "DeepSpeed ignores: _comment, author." in notes
+
+
+@pytest.mark.ranks(1)
+def test_every_key_that_deepspeed_reads_is_known():
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    read = set()
+
+    class Watched(dict):
+        def get(self, key, default=None):
+            read.add(key)
+            return super().get(key, default)
+
+        def __contains__(self, key):
+            read.add(key)
+            return super().__contains__(key)
+
+    DeepSpeedConfig(Watched(train_batch_size=1))
+    assert len(read) > 40
+    assert read <= KNOWN
