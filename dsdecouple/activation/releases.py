@@ -1,4 +1,4 @@
-"""The releases of each patched library that the layer has been tested with."""
+"""The releases of torch and of each patched library that the layer has been tested with."""
 
 import re
 import sys
@@ -17,6 +17,7 @@ class Releases(NamedTuple):
 _LIGHTNING = Releases("2.6.0", "2.6.6")
 
 SUPPORTED = {
+    "torch": Releases("2.10.0", "2.13.0"),  # `Tensor.grad_dtype` came with 2.10.
     "deepspeed": Releases("0.19.9", "0.20.3"),
     "accelerate": Releases("1.9.0", "1.16.0"),
     "lightning": _LIGHTNING,

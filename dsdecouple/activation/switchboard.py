@@ -97,6 +97,7 @@ class Switchboard:
         try:
             # Loading a patch module can import a library, and so make an earlier target due.
             while (target := self._next_due()) is not None:
+                releases.check("torch")
                 releases.check(target.library)
                 module = _load(target.patch_module)
                 if self._next_due() == target:

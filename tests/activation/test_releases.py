@@ -7,6 +7,7 @@ import warnings
 
 import deepspeed
 import pytest
+import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 import dsdecouple
@@ -43,6 +44,16 @@ def test_an_old_deepspeed_is_not_patched():
 
 
 @pytest.mark.ranks(1)
+def test_an_old_torch_is_refused():
+    dsdecouple.disable()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "__version__", "2.9.1+cu128")
+        with pytest.raises(dsdecouple.DecoupleError, match=r"supports torch 2\.10\.0 to .* 2\.9\.1"):
+            dsdecouple.enable("engine")
+    assert dsdecouple.status().patches == ()
+
+
+@pytest.mark.ranks(1)
 def test_a_private_part_that_is_gone_is_named():
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(DeepSpeedZeroOptimizer, "_get_preflattened_grad_partition")
@@ -57,3 +68,4 @@ def test_the_oldest_releases_are_those_that_are_tested_and_required():
     bounds = dict(re.findall(r"^ +([\w-]+)>=(\S+)", (CHECKOUT / "setup.cfg").read_text(), re.MULTILINE))
     for package in ("deepspeed", "accelerate", "lightning", "pytorch-lightning"):
         assert pins[package] == bounds[package] == releases.SUPPORTED[package.replace("-", "_")].oldest
+    assert bounds["torch"] == releases.SUPPORTED["torch"].oldest
