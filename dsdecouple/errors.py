@@ -15,3 +15,10 @@ class PhaseOrderError(DecoupleError):
 
 class RankMismatchError(DecoupleError, ValueError):
     """A value that must be the same on every rank differs between them."""
+
+
+def cannot_add_group() -> UnsupportedError:
+    return UnsupportedError(
+        "DeepSpeed has laid out this optimizer's parameters, and cannot add a group with add_param_group(). "
+        "Give the optimizer every group at the start, with a learning rate of 0 until it is to train."
+    )

@@ -1,6 +1,7 @@
 """What the import does to DeepSpeed: the patches on its classes, and the hooks on each engine."""
 
 import gc
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,12 @@ from deepspeed import DeepSpeedEngine
 from dsdecouple import registry, weight_calls
 from dsdecouple.activation.patches import Add, Patch, Wrap
 from dsdecouple.backprop import entry, hooks, zero3
-from dsdecouple.errors import PhaseOrderError
-from dsdecouple.gradients import rebuilt
+from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.gradients import rebuilt, support
 from dsdecouple.gradients.accessors import watch_accessors
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.overrides import intercept
-from dsdecouple.phases import gathered, gradient_methods, phases, stepping, torch_clips, zeroing
+from dsdecouple.phases import gathered, gradient_methods, groups, phases, stepping, torch_clips, zeroing
 from dsdecouple.state import EngineState
 
 _ENGINE = "deepspeed.runtime.engine"
@@ -39,7 +40,13 @@ _METHODS: list[Callable[..., Any]] = [
 
 
 def _init(wrapped: Callable[..., None], engine: DeepSpeedEngine, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
+    try:
+        wrapped(*args, **kwargs)
+    except (RuntimeError, AssertionError) as error:
+        model = inspect.signature(wrapped).bind(*args, **kwargs).arguments["model"]
+        if cause := support.explain_failed_start(model, error):
+            raise UnsupportedError(f"deepspeed.initialize() does not support {cause}") from error
+        raise
     _attach(engine)
 
 
@@ -123,6 +130,7 @@ def _attach(engine: DeepSpeedEngine) -> None:
         for each in {inner, engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
             _redirect(state, each, "step", stepping.inner_step)
             _redirect(state, each, "zero_grad", zeroing.inner_zero_grad)
+            _redirect(state, each, "add_param_group", groups.add_param_group)
 
     reference = weakref.ref(state)
 

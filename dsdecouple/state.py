@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from deepspeed import DeepSpeedEngine
@@ -55,6 +55,13 @@ class EngineState:
         self.delegating = False
         """The layer is calling DeepSpeed, so that its own patches must pass through."""
         self.in_stock_step = False
+        self.is_half_updated = False
+        """An exception has stopped an update part of the way, and no checkpoint has been loaded since."""
+        self.has_had_update = False
+        self.framework_threshold: Callable[[], float] | None = None
+        """Under an opt-in, what `step()` clips to where nobody has written a threshold in the config."""
+        self.misses_default_clip = False
+        """Without the opt-in, DeepSpeed would clip each update at its default threshold."""
         self.cleanup = ExitStack()
         self._warned: set[str] = set()
 
@@ -76,10 +83,7 @@ class EngineState:
 
     def require_driven(self, call: str) -> None:
         if self.unsupported is not None:
-            raise UnsupportedError(
-                f"{call} does not support {self.unsupported}. Turn that off, or train this engine with "
-                "plain engine.backward(loss) and engine.step()."
-            )
+            raise UnsupportedError(f"{call} does not support {self.unsupported}")
         if not self.has_optimizer:
             raise UnsupportedError(
                 f"{call} needs an engine with an optimizer. Give one to deepspeed.initialize()."
@@ -101,6 +105,18 @@ class EngineState:
             )
         if self.in_backward:
             raise PhaseOrderError(f"{call} cannot be called during a backward. {INTERRUPTED}")
+
+    def require_whole_update(self, call: str) -> None:
+        """Refuse to train on from, or to save, what an interrupted update has left."""
+        if self.is_half_updated:
+            raise PhaseOrderError(
+                f"{call} cannot go on, because an exception interrupted an update, and only a part of the "
+                "weights and of the optimizer's state has moved. Load a checkpoint, with its optimizer "
+                "states, on every rank."
+            )
+
+    def threshold_in_step(self) -> float:
+        return (self.framework_threshold or self.store.threshold_in_stock_step)()
 
     def note_phase_call(self) -> None:
         self.phased = self.store.follows_pytorch = True

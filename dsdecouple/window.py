@@ -33,7 +33,12 @@ class Window:
     fault: str | None = None
     """Why the gradient is not PyTorch's, and the remedy."""
 
+    # Until the next backward.
+    used_up_by_step: bool = False
+    """`step()` has taken the gradient for its update."""
+
     def note_backward(self) -> None:
+        self.used_up_by_step = False
         self.next_micro_batch()
         self.backwards += 1
         self.had_backward = True

@@ -9,7 +9,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 from dsdecouple import arguments, registry
-from dsdecouple.backprop import hooks, isolation, zero3
+from dsdecouple.backprop import hooks, isolation, released
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.session import Session
@@ -107,7 +107,7 @@ def _around_stock(state: EngineState, loss: Tensor, retain_graph: bool) -> Itera
     if session.loss_scale != 1.0 or retain_graph:
         graph = Graph.behind([loss.grad_fn])
         steering = Router(session, graph, outside_factor=1.0 / session.loss_scale).steering()
-    with steering, zero3.naming_keep_gathered(), session.running(), loss_scale.in_stock_backward():
+    with steering, released.naming_keep_gathered(loss), session.running(), loss_scale.in_stock_backward():
         yield
 
 
@@ -151,7 +151,7 @@ def _run(
             other_tensors=targets.tensors if number else (),
             on_withheld=isolation.note_withheld if isolated else None,
         )
-        with router.steering(), zero3.naming_keep_gathered(), session.running():
+        with router.steering(), released.naming_keep_gathered(loss), session.running():
             if router.inputs or not session.restricted:
                 torch.autograd.backward(
                     _scaled(loss, loss_scale, divisor),

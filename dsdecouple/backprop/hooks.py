@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dsdecouple import registry
-from dsdecouple.backprop import divisions, graph, lifecycle, session
+from dsdecouple.backprop import divisions, graph, lifecycle, released, session
 from dsdecouple.gradients.zero0 import PlainStore
 from dsdecouple.state import EngineState
 
@@ -49,6 +49,8 @@ def _on_gradient(reference: weakref.ref[EngineState], index: int, grad: Tensor |
         return None
     if state.in_gathered_grads:
         state.require_idle("A backward")
+    if state.partitioning is not None:
+        released.check_is_whole(state, state.store.params[index], grad)
     running = session.current()
     if running is None:
         _arrive_outside_session(state, index)

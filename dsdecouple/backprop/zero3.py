@@ -37,25 +37,6 @@ def keep_gathered(self: DeepSpeedEngine, params: Tensors | None = None) -> Itera
         yield
 
 
-@contextmanager
-def naming_keep_gathered() -> Iterator[None]:
-    """Explain the size error of a double backward whose parameters have been released since."""
-    partitionings = [state.partitioning for state in registry.states() if state.partitioning is not None]
-    try:
-        yield
-    except RuntimeError as error:
-        released = any(each.built_second_order_graph and not each.is_holding for each in partitionings)
-        if released and type(error) is RuntimeError:
-            raise UnsupportedError(
-                "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
-                "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
-            ) from error
-        raise
-    for each in partitionings:
-        if each.is_holding:
-            each.built_second_order_graph = False
-
-
 def watch_modules(state: EngineState, partitioning: Partitioning) -> None:
     reference = weakref.ref(state)
 
@@ -71,6 +52,7 @@ def watch_modules(state: EngineState, partitioning: Partitioning) -> None:
     watch("pre_sub_module_backward_function", _before_module_backward)
     watch("post_sub_module_backward_function", _before_backward_release)
     watch("post_sub_module_forward_function", _before_forward_release)
+    partitioning.allow_repeated_backwards(state.cleanup)
     if state.has_store:
         _gate_leaf_hooks(state)
 
@@ -112,7 +94,6 @@ def _before_module_backward(state: EngineState, partitioning: Partitioning, modu
             )
         partitioning.built_second_order_graph = partitioning.is_holding
     partitioning.settle_foreign_prefetches(module)
-    partitioning.allow_another_backward(module)
     running = session.current()
     if running is not None:
         running.pass_through(state)

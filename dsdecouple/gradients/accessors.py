@@ -87,6 +87,7 @@ def _write(
         values = shard.slice_of(value) if whole else value.reshape(-1)[: shard.slot.numel]
         shard.data.copy_(values.view(shard.data.shape))
         shard.factor, shard.data_norm = ledger.store.unit, None
+        ledger.store.note_written(shard)
     ledger.note_edit()
 
 

@@ -182,6 +182,8 @@ class Ledger:
                 shard.rebase(store.unit)
                 if norm is not None and change <= 1:
                     seals.remember_norm(shard.data, norm * change)
+            else:
+                shard.bound_factor()
         self.note_edit()
 
     def _write(self, shard: Shard, values: Tensor) -> None:

@@ -20,10 +20,8 @@ def sparing_left_out(store: Store) -> Iterator[None]:
     }
     with ExitStack() as stack:
         if affected and not store.updates_in_place:
-            # A partial offload steps the sub-groups that stay on the device with a second optimizer.
-            for optimizer in (store.inner_optimizer, getattr(store.optimizer, "backup_optimizer", None)):
-                if optimizer is not None:
-                    stack.enter_context(_sparing(optimizer, affected, store.given))
+            for optimizer in store.inner_optimizers:
+                stack.enter_context(_sparing(optimizer, affected, store.given))
         yield
     if affected and hasattr(store.optimizer, "_hp_optimizer_states_linked"):
         # DeepSpeed's accessors look for the moments once, and a group that was passed over has none yet.

@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
 from dsdecouple.overrides import overridden
 
 
 class LossScale:
-    """No loss scale: fp32 and bf16."""
+    """No loss scale: fp32 and bf16, in the wrappers that never multiply the loss."""
 
-    active = False
     stock_clips_scaled = False
     """Stock's step would compare the threshold with a norm that still carries the scale."""
+
+    @property
+    def active(self) -> bool:
+        return False
 
     def value(self) -> float:
         return 1.0
@@ -39,13 +43,15 @@ class LossScale:
 
 
 class _WrapperScale(LossScale):
-    """The scaler inside DeepSpeed's optimizer wrapper."""
-
-    active = True
+    """The scaler inside DeepSpeed's optimizer wrapper, or what `override_loss_scale()` has put over it."""
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self._engine = engine
         self._optimizer = engine.optimizer
+
+    @property
+    def active(self) -> bool:
+        return bool(self._engine.fp16_enabled()) or self.value() != 1.0
 
     def value(self) -> float:
         return float(self._optimizer.loss_scale)
@@ -66,8 +72,11 @@ class _WrapperScale(LossScale):
 class _Zero0Scale(_WrapperScale):
     """The fp16 wrappers of ZeRO-0, whose scale stock's backward never applies."""
 
-    def value(self) -> float:
-        return float(self._optimizer.loss_scale_config.cur_scale)
+    @contextmanager
+    def in_stock_update(self) -> Iterator[None]:
+        # Their step divides by the scaler's own value, also where the loop has overridden that.
+        with super().in_stock_update(), overridden(self._optimizer.loss_scale_config, cur_scale=self.value()):
+            yield
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss.float() * self.value()
@@ -79,15 +88,19 @@ class _Zero0Scale(_WrapperScale):
 class _AutocastScale(LossScale):
     """The `GradScaler` of fp16 `torch_autocast`."""
 
-    active = True
-
     def __init__(self, owner: Any, attribute: str, device: torch.device) -> None:
         self._owner = owner
         self._attribute = attribute
         self._device = device
         self.stock_clips_scaled = isinstance(owner, ZeROOptimizer)
 
+    @property
+    def active(self) -> bool:
+        return True
+
     def value(self) -> float:
+        if isinstance(self._owner, ZeROOptimizer) and self._owner.custom_loss_scaler:
+            return float(self._owner.external_loss_scale)
         return float(getattr(self._owner, self._attribute).get_scale())
 
     def lower(self) -> None:
@@ -118,7 +131,7 @@ def loss_scale_of(engine: DeepSpeedEngine) -> LossScale:
     if isinstance(optimizer, ZeROOptimizer):
         if optimizer.torch_autocast_gradscaler is not None:
             return _AutocastScale(optimizer, "torch_autocast_gradscaler", engine.device)
-        return _WrapperScale(engine) if engine.fp16_enabled() else LossScale()
+        return LossScale() if isinstance(optimizer, BF16_Optimizer) else _WrapperScale(engine)
     if engine.torch_autocast_z0_gradscaler is not None:
         return _AutocastScale(engine, "torch_autocast_z0_gradscaler", engine.device)
     return _Zero0Scale(engine) if engine.fp16_enabled() else LossScale()

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,12 @@ class Partitioning:
         self.built_second_order_graph = False
         self.releases_after = -1
         """The backward at whose end `release_unused()` is going to run."""
+        self.scalars = [
+            param
+            for param in offload.module.parameters()
+            if getattr(param, "ds_numel", 0) == 1 and not param.ds_persist
+        ]
+        """The parameters of one element that get released, which the usual persistence threshold prevents."""
         self._holds: Counter[Any] = Counter()
         self.wholes = Wholes(offload.persistent_parameters, self._holds)
         _all[id(offload)] = offload
@@ -86,10 +92,13 @@ class Partitioning:
         params: Iterator[Any] = module.parameters()
         return any(not (param.ds_persist or param.is_external_param) for param in params)
 
-    @staticmethod
-    def allow_another_backward(module: Any) -> None:
-        # ZeRO-3 gathers for a backward only as often as it has seen a forward.
-        module.applied_pre_backward_ref_cnt += 1
+    def allow_repeated_backwards(self, cleanup: ExitStack) -> None:
+        """ZeRO-3 gathers for a module's backward only as often as it has seen its forward."""
+        for module in self.offload.module.modules():
+            stock = vars(module).get("pre_bwd_fn")
+            if stock is not None:
+                module.pre_bwd_fn = _always_gathering(stock)
+                cleanup.callback(_put_back, module, module.pre_bwd_fn, stock)
 
     def release_counts(self) -> list[tuple[Any, int]]:
         """How many input gradients each module awaits before its release. A backward uses these up."""
@@ -109,6 +118,20 @@ class Partitioning:
             kept = param.ds_persist or param.is_external_param or param.ds_active_sub_modules
             if param.ds_status == ZeroParamStatus.AVAILABLE and not kept:
                 param.partition()
+
+
+def _always_gathering(stock: Any) -> type:
+    def backward(context: Any, *grads: Any) -> Any:
+        module = context.module
+        module.applied_pre_backward_ref_cnt = max(module.applied_pre_backward_ref_cnt, 1)
+        return stock.backward(context, *grads)
+
+    return type(stock.__name__, (stock,), {"backward": staticmethod(backward)})
+
+
+def _put_back(module: Any, ours: type, stock: type) -> None:
+    if vars(module).get("pre_bwd_fn") is ours:  # An engine that shares the module may have put its own.
+        module.pre_bwd_fn = stock
 
 
 def settle_prefetches_of(params: list[Any], *, but: DeepSpeedZeRoOffload | None = None) -> None:

@@ -16,6 +16,7 @@ CPU_CHUNK = 1 << 19
 _FP16_MAX = torch.finfo(torch.float16).max
 # Under this largest value, fp16 rounds much of a tensor to subnormals or zero.
 _FP16_SMALL = 2.0**-6
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-64, 2.0**8
 
 
 def full_shape(param: Tensor) -> torch.Size:
@@ -120,6 +121,17 @@ class Shard:
         if self.factor != factor:
             self.data.mul_(self.factor / factor)
             self.factor, self.data_norm = factor, None
+
+    def bound_factor(self) -> None:
+        """Move an extreme factor's power of two into the data, which changes no digit.
+
+        Norms square the data, which underflows for tiny data under a huge factor, and a tiny factor is
+        itself 0 in fp32. fp16 data has no room for either, and its squares fit fp32.
+        """
+        is_extreme = 0 < abs(self.factor) < _SMALLEST_FACTOR or _LARGEST_FACTOR < abs(self.factor) < math.inf
+        if is_extreme and self.data.dtype != torch.float16:
+            exponent = math.floor(math.log2(abs(self.factor)))
+            self.rebase(math.ldexp(self.factor, -min(max(exponent, -126), 127)))
 
     def clamp_(self, bound: float) -> None:
         self.data.clamp_(-bound / self.factor, bound / self.factor)

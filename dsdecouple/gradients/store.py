@@ -14,6 +14,7 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
+from dsdecouple.errors import PhaseOrderError
 from dsdecouple.gradients.loss_scale import loss_scale_of
 from dsdecouple.gradients.shards import Master, Placement, Shard
 from dsdecouple.overrides import overridden
@@ -33,6 +34,8 @@ class Store(ABC):
     """The shards are the parameters' `.grad`, which the loop can see and edit behind our back."""
     updates_in_place = False
     """The optimizer updates the parameters themselves, not a copy or a flattening of them."""
+    steps_each_master = False
+    """The wrapper calls the inner optimizer once for each master tensor, and not once for all."""
     bucketed_on_arrival: Container[int] = ()
     """The parameters whose gradient DeepSpeed takes as it arrives, and only once per backward."""
     _restarts_after_boundary = True
@@ -67,6 +70,14 @@ class Store(ABC):
         return self.optimizer.optimizer
 
     @property
+    def inner_optimizers(self) -> list[Any]:
+        """With any second one that the wrapper has made for a part of the masters."""
+        return [self.inner_optimizer]
+
+    def optimizer_of(self, master: Master) -> Any:
+        return self.inner_optimizer
+
+    @property
     def has_been_read(self) -> bool:
         """Whether this window's gradient has been collected, and so is no longer where stock has it."""
         return self._shards is not None or self._has_set_aside()
@@ -81,6 +92,8 @@ class Store(ABC):
         """Get ready for gradients that add to what is there."""
         if self.is_open:
             return
+        if self._shards:
+            self.require_reloaded("lp_grads")
         scale = self.loss_scale.value()
         if self._with_deepspeed and (
             scale != self._scale or (self._reduced and self._restarts_after_boundary)
@@ -116,6 +129,8 @@ class Store(ABC):
 
     def collect(self) -> dict[int, Shard]:
         """This rank's shards of the reduced gradient. It may communicate, so all ranks call it."""
+        if self.given:
+            self.require_reloaded("lp_grads")
         if not self._with_deepspeed:
             if self._shards is not None or not self.given:
                 return self._held()
@@ -183,6 +198,25 @@ class Store(ABC):
             shard.rebase(unit)
         return shards
 
+    def follow_buffers(self) -> None:
+        """`offload_states()` or `reload_states()` has moved the buffers. Each shard keeps its factor."""
+        if self._shards:
+            # A view that stayed behind would keep the device's memory, and edits of it would be lost.
+            moved = {} if "lp_grads" in self._offloaded() else self._take()
+            for index, shard in self._shards.items():
+                shard.data = moved[index].data if moved else shard.data.new_empty(0)
+
+    def require_reloaded(self, *kinds: str) -> None:
+        """Refuse to go on without these of `OffloadStateTypeEnum`'s kinds of state."""
+        if away := sorted(self._offloaded().intersection(kinds)):
+            raise PhaseOrderError(
+                f"This call needs {', '.join(away)}, which offload_states() has moved away. "
+                "Call engine.reload_states() first."
+            )
+
+    def note_written(self, shard: Shard) -> None:  # noqa: B027
+        """One of DeepSpeed's setters has changed this shard. Renew what DeepSpeed has derived from it."""
+
     def copied_weights(self) -> dict[int, Tensor]:
         """This rank's run of each of the model's weights that an update overwrites from a master."""
         return {
@@ -246,6 +280,9 @@ class Store(ABC):
 
     def _publish(self) -> None:  # noqa: B027
         """Renew whatever DeepSpeed has derived from the gradient."""
+
+    def _offloaded(self) -> set[str]:
+        return {kind.name for kind in getattr(self.optimizer, "offloaded_states", ())}
 
     def _held(self) -> dict[int, Shard]:
         return self._shards if self._shards is not None else {}

@@ -44,7 +44,9 @@ def store_for(engine: DeepSpeedEngine) -> Store:
 
 
 def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
-    """Name a feature of this engine that the layer cannot drive to PyTorch's result."""
+    """Name a feature of this engine that the layer cannot drive to PyTorch's result, and the remedy."""
+    if has_optimizer(engine) and (refusal := _complex_parameter(engine.module)):
+        return refusal
     feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer(engine) else None)
     # Without an optimizer, BF16_Optimizer is only half set up.
     missing = missing_parts(engine) if has_optimizer(engine) or engine.zero_optimization() else []
@@ -54,7 +56,32 @@ def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
             f"{', '.join(missing)}. Install a release that dsdecouple supports, or set DSDECOUPLE=0 to run "
             "without the layer."
         )
-    return feature
+    return feature and (
+        f"{feature}. Turn that off, or train this engine with plain engine.backward(loss) and engine.step()."
+    )
+
+
+def explain_failed_start(model: torch.nn.Module, error: Exception) -> str | None:
+    """The cause and the remedy, if DeepSpeed has failed to make an engine because of one parameter."""
+    if "complex" in str(error).lower():
+        return _complex_parameter(model)
+    strided = next((name for name, param in model.named_parameters() if not param.is_contiguous()), None)
+    if "stride" in str(error) and strided is not None:
+        return (
+            f"weights that are channels_last or otherwise not contiguous, as {strided} is. Set "
+            "p.data = p.data.contiguous() for each parameter first. The inputs can stay channels_last."
+        )
+    return None
+
+
+def _complex_parameter(model: torch.nn.Module) -> str | None:
+    for name, param in model.named_parameters():
+        if param.is_complex() and param.requires_grad:
+            return (
+                f"the complex parameter {name}, since DeepSpeed's buffers and master weights are real. Store "
+                "torch.view_as_real() of it, and call torch.view_as_complex() in the forward."
+            )
+    return None
 
 
 def _engine_feature(engine: DeepSpeedEngine) -> str | None:

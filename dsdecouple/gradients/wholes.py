@@ -35,6 +35,7 @@ class Wholes:
         for key, run in edited.items():
             params[key].ds_tensor.detach()[: run.numel()].copy_(run)
         self._fingerprints.note(edited)
+        forget_second_copies(params.values())  # Edited or not: the edit may be in another rank's run.
 
     def _chosen(self, among: Iterable[Any] | None) -> list[Any]:
         return [
@@ -43,6 +44,12 @@ class Wholes:
             if (param in self._persistent or param in self._held)
             and param.ds_tensor.dtype == param.dtype  # A frozen one may be quantized.
         ]
+
+
+def forget_second_copies(params: Iterable[Any]) -> None:
+    """Hierarchical partitioning (hpZ) gathers from a second copy, and makes a missing one at a release."""
+    for param in params:
+        param.ds_secondary_tensor = None
 
 
 def _own_run(param: Any) -> Tensor:

@@ -25,6 +25,8 @@ class Zero12Store(Store):
     and the two are added at the next collection.
     """
 
+    steps_each_master = True
+
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine)
         optimizer = self.optimizer
@@ -244,12 +246,15 @@ class Zero12OffloadStore(Zero12Store):
         shard.data.copy_(shard.data.to(self.optimizer.gradient_accumulation_dtype))
 
     def _publish(self) -> None:
-        norms = {
-            self.optimizer.get_param_id(self.params[index]): shard.data.to(get_norm_dtype()).norm(2)
-            for index, shard in self._held().items()
-        }
+        norms: dict[int, Tensor] = {}
         self.optimizer.norm_for_param_grads = norms
+        for shard in self._held().values():
+            self.note_written(shard)
         self.optimizer.local_overflow = not all(norm.isfinite() for norm in norms.values())
+
+    def note_written(self, shard: Shard) -> None:
+        param_id = self.optimizer.get_param_id(self.params[shard.slot.index])
+        self.optimizer.norm_for_param_grads[param_id] = shard.data.to(get_norm_dtype()).norm(2)
 
     def _clear(self) -> None:
         if self._with_deepspeed or self._shards is not None:

@@ -21,6 +21,7 @@ from dsdecouple.overrides import do_nothing, overridden
 class Zero3Store(Store):
     """Each backward adds its reduced gradients to a buffer that outlives the window."""
 
+    steps_each_master = True
     _restarts_after_boundary = False
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -147,8 +148,14 @@ class Zero3Store(Store):
 
     @contextmanager
     def _around_reduction(self, boundary: bool) -> Iterator[None]:
-        self._bucket_stranded_leaf_gradients()
-        yield
+        stock = self.optimizer.independent_gradient_partition_epilogue
+
+        def epilogue() -> None:  # No earlier: the end of coalesce_grad_reduction() buckets them itself.
+            self._bucket_stranded_leaf_gradients()
+            stock()
+
+        with overridden(self.optimizer, independent_gradient_partition_epilogue=epilogue):
+            yield
         self._zero_unwritten()
 
     def _bucket_stranded_leaf_gradients(self) -> None:
@@ -201,6 +208,16 @@ class Zero3Store(Store):
 
 class Zero3OffloadStore(Zero3Store):
     """With optimizer offload, the buffer is copied to the `.grad` of the master weights at a boundary."""
+
+    @property
+    def inner_optimizers(self) -> list[Any]:
+        backup = getattr(self.optimizer, "backup_optimizer", None)
+        return [self.inner_optimizer] if backup is None else [self.inner_optimizer, backup]
+
+    def optimizer_of(self, master: Master) -> Any:
+        """A partial offload steps the sub-groups that stay on the device with a torch optimizer."""
+        is_offloaded = self.optimizer.subgroup_to_device[self.masters.index(master)] == "cpu"
+        return self.inner_optimizer if is_offloaded else self.optimizer.backup_optimizer
 
     @contextmanager
     def applying(self, shards: dict[int, Shard]) -> Iterator[None]:
@@ -258,6 +275,9 @@ class Zero3OffloadStore(Zero3Store):
         self._written.update(self._ds_ids[slot.index] for slot in self._slots)
         if hasattr(optimizer, "_offload_copied_param_ids"):
             optimizer._offload_copied_param_ids.update(self._written)
-        for index, shard in self._held().items():
-            param_id = optimizer.get_param_id(self.params[index])
-            optimizer.norm_for_param_grads[param_id] = optimizer._constant_buffered_norm2(shard.data)
+        for shard in self._held().values():
+            self.note_written(shard)
+
+    def note_written(self, shard: Shard) -> None:
+        param_id = self.optimizer.get_param_id(self.params[shard.slot.index])
+        self.optimizer.norm_for_param_grads[param_id] = self.optimizer._constant_buffered_norm2(shard.data)

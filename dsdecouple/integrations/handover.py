@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsdecouple.errors import UnsupportedError
+from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.overrides import intercept
 
 if TYPE_CHECKING:
@@ -53,9 +53,10 @@ class Handover:
         if engine.basic_optimizer is not self.source:
             intercept(self.source, "step", _forwarding(engine.basic_optimizer, "step"))
             intercept(self.source, "zero_grad", _forwarding(engine.basic_optimizer, "zero_grad"))
+            intercept(self.source, "add_param_group", refuse_group)
         if is_wrapped:
             vars(self.source)[_SPENT] = True
-            self._partition_state(engine, inner)
+            self._partition_state(engine)
         elif self._state:
             inner.load_state_dict(inner.state_dict())  # Moves it to where the engine has put the model.
         self._state = {}
@@ -73,7 +74,7 @@ class Handover:
         inner.register_load_state_dict_post_hook(share_groups)
         vars(self.source)["_opt_called"] = True  # Or a scheduler warns that it is ahead of its optimizer.
 
-    def _partition_state(self, engine: DeepSpeedEngine, inner: Optimizer) -> None:
+    def _partition_state(self, engine: DeepSpeedEngine) -> None:
         """From a program that has loaded or stepped its optimizer beforehand."""
         from dsdecouple import registry
 
@@ -85,10 +86,13 @@ class Handover:
         for master in store.masters:
             states = {index: self._state.get(store.params[index]) for index in master.indices}
             merged = _merge(master, {i: state for i, state in states.items() if state}, store.params)
-            if "step" in merged and type(inner) is not type(self.source):
-                merged["step"] = int(merged["step"])  # DeepSpeedCPUAdam's is not a tensor.
+            stepping = store.optimizer_of(master)
+            if "step" in merged and type(stepping) is not type(self.source):
+                count = int(merged["step"])  # torch keeps it in a tensor, and DeepSpeedCPUAdam does not.
+                is_torchs = isinstance(stepping, torch.optim.Adam)
+                merged["step"] = torch.tensor(float(count), device="cpu") if is_torchs else count
             if merged:
-                inner.state[master.tensor] = merged
+                stepping.state[master.tensor] = merged
 
 
 def check_is_unspent(optimizer: object) -> None:
@@ -109,6 +113,10 @@ def check_can_load(engine: DeepSpeedEngine, state_dict: object, remedy: str) -> 
         raise UnsupportedError(
             f"optimizer.load_state_dict() does not work under ZeRO, where each rank has a shard. {remedy}"
         )
+
+
+def refuse_group(*_args: object, **_kwargs: object) -> NoReturn:
+    raise cannot_add_group()
 
 
 def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:

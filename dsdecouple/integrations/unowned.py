@@ -24,6 +24,8 @@ def saving(
 
 def restore(engine: DeepSpeedEngine, trained: Container[Tensor], loaded: Mapping[str, Any]) -> None:
     """After DeepSpeed's load, which takes only frozen parameters from what `saving` had it write."""
+    from dsdecouple.gradients.wholes import forget_second_copies
+
     fragments = loaded.get("frozen_param_fragments") or {}
     unowned: dict[str, Any] = {
         name: param
@@ -34,6 +36,7 @@ def restore(engine: DeepSpeedEngine, trained: Container[Tensor], loaded: Mapping
         engine.empty_partition_cache()
     for name, param in unowned.items():
         param.ds_tensor.data.copy_(fragments[name])
+    forget_second_copies(unowned.values())
 
 
 @contextmanager

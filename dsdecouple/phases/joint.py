@@ -39,7 +39,7 @@ def clip_grad_norm_(
         state.ledger.scale(coefficient, selection)
         state.window.clipped |= threshold != math.inf
         state.note_phase_call()
-        if selection is None and order == 2.0:
+        if selection is None and order == 2.0 and state.store.has_gradient():
             update.report_norm(state, norms[state])
     for grad in grads:
         grad.mul_(coefficient)

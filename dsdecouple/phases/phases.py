@@ -13,7 +13,7 @@ from dsdecouple import arguments, registry
 from dsdecouple.arguments import Tensors
 from dsdecouple.backprop import hooks
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.phases import update
+from dsdecouple.phases import groups, update
 from dsdecouple.state import INTERRUPTED, EngineState
 
 
@@ -120,7 +120,7 @@ def end_micro_batch(state: EngineState, *, force: bool = False) -> bool:
 def clip(state: EngineState, max_norm: float, norm_type: float, selection: set[int] | None) -> float:
     norm = state.ledger.clip_norm(max_norm, norm_type, selection)
     state.window.clipped |= max_norm != math.inf
-    if selection is None and norm_type == 2.0:
+    if selection is None and norm_type == 2.0 and state.store.has_gradient():
         update.report_norm(state, norm)
     return norm
 
@@ -133,18 +133,32 @@ def apply_update(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[st
             "This update includes the gradient of the last one, since zero_grad() was not called between "
             "them. Under ZeRO, setting p.grad to None does not drop it."
         )
-    applied = engine._step_applied = state.store.has_gradient() and update.apply_gradient(
-        state, step_scheduler=step_scheduler, lr_kwargs=lr_kwargs
-    )
+    outcome = update.Outcome(applied=False)
+    if state.store.has_gradient():
+        if state.misses_default_clip and not window.clipped:
+            state.warn_once(
+                "This update is not clipped, but stock DeepSpeed would have clipped it to a norm of 1.0, "
+                'since gradient_clipping is "auto" or missing in its config. Clip in the loop, or write '
+                '"gradient_clipping": 1.0 there. Write 0 to train without a clip, and without this warning.'
+            )
+        state.has_had_update = True
+        outcome = update.apply_gradient(state, step_scheduler=step_scheduler, lr_kwargs=lr_kwargs)
+    engine._step_applied = outcome.applied
     if window.backwards or engine.micro_steps % update.steps_per_window(engine):
         update.restart_count(engine)
     window.restart()
     window.updated = True
-    window.applied_since_zeroing |= applied
-    return applied
+    window.applied_since_zeroing |= outcome.applied
+    if outcome.late_error is not None:
+        raise outcome.late_error
+    return outcome.applied
 
 
 def check_can_update(state: EngineState) -> None:
+    state.require_whole_update("This step")
+    if state.store.has_gradient():
+        state.store.require_reloaded("lp_grads", "lp_params", "hp_params", "optim_states")
+    groups.check_none_added(state)
     check_not_withheld(state)
     _check_nothing_unfrozen(state)
 

@@ -1,7 +1,7 @@
 """`step()` on the engine and on its optimizers: stock's in a stock loop, and otherwise the phases."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from deepspeed import DeepSpeedEngine
 from dsdecouple import registry
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import do_nothing, overridden
-from dsdecouple.phases import phases, update, zeroing
+from dsdecouple.phases import interruptions, phases, update, zeroing
 from dsdecouple.state import EngineState
 
 
@@ -54,15 +54,25 @@ def _remaining_phases(state: EngineState, lr_kwargs: dict[str, Any] | None = Non
     if lacks_boundary:
         phases.end_micro_batch(state)
     if window.ended_as_boundary and not window.updated:
-        threshold = state.store.threshold_in_stock_step()
+        threshold = state.threshold_in_step()
         if threshold > 0 and not window.clipped and state.store.has_gradient():
             phases.clip(state, threshold, 2.0, None)
-        phases.apply_update(state, step_scheduler=True, lr_kwargs=lr_kwargs)
-    if window.updated:
+        window.used_up_by_step = state.store.has_gradient()
+        try:
+            phases.apply_update(state, step_scheduler=True, lr_kwargs=lr_kwargs)
+        except BaseException:
+            if state.window.updated:  # The scheduler has raised, and stock zeroes before it steps that.
+                _end_step(state)
+            raise
+    _end_step(state)
+
+
+def _end_step(state: EngineState) -> None:
+    if state.window.updated:
         zeroing.discard(state)
         if state.store.updates_in_place:  # As stock's step does, with this optimizer alone.
             zeroing.drop_untrained(state)
-    window.next_micro_batch()
+    state.window.next_micro_batch()
 
 
 def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool) -> None:
@@ -71,6 +81,7 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
         if boundary and not engine.inside_no_sync_ctxt:
             phases.check_not_withheld(state)
             _hand_back(state)
+            stack.callback(_forget_gradient, state)
             if store.has_been_read and not engine.managed_gradient_accumulation():
                 # It is closed now, and stock would close it again.
                 stack.enter_context(overridden(engine, allreduce_gradients=do_nothing))
@@ -81,7 +92,7 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
         stack.enter_context(overridden(state, in_stock_step=True))
         step()
     if boundary:
-        _after_stock_update(state)
+        update.after_update(state)
     else:
         state.window.end_micro_batch()
         state.window.held_open = True
@@ -90,7 +101,7 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
 def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """On the optimizer that `deepspeed.initialize` returned."""
     if state.in_stock_step:
-        with state.store.in_stock_update():
+        with _in_stock_update(state):
             return original(*args, **kwargs)
     if state.delegating:
         return original(*args, **kwargs)
@@ -98,13 +109,25 @@ def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any,
         return _step_with_closure(state, *args, **kwargs)
     _hand_back(state)
     # A wrapper calls its own zero_grad(). A torch optimizer calls only the loop's closure.
+    delegating = nullcontext() if state.store.updates_in_place else state.calling_deepspeed()
+    try:
+        with delegating, _in_stock_update(state):
+            result = original(*args, **kwargs)
+    finally:
+        _forget_gradient(state)
+    update.after_update(state)
+    return result
+
+
+@contextmanager
+def _in_stock_update(state: EngineState) -> Iterator[None]:
+    # Stock can go on after an exception in its only step of the inner optimizer, and a stock loop may.
+    is_in_parts = state.store.steps_each_master and len(state.store.masters) > 1
     with (
-        nullcontext() if state.store.updates_in_place else state.calling_deepspeed(),
+        interruptions.guarding_update(state) if is_in_parts else nullcontext(),
         state.store.in_stock_update(),
     ):
-        result = original(*args, **kwargs)
-    _after_stock_update(state)
-    return result
+        yield
 
 
 def inner_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +147,7 @@ def _step_with_closure(state: EngineState, closure: Callable[[], Any] | None = N
 
 
 def _hand_back(state: EngineState) -> None:
+    state.require_whole_update("This step")
     store = state.store
     # On ZeRO-0, a stock loop can mean to step on this rank's own gradient, as local SGD does.
     steps_locally = state.window.kept_local and store.exposed and not store.has_been_read
@@ -132,12 +156,12 @@ def _hand_back(state: EngineState) -> None:
     state.weight_edits.keep()
 
 
-def _after_stock_update(state: EngineState) -> None:
+def _forget_gradient(state: EngineState) -> None:
+    """Stock's update has used it up, also if that has ended in an exception."""
     state.store.forget()
     state.ledger.forget()
     state.window.restart()
     state.window.fault = None
-    update.after_update(state)
 
 
 def set_train_batch_size(

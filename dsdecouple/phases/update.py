@@ -5,14 +5,15 @@ Going through it keeps the counters, monitors, timers and the profiler true in e
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed import DeepSpeedEngine
 
 from dsdecouple.gradients.left_out import sparing_left_out
 from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.phases import interruptions
 from dsdecouple.state import EngineState
 
 
@@ -31,36 +32,69 @@ def restart_count(engine: DeepSpeedEngine) -> None:
     engine.micro_steps += steps - engine.micro_steps % steps
 
 
-def apply_gradient(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
-    engine, store = state.engine, state.store
+class Outcome(NamedTuple):
+    applied: bool
+    late_error: BaseException | None = None
+    """From the scheduler or a monitor, after all weights have moved. To be raised once the books are kept."""
+
+
+def apply_gradient(state: EngineState, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> Outcome:
+    store = state.store
     norm = state.ledger.norm_for_update()
     store.start_as_pytorch()
-    finite = math.isfinite(norm)
-    with ExitStack() as stack:
-        stack.enter_context(_as_one_whole_window(state))
-        if not step_scheduler:
-            stack.enter_context(overridden(engine, lr_scheduler=None))
-        if finite:
-            state.weight_edits.watch()
-            state.weight_edits.keep()
-            stack.enter_context(store.loss_scale.in_unscaled_update())
-            stack.enter_context(store.applying(store.collect()))
-            stack.enter_context(sparing_left_out(store))
-        else:
-            state.ledger.lower_scale_once()
-            stack.enter_context(overridden(engine, torch_autocast_z0_gradscaler=None))
-            stack.enter_context(overridden(store.optimizer, step=do_nothing, overflow=True))
-        _stock_step(state, lr_kwargs)
-
+    with nullcontext() if step_scheduler else overridden(state.engine, lr_scheduler=None):
+        outcome = _move_weights(state, lr_kwargs) if math.isfinite(norm) else _skip(state, lr_kwargs)
     report_norm(state, norm)
     if hasattr(store.optimizer, "overflow"):
-        store.optimizer.overflow = not finite
-    if finite:
+        store.optimizer.overflow = not outcome.applied
+    return outcome
+
+
+def _move_weights(state: EngineState, lr_kwargs: dict[str, Any] | None) -> Outcome:
+    store = state.store
+    state.weight_edits.watch()
+    state.weight_edits.keep()
+    with interruptions.guarding_update(state):
+        with (
+            _as_one_whole_window(state),
+            store.loss_scale.in_unscaled_update(),
+            store.applying(store.collect()),
+            sparing_left_out(store),
+        ):
+            late_error = _stock_update(state, lr_kwargs)
         after_update(state)
-        if not store.updates_in_place:
-            # ZeRO writes past autograd, which would go on through a graph of the old weights unawares.
-            torch.autograd.graph.increment_version([store.params[index] for index in store.given])
-    return finite
+    if not store.updates_in_place:
+        # ZeRO writes past autograd, which would go on through a graph of the old weights unawares.
+        torch.autograd.graph.increment_version([store.params[index] for index in store.given])
+    return Outcome(True, late_error)
+
+
+def _stock_update(state: EngineState, lr_kwargs: dict[str, Any] | None) -> BaseException | None:
+    """Return, and do not raise, an exception that comes after the optimizer's step."""
+    engine = state.engine
+    updates_before, engine._step_applied = engine.global_steps, False
+    try:
+        _stock_step(state, lr_kwargs)
+    except BaseException as error:
+        interruptions.close_step(engine)
+        if not engine._step_applied:
+            raise
+        if engine.global_steps == updates_before:
+            engine.global_steps += 1
+            engine.global_samples += engine.train_batch_size()
+        return error
+    return None
+
+
+def _skip(state: EngineState, lr_kwargs: dict[str, Any] | None) -> Outcome:
+    state.ledger.lower_scale_once()
+    with (
+        _as_one_whole_window(state),
+        overridden(state.engine, torch_autocast_z0_gradscaler=None),
+        overridden(state.store.optimizer, step=do_nothing, overflow=True),
+    ):
+        _stock_step(state, lr_kwargs)
+    return Outcome(False)
 
 
 def after_update(state: EngineState) -> None:

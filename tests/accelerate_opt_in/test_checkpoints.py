@@ -1,16 +1,21 @@
 """save_state() and load_state()."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils import ProjectConfiguration
 from torch import nn
 
 import dsdecouple
 from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.runs import loss_of, train
-from tests.harness import models
+from tests.harness import disks, models
 from tests.harness.parity import assert_close
 from tests.harness.setups import STAGES
+from tests.lightning_opt_in.running import on_rank_0
+from tests.phases.test_interrupted_updates import interrupted_in_group
 
 pytestmark = runs.on_two_ranks
 
@@ -107,3 +112,69 @@ def test_a_checkpoint_moves_to_and_from_stock(setup, writer, reader, tmp_path):
         train(accelerator, model, optimizer, range(2, 4), scheduler)
         assert_close(runs.weights(model), expected, 1e-6)
         assert model.global_steps == 4
+
+
+def test_a_save_that_fails_is_refused_until_one_succeeds(tmp_path):
+    with runs.fresh_process():
+        run = Everything("z3", seed=0)
+        accelerator, failures = run.accelerator, 0
+        accelerator.register_for_checkpointing(run.schedulers[0])
+        accelerator.save_state(tmp_path)
+        *at_save, _ = run.train([0])
+        for rank in (0, 1):
+            for number in itertools.count(1):
+                if not disks.fails_at(lambda: accelerator.save_state(tmp_path), rank, number):
+                    break
+                failures += 1
+                with pytest.raises(dsdecouple.DecoupleError, match=r"save_state\(\) to it did not finish"):
+                    accelerator.load_state(tmp_path)
+        assert failures == sum(path.suffix in (".pt", ".bin", ".pkl") for path in tmp_path.rglob("*"))
+        run.train([1])
+        accelerator.load_state(tmp_path)
+        assert_close(run.train([])[:-1], at_save, 0)
+
+
+def test_a_failed_save_under_automatic_naming_is_not_taken_for_the_latest(tmp_path):
+    with runs.fresh_process():
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True)
+        accelerator = runs.make_accelerator("z0", project_config=project)
+        runs.prepared(accelerator)
+        accelerator.save_state()
+        assert disks.fails_at(accelerator.save_state, 1, 1)  # Stock goes on without that rank's file.
+        with pytest.raises(dsdecouple.DecoupleError, match="checkpoint_1 is incomplete"):
+            accelerator.load_state()
+
+
+def test_each_truncated_file_is_named_before_anything_is_loaded(tmp_path):
+    with runs.fresh_process():
+        run = Everything("z1-bf16", seed=0)
+        run.accelerator.save_state(tmp_path)
+        expected = run.train([0])
+        files = sorted(path for path in tmp_path.rglob("*") if path.suffix in (".pt", ".bin", ".pkl"))
+        assert {"dsdecouple_weights.pt", "dsdecouple_optimizers.pt"} < {file.name for file in files}
+        for file in files:
+            content = file.read_bytes()
+            on_rank_0(disks.cut_short, file)
+            with pytest.raises(dsdecouple.DecoupleError, match=f"{file.relative_to(tmp_path)} is cut short"):
+                run.accelerator.load_state(tmp_path)
+            on_rank_0(file.write_bytes, content)
+        assert_close(run.train([]), expected, 0)
+
+
+def test_a_refused_save_keeps_the_earlier_one(tmp_path):
+    with runs.fresh_process():
+        accelerator = runs.make_accelerator("z2")
+        runs.prepared(accelerator)
+        model, optimizer = runs.prepared(accelerator, models.adamw)
+        accelerator.save_state(tmp_path)
+        at_save = runs.weights(model)
+        with interrupted_in_group(1):
+            train(accelerator, model, optimizer)
+        for save in (lambda: accelerator.save_state(tmp_path), lambda: accelerator.get_state_dict(model)):
+            with pytest.raises(dsdecouple.PhaseOrderError, match="interrupted an update"):
+                save()
+        accelerator.load_state(tmp_path)
+        with pytest.raises(TypeError, match="misspelt"):
+            accelerator.save_state(tmp_path, misspelt=True)
+        accelerator.load_state(tmp_path)
+        assert_close(runs.weights(model), at_save, 0)

@@ -36,17 +36,18 @@ def test_empty_and_frozen_groups_keep_their_places(setup, tmp_path):
     assert_as_ddp(script, setup)
 
 
+def with_moments(accelerator, make_optimizer=models.adamw):
+    model = runs.net()
+    optimizer = make_optimizer(model)
+    for param in (param for param in model.parameters() if param.requires_grad):
+        moments = {"exp_avg": param.detach() * 9, "exp_avg_sq": param.detach().square() + 1}
+        optimizer.state[param] = {"step": torch.tensor(3.0), **moments}
+    train(accelerator, *accelerator.prepare(model, optimizer), range(2))
+
+
 @pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3-subgroups"])
 def test_an_optimizers_state_from_before_prepare(setup):
-    def script(accelerator):
-        model = runs.net()
-        optimizer = models.adamw(model)
-        for param in (param for param in model.parameters() if param.requires_grad):
-            moments = {"exp_avg": param.detach() * 9, "exp_avg_sq": param.detach().square() + 1}
-            optimizer.state[param] = {"step": torch.tensor(3.0), **moments}
-        train(accelerator, *accelerator.prepare(model, optimizer), range(2))
-
-    assert_as_ddp(script, setup)
+    assert_as_ddp(with_moments, setup)
 
 
 def test_adagrad_follows_its_scheduler():
@@ -81,6 +82,19 @@ def test_the_programs_own_optimizer_over_two_models():
         train(accelerator, nn.Sequential(*parts), own)
 
     assert_as_ddp(script, "z1")
+
+
+@pytest.mark.parametrize(("setup", "kind"), [("z2", "plain"), ("z0", "empty group"), ("z1", "two models")])
+def test_the_programs_own_optimizer_refuses_another_group(setup, kind):
+    with runs.fresh_process():
+        parts = [runs.net(seed) for seed in range(2 if kind == "two models" else 1)]
+        groups = [{"params": list(part.last.parameters())} for part in parts]
+        own = torch.optim.SGD([*groups, *[{"params": []}] * (kind == "empty group")], 0.1)
+        runs.make_accelerator(setup).prepare(*parts, own)
+        before = len(own.param_groups)
+        with pytest.raises(dsdecouple.UnsupportedError, match="cannot add a group"):
+            own.add_param_group({"params": parts[0].first.parameters()})
+        assert len(own.param_groups) == before
 
 
 def test_a_gradient_from_before_prepare_is_not_applied_there():

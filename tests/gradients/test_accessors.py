@@ -119,3 +119,15 @@ def test_accessors_are_followed_after_a_checkpoint_is_loaded(tmp_path):
     assert_close(utils.safe_get_full_grad(weight), engine.get_grad(weight), 1e-6)
     utils.safe_set_full_grad(weight, torch.full((7, 5), math.nan))
     assert not engine.optimizer_step()
+
+
+@pytest.mark.parametrize("setup", ["z3-offload", "z2-offload"])
+def test_a_set_renews_deepspeeds_own_norm_of_an_offloaded_gradient(setup):
+    engine = make_engine(setup, model=lambda: torch.nn.Linear(5, 4, bias=False))
+    weight, optimizer = engine.module.weight, engine.optimizer
+    backward_on(engine, 0)
+    if "z3" in setup:
+        utils.safe_set_local_grad(weight, torch.full((10,), 3.0))
+    else:
+        utils.safe_set_full_grad(weight, torch.full((4, 5), 3.0))
+    assert_close(optimizer.norm_for_param_grads[optimizer.get_param_id(weight)], 3 * math.sqrt(10), 1e-6)

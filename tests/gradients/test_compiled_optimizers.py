@@ -1,11 +1,17 @@
 """DeepSpeed's own Adams, which it compiles on first use. The reference takes torch's."""
 
+from unittest import mock
+
 import pytest
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from tests.accelerate_opt_in import runs
+from tests.accelerate_opt_in.test_handover import with_moments
 from tests.gradients import loops
+from tests.gradients.test_moved_buffers import all_trained, offloaded
 from tests.harness import models
 from tests.harness.ops import CAN_COMPILE, compile_quickly
 from tests.harness.parity import (
@@ -62,3 +68,43 @@ def test_orders_and_edits(kind, setup):
         assert_close(loop(engine), loop(reference), tolerance_of(setup), loop.__name__)
         assert_same_changes(engine, reference, start, tolerance_of(setup))
         engine.destroy()
+
+
+def test_a_partial_offload_keeps_the_moments_from_before_prepare():
+    compile_quickly(CPUAdamBuilder)
+
+    def keeping_half_on_the_device(optimizer, *args, stock=Stage3.initialize_optimizer_states):
+        stock(optimizer, *args)
+        if runs.ON_CPU:  # DeepSpeed tells the two halves apart by the name of their device.
+            optimizer.subgroup_to_device.update(
+                dict.fromkeys(list(optimizer.subgroup_to_device)[1::2], "cpu:0")
+            )
+
+    def script(accelerator):  # With betas that DeepSpeedCPUAdam's floats hold exactly.
+        with_moments(
+            accelerator, lambda model: torch.optim.AdamW(models.groups_of(model), 0.01, betas=(0.75, 0.875))
+        )
+
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False, "ratio": 0.5}}
+    with mock.patch.object(Stage3, "initialize_optimizer_states", keeping_half_on_the_device):
+        runs.assert_as_ddp(script, "z3", config={"zero": offload, "zero_force_ds_cpu_optimizer": True})
+
+
+def test_a_clip_outlasts_an_offload_of_every_state():
+    compile_quickly(FusedAdamBuilder)
+    reference = make_reference("z3", model=all_trained, optimizer=models.adamw)
+    engine = make_engine(
+        "z3", model=all_trained, optimizer=lambda model: FusedAdam(models.groups_of(model), lr=0.01, eps=1e-2)
+    )
+    start = weights_of(reference)
+    for each in (reference, engine):
+        for number in range(2):
+            backward_on(each, number)
+            each.clip_grad_norm_(0.05)
+            with offloaded(
+                each, "optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer"
+            ):
+                pass
+            each.optimizer_step()
+            each.zero_grad()
+    assert_same_changes(engine, reference, start, tolerance_of("z3"))

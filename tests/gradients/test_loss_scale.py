@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.harness.parity import (
+    assert_as_stock,
     assert_close,
     assert_identical,
     backward_on,
@@ -15,6 +16,7 @@ from tests.harness.parity import (
     update,
     weights_of,
 )
+from tests.harness.reference import Reference
 from tests.harness.setups import FP16, STAGES
 
 pytestmark = pytest.mark.ranks(2)
@@ -140,3 +142,46 @@ def test_a_huge_finite_gradient_is_no_overflow(setup):
     before, applied = update(engine, 1.0)
     assert applied
     assert_close(before, norm.double() * 2.0**100, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "setup", ["z0-fp16", "z1", "z2-bf16", "z2-fp16", "z2-autocast16", "z3-bf16", "z3-bf16-offload"]
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scale_that_the_loop_sets_itself(setup, fused):
+    def loop(engine):
+        seen = []
+        for number, scale in enumerate([8.0, 8.0, 32.0, 1.0]):
+            if not isinstance(engine, Reference):
+                engine.optimizer.override_loss_scale(scale)
+            backward_on(engine, number)
+            if number % 2:
+                seen.append(engine.grad_norm())
+            engine.step() if fused else update(engine)
+        return seen
+
+    check(loop, setup, gas=2)
+
+
+def test_a_stock_loop_with_a_scale_of_its_own_keeps_its_bits():
+    def loop(engine):
+        engine.optimizer.override_loss_scale(8.0)
+        for number in range(2):
+            backward_on(engine, number)
+            engine.step()
+
+    assert_as_stock(loop, "z2-bf16", gradient_clipping=0.5)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z1", "z2-bf16", "z3", "z2-offload", "z3-offload"])
+@pytest.mark.parametrize(("size", "factors"), [(1e-30, [1e30]), (1e30, [1e-25, 1e-25, 1e20])])
+def test_a_scale_that_the_loop_takes_out_itself(setup, size, factors):
+    def loop(engine):
+        engine.backward(loss_on(engine, 0) * size)
+        values = []
+        for factor in factors:
+            engine.scale_grads_(factor)
+            values.append(engine.get_grad(engine.module.first.weight).double() * 1e30)
+        return values, engine.grad_norms(), update(engine, 1.0)
+
+    check(loop, setup)

@@ -1,6 +1,7 @@
 """Fabric, against its DDP strategy."""
 
 import gc
+import warnings
 
 import pytest
 import torch
@@ -287,3 +288,15 @@ def test_a_state_dict_of_zero_3s_placeholders_is_refused():
     with dsdecouple.engine_of(parts.online).keep_gathered():
         parts.target.load_state_dict(parts.online.state_dict())
     assert_identical(state_of(parts.target), state_of(parts.online))
+
+
+@pytest.mark.parametrize(("threshold", "expected"), [(None, 1), (0, 0)])
+def test_an_update_that_stock_would_have_clipped_warns(threshold, expected):
+    dsdecouple.enable("lightning")
+    fabric, model = fabric_for("z2", gradient_clipping=threshold), models.Net()
+    model, optimizer = fabric.setup(model, models.sgd(model))
+    fabric.backward(error_of(model, rows(0)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer.step()
+    assert sum("would have clipped" in str(warning.message) for warning in caught) == expected

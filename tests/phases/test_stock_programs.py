@@ -1,12 +1,15 @@
 """A program that uses none of the layer's methods computes the same bits with it as without."""
 
+import contextlib
 import warnings
 
 import deepspeed
 import pytest
 import torch
+from torch import nn
 
 import dsdecouple
+from tests.engines.test_inputs import leaves
 from tests.harness import models
 from tests.harness.parity import assert_as_stock, backward_on, check, loss_on, make_engine, stock, update
 from tests.harness.setups import BASIC, STAGES, VARIANTS
@@ -210,3 +213,34 @@ def test_torch_clips_do_as_before_and_warn_once(setup):
     assert norms == [0, 0]
     assert engine.grad_norm() == before
     assert [str(warning.message).count("engine.clip_grad_norm_()") for warning in caught] == [1]
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("bucket", [40, 10_000])
+def test_leaf_modules_in_a_coalesced_reduction(bucket):
+    def with_a_leaf():
+        model = nn.Sequential(nn.Linear(5, 5), models.Net().requires_grad_())
+        deepspeed.utils.set_z3_leaf_modules(model, [models.Net])
+        return model
+
+    def loop(engine):
+        for number in range(0, 4, 2):
+            with getattr(engine, "coalesce_grad_reduction", contextlib.nullcontext)():
+                backward_on(engine, number)
+                backward_on(engine, number + 1)
+            update(engine, 0.5)
+
+    zero = {"reduce_bucket_size": bucket}
+    assert_as_stock(coalesced, "z3", model=with_a_leaf, zero=zero)
+    check(loop, "z3", model=leaves, zero=zero)  # The first one's input needs no gradient.
+
+
+def test_zero_3_counts_each_modules_forwards_as_in_stock():
+    def counts():
+        engine = make_engine("z3")
+        plain(engine)
+        return [module.applied_pre_backward_ref_cnt for module in engine.module.modules()]
+
+    with stock():
+        expected = counts()
+    assert counts() == expected == [0] * 6

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations import common, whole_weights
-from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unprepared
+from dsdecouple.integrations import common, failed_saves, whole_weights
+from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unfinished, unprepared
 from dsdecouple.overrides import overridden
 
 # Users keep these files: docs/accelerate.md has the layout, and every later release reads version 1.
@@ -26,19 +26,24 @@ def save_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs:
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.push_settings()
-    with _standing_in_for_deepspeed(accelerator):
+    with _standing_in_for_deepspeed(accelerator), unfinished.marking(accelerator):
         folder = wrapped(*args, **kwargs)
-    if outside := _optimizers_outside_engines(accelerator):
-        _write(accelerator, Path(folder) / _OPTIMIZERS, optimizers=[each.state_dict() for each in outside])
+        if outside := _optimizers_outside_engines(accelerator):
+            _write(
+                accelerator, Path(folder) / _OPTIMIZERS, optimizers=[each.state_dict() for each in outside]
+            )
     return folder
 
 
 def load_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
     if not engines.uses_deepspeed(accelerator):
         return wrapped(*args, **kwargs)
-    # Only a hook learns which folder automatic naming has picked.
-    hook = accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder))
-    with hook, _standing_in_for_deepspeed(accelerator):
+    with (
+        _standing_in_for_deepspeed(accelerator),
+        unfinished.checking(accelerator),
+        # Only a hook learns which folder automatic naming has picked.
+        accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder)),
+    ):
         result = wrapped(*args, **kwargs)
     for each in optimizer.of(accelerator):
         for part in each.parts:
@@ -51,6 +56,7 @@ def get_state_dict(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwa
     record = engines.find(args[0] if args else kwargs.get("model"))
     if record is None:
         return wrapped(*args, **kwargs)
+    failed_saves.require_whole_updates([record.engine])
     with overridden(accelerator, deepspeed_config=record.engine.config):
         return wrapped(*args, **kwargs)
 
@@ -128,7 +134,6 @@ def _load_optimizers(accelerator: Any, folder: str) -> None:
 def _write(accelerator: Any, path: Path, **contents: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     accelerator.save({"version": _VERSION, **contents}, path)
-    accelerator.wait_for_everyone()
 
 
 def _read(path: Path) -> dict[str, Any]:

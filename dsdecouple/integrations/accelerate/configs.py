@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from dsdecouple.integrations.accelerate import trainer
+from dsdecouple.integrations.accelerate import training_arguments
 from dsdecouple.overrides import overridden
 
 _log = logging.getLogger("dsdecouple")
@@ -54,7 +54,7 @@ def own_config(
             yield config
     finally:
         accelerator.deepspeed_config = shared
-        if trainer.arguments_of(accelerator) is not None:
+        if training_arguments.of(accelerator) is not None:
             accelerator.gradient_accumulation_steps = steps  # The Trainer divides the loss itself.
 
     values = {path: node[path[-1]] for path, node in _entries(config)}
@@ -84,7 +84,7 @@ def _entries(config: Config, prefix: Path = ()) -> Iterator[tuple[Path, Config]]
 
 
 def _keep_only_written_clipping(accelerator: Any, config: Config) -> None:
-    if config.get(_CLIPPING) == _AUTO or trainer.has_filled_clipping(accelerator):
+    if config.get(_CLIPPING) == _AUTO or training_arguments.has_filled_clipping(accelerator):
         config.pop(_CLIPPING, None)
 
 

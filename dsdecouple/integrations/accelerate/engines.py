@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dsdecouple import activation
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations import common, unowned, whole_weights
+from dsdecouple.integrations.accelerate import stock_scripts, training_arguments
 from dsdecouple.integrations.accelerate.replicas import Replicas, trained_by
 from dsdecouple.overrides import intercept
 
@@ -43,7 +44,9 @@ class Prepared:
         """The torch optimizer that the program passed, which keeps the groups that DeepSpeed drops."""
         self.replicas = Replicas(accelerator, engine, syncs=self._syncs, is_on=is_on)
         self.number = next(_numbers)
-        self.is_a_trainers = False
+        self.training_arguments = training_arguments.of(accelerator)
+        self.trainer_fills_clipping = training_arguments.has_filled_clipping(accelerator)
+        self.windows_without_step = 0
         self.phased = False
         self._gradient_state = accelerator.gradient_state
         self._no_sync_depth = 0
@@ -57,6 +60,10 @@ class Prepared:
             intercept(engine, "save_checkpoint", self._save_checkpoint)
             intercept(engine, "load_checkpoint", self._load_checkpoint)
 
+    @property
+    def is_alive(self) -> bool:
+        return find(self.engine) is self and not is_destroyed(self.engine)
+
     def start_phases(self, *, fresh: bool = False) -> None:
         """Make a phase call that changes nothing, after which every `zero_grad()` and `step()` is real."""
         if self.phased or not self.trains:
@@ -69,7 +76,8 @@ class Prepared:
         except UnsupportedError as error:
             cause = str(error).partition("() ")[2].partition(" Turn that off")[0]
             raise refusal(f"The accelerate opt-in {cause}") from error
-        self.phased = True
+        stock_scripts.settle_clipping(self)
+        self.phased, self.windows_without_step = True, 0
 
     def announce_backward(self) -> None:
         """Decide only when ranks communicate: whatever needs the gradient reduces it first."""
@@ -145,7 +153,7 @@ def find(model: object) -> Prepared | None:
 def alive() -> list[Prepared]:
     """Of every Accelerator, in the order of their creation."""
     records = sorted(_records, key=lambda record: record.number)
-    return [record for record in records if find(record.engine) is record and not is_destroyed(record.engine)]
+    return [record for record in records if record.is_alive]
 
 
 def refusal(reason: str) -> UnsupportedError:

@@ -1,12 +1,12 @@
 """The Accelerator's methods that make, hold back and clip gradients."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 import dsdecouple
-from dsdecouple.integrations.accelerate import engines, plain_backward, start
+from dsdecouple.integrations.accelerate import engines, plain_backward, start, stock_scripts
 
 
 def under_deepspeed(replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +29,8 @@ def backward(accelerator: Any, loss: Tensor, *, scale_wrt_gas: bool = True, **kw
         )
     # The Accelerator's number and not the engines': a program may change it between windows.
     steps = accelerator.gradient_accumulation_steps if scale_wrt_gas else 1
-    plain_backward.run(loss if steps == 1 else loss / steps, **kwargs)
+    with stock_scripts.watching_for_a_step(_records(accelerator) if accelerator.sync_gradients else []):
+        plain_backward.run(loss if steps == 1 else loss / steps, **kwargs)
 
 
 def no_sync(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
@@ -42,7 +43,9 @@ def no_sync(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: An
 def clip_grad_norm_(
     accelerator: Any, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
 ) -> Tensor:
-    return dsdecouple.clip_grad_norm_(parameters, max_norm, norm_type)
+    listed = list(parameters) if isinstance(parameters, Iterator) else parameters
+    stepped = stock_scripts.norm_of_own_step(_records(accelerator), listed) if norm_type == 2 else None
+    return dsdecouple.clip_grad_norm_(listed, max_norm, norm_type) if stepped is None else stepped
 
 
 def clip_grad_value_(accelerator: Any, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
@@ -57,4 +60,6 @@ def unscale_gradients(accelerator: Any, optimizer: object = None) -> None:
 
 
 def _records(accelerator: Any) -> list[engines.Prepared]:
-    return [record for record in map(engines.find, accelerator._models) if record is not None]
+    return [
+        record for record in map(engines.find, accelerator._models) if record is not None and record.is_alive
+    ]

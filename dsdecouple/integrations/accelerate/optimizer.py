@@ -13,10 +13,10 @@ from torch import Tensor
 
 import dsdecouple
 from dsdecouple.integrations import common
-from dsdecouple.integrations.accelerate import engines
+from dsdecouple.integrations.accelerate import engines, stock_scripts
 from dsdecouple.integrations.accelerate.engines import Prepared
 from dsdecouple.integrations.accelerate.spanning import Part
-from dsdecouple.integrations.handover import check_can_load
+from dsdecouple.integrations.handover import check_can_load, refuse_group
 from dsdecouple.overrides import intercept
 
 
@@ -51,6 +51,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         if parts:  # The program may go on calling its own, which no engine has.
             intercept(self.source, "step", lambda _, closure=None: self._step(closure))
             intercept(self.source, "zero_grad", lambda _, set_to_none=True: self._zero_grad(set_to_none))
+            intercept(self.source, "add_param_group", refuse_group)
 
     @property
     def param_groups(self) -> Any:
@@ -90,10 +91,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.records and (self.parts or self.optimizer is not self.source):
-            raise engines.refusal(
-                "DeepSpeed has laid out this optimizer's parameters, and cannot add a group. Give the "
-                "optimizer every group before prepare(), with a learning rate of 0 until it is to train."
-            )
+            refuse_group()
         super().add_param_group(param_group)
         self.params += self.param_groups[-1]["params"]
 
@@ -119,6 +117,8 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def _step_engine(self) -> bool:
         [record] = self.records
+        if stock_scripts.has_stepped_itself(record):
+            return bool(record.engine.was_step_applied())
         common.clip_unless_clipped(record.engine, record.threshold)
         return _update(record.engine)
 

@@ -26,7 +26,6 @@ from dsdecouple.integrations.accelerate import (
     schedulers,
     spanning,
     start,
-    trainer,
     unprepared,
 )
 from dsdecouple.integrations.accelerate.engines import Prepared
@@ -150,11 +149,20 @@ class _Call:
                 if module in taken:
                     raise pairing.two_optimizers(module)
                 taken.add(module)
+            self._check_is_configured(training)
             self._find_scheduler(training, alone=len(trainings) == 1)
             self._check(training)
             if len(training.modules) > 1:
                 training.parts = spanning.split(training.source, training.modules)
         return trainings
+
+    def _check_is_configured(self, training: _Training) -> None:
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        if isinstance(training.source, DummyOptim) and "optimizer" not in config:
+            raise ValueError(
+                'A DummyOptim stands for the "optimizer" of the DeepSpeed config, and this config has none. '
+                "Pass a torch optimizer in its place, or add one to the config and use a DummyScheduler."
+            )
 
     def _find_scheduler(self, training: _Training, *, alone: bool) -> None:
         config = self._accelerator.deepspeed_plugin.deepspeed_config
@@ -210,7 +218,6 @@ class _Call:
         ):
             engine, *_ = self._call_stock(module, *extras)
         record = Prepared(accelerator, engine, common.written_threshold(config))
-        record.is_a_trainers = trainer.arguments_of(accelerator) is not None
         record.has_lost_optimizer = has_configured_optimizer and training is None
         try:
             record.start_phases(fresh=True)

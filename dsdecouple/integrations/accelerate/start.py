@@ -3,13 +3,13 @@
 from typing import Any
 
 from dsdecouple.integrations import common
-from dsdecouple.integrations.accelerate import configs, engines, plain_backward, trainer
+from dsdecouple.integrations.accelerate import configs, engines, plain_backward, training_arguments
 from dsdecouple.integrations.accelerate.engines import Prepared
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 
 
 def log(accelerator: Any, record: Prepared) -> None:
-    arguments = trainer.arguments_of(accelerator)
+    arguments = training_arguments.of(accelerator)
     clipping = common.describe_threshold(record.threshold)
     loss = f"accelerator.backward() divides it by {accelerator.gradient_accumulation_steps}"
     scheduler = "the loop steps it"

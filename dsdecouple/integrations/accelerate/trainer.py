@@ -9,16 +9,10 @@ from typing import Any
 
 from dsdecouple.activation.patches import Patch, Wrap
 from dsdecouple.integrations import common
-from dsdecouple.integrations.accelerate import engines
+from dsdecouple.integrations.accelerate import engines, training_arguments
 from dsdecouple.overrides import overridden
 
-_ARGUMENTS = "_dsdecouple_training_arguments"
 _KEPT = "_dsdecouple_kept_engine"
-
-
-def arguments_of(accelerator: Any) -> Any:
-    """The `TrainingArguments`, if a Trainer owns this Accelerator."""
-    return vars(accelerator).get(_ARGUMENTS)
 
 
 def kept_engine(accelerator: Any) -> Any:
@@ -26,21 +20,9 @@ def kept_engine(accelerator: Any) -> Any:
     return vars(accelerator).get(_KEPT)
 
 
-def has_filled_clipping(accelerator: Any) -> bool:
-    """Whether the config's threshold is only a copy of `max_grad_norm`, which the Trainer applies itself."""
-    arguments = arguments_of(accelerator)
-    if arguments is None:
-        return False
-    if not arguments.deepspeed:
-        return bool(accelerator.deepspeed_plugin.gradient_clipping == "auto")
-    from accelerate.utils import HfDeepSpeedConfig
-
-    return bool(HfDeepSpeedConfig(arguments.deepspeed).get_value("gradient_clipping") == "auto")
-
-
 def _claim_accelerator(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
-        vars(trainer.accelerator)[_ARGUMENTS] = trainer.args
+        training_arguments.attach(trainer.accelerator, trainer.args)
 
 
 def _create_accelerator(wrapped: Callable[..., None], trainer: Any, args: Any, kwargs: Any) -> None:
@@ -65,7 +47,7 @@ def _replace_earlier_trainers(trainer: Any) -> None:
     """Training a model in stages takes a Trainer for each, and nothing ends the engine of the one before."""
     params = set(trainer.model.parameters())
     for record in engines.alive():
-        if record.is_a_trainers and record.engine not in trainer.accelerator._models:
+        if record.training_arguments is not None and record.engine not in trainer.accelerator._models:
             is_partitioned = record.engine.zero_optimization_partition_weights()
             wanted = params.intersection(record.engine.param_names)
             if any(is_partitioned or param.requires_grad for param in wanted):

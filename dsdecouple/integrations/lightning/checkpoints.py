@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,29 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations import unowned, whole_weights
-from dsdecouple.integrations.lightning import layout, weights
+from dsdecouple.integrations import failed_saves, unowned, whole_weights
+from dsdecouple.integrations.lightning import layout, staging, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
 
 
 def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mapping[str, Any]) -> None:
     for assembly in models.values():
-        if any(engine.checkpoint_engine.is_decoupled() for engine in assembly.engines):
+        if any(map(failed_saves.writes_in_background, assembly.engines)):
             raise UnsupportedError(
                 "A checkpoint of several engines has to be complete when the call returns. Turn off the "
                 "decoupled checkpoint writer in the DeepSpeed config."
             )
-    folder = Path(strategy.broadcast(path))
-    if strategy.is_global_zero:
-        layout.begin(folder)
-        torch.save(dict(state), folder / layout.STATE)
-    strategy.barrier()
-    saved = {
-        name: _save_model(strategy, folder, layout.model_folder(position), assembly)
-        for position, (name, assembly) in enumerate(models.items())
-    }
-    strategy.barrier()
-    if strategy.is_global_zero:
-        layout.finish(folder, Manifest(strategy.world_size, saved))
-    strategy.barrier()
+    with staging.replacing(strategy, Path(strategy.broadcast(path))) as folder:
+        with failed_saves.failing_together():
+            if strategy.is_global_zero:
+                torch.save(dict(state), folder / layout.STATE)
+            saved = {
+                name: _save_model(strategy, folder, layout.model_folder(position), assembly)
+                for position, (name, assembly) in enumerate(models.items())
+            }
+        manifest = Manifest(strategy.world_size, saved)
+        failed_saves.on_some_ranks(strategy.is_global_zero, lambda: layout.finish(folder, manifest))
 
 
 def prepare_resume(
@@ -80,14 +76,17 @@ def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool
     return lambda: weights.put(module, whole)
 
 
-@contextmanager
-def saving_as_stock(strategy: Any, path: Any, assembly: Assembly) -> Iterator[None]:
-    if strategy.is_global_zero:
-        layout.clear(Path(path))
-    with unowned.saving(
-        assembly.front, assembly.trained(), excludes_frozen=strategy.exclude_frozen_parameters
-    ):
-        yield
+def save_as_stock(strategy: Any, path: Any, assembly: Assembly, stock: Callable[[Path], None]) -> None:
+    engine, folder = assembly.front, Path(strategy.broadcast(path))
+    with unowned.saving(engine, assembly.trained(), excludes_frozen=strategy.exclude_frozen_parameters):
+        if failed_saves.writes_in_background(engine) and not strategy.broadcast(
+            bool(layout.files_in(folder))
+        ):
+            stock(folder)  # With nothing to lose, it may go on writing while the run trains.
+            return
+        with staging.replacing(strategy, folder) as staged, failed_saves.failing_together():
+            stock(staged)
+            failed_saves.wait_for_background_writer(engine)
 
 
 def restore_unowned(assembly: Assembly, loaded: Mapping[str, Any]) -> None:
@@ -107,7 +106,7 @@ def check_stock_is_complete(folder: Path, engine: Any) -> None:
         names += [f"zero_pp_rank_{rank}_{weights.WHOLE_MODEL_STATES}" for rank in range(saved_ranks)]
     faults = [f"{layout.TAG}/{name} is missing" for name in names if not any(files.glob(f"*{name}"))]
     if faults:
-        raise layout.incomplete(folder, faults)
+        raise failed_saves.incomplete(folder, faults)
 
 
 def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly) -> SavedModel:
@@ -123,7 +122,7 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
             rest[name] = whole_weights.read(value, keep=strategy.is_global_zero)
     model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
     if strategy.is_global_zero:
-        (folder / subfolder).mkdir()
+        (folder / subfolder).mkdir(parents=True)
         torch.save(rest, folder / model.rest)
 
     with unowned.trainable_only(assembly.module, trained):

@@ -68,6 +68,8 @@ def _setup_with_optimizers(
     with overridden(strategy, config=with_written_threshold(strategy.config)):
         assembly = building.assemble(strategy, module, optimizers, initialize)
     _install(strategy, assembly)
+    if "gradient_clipping" not in strategy.config:
+        _warn_of_unclipped_updates(assembly)
     strategy._set_deepspeed_activation_checkpointing()
     common.log_start(
         assembly.front,
@@ -79,6 +81,14 @@ def _setup_with_optimizers(
     if assembly.is_as_stock:
         scheduler = assembly.front.lr_scheduler
     return assembly.front, [engine.optimizer for engine in assembly.engines], scheduler
+
+
+def _warn_of_unclipped_updates(assembly: Assembly) -> None:
+    """Stock Fabric steps DeepSpeed's wrapper, which clips at the default threshold."""
+    from dsdecouple import registry
+
+    for engine in assembly.engines:
+        registry.state_of(engine).misses_default_clip = engine.optimizer is not engine.basic_optimizer
 
 
 def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations.lightning import checkpoints, layout, weights
+from dsdecouple.integrations.lightning import checkpoints, layout, staging, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of, engine_behind
 
 
@@ -23,8 +23,7 @@ def save(
         stock(path, state, storage_options, filter)
     elif (only := _only_stock_model(models)) is not None:
         _engines_in(state, models)
-        with checkpoints.saving_as_stock(strategy, path, only):
-            stock(path, state)
+        checkpoints.save_as_stock(strategy, path, only, lambda folder: stock(folder, state))
     else:
         held = models.keys() | _engines_in(state, models).keys()
         others = {key: value for key, value in state.items() if key not in held}
@@ -47,6 +46,7 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         checkpoints.prepare_weights(assembly.module, whole, strict=strict)()
         weights.refresh_masters(assembly.engines)
         return {}
+    staging.prepare_to_read(folder)
     if layout.is_ours(folder):
         return _load_ours(folder, state, strict=strict)
 

@@ -7,11 +7,11 @@ readers of the old ones stay.
 from __future__ import annotations
 
 import json
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations.failed_saves import incomplete
 
 VERSION = 1
 MANIFEST = "dsdecouple.json"
@@ -57,29 +57,20 @@ def is_ours(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / _MODELS).exists()
 
 
-def clear(folder: Path) -> None:
-    """Remove a checkpoint in this layout, the manifest first so that no part of it passes for the whole."""
+def files_in(folder: Path) -> list[Path]:
+    """The files of the checkpoint there, in this layout or in DeepSpeed's."""
+    paths = [folder / "latest", *(folder / TAG).glob("*_states.pt")]
     if is_ours(folder):
-        (folder / MANIFEST).unlink(missing_ok=True)
-        (folder / STATE).unlink(missing_ok=True)
-        if (folder / _MODELS).exists():
-            shutil.rmtree(folder / _MODELS)
-
-
-def begin(folder: Path) -> None:
-    clear(folder)
-    (folder / "latest").unlink(missing_ok=True)  # Or stock would load an older checkpoint of its own.
-    (folder / _MODELS).mkdir(parents=True)
+        paths += [folder / MANIFEST, folder / STATE, *(folder / _MODELS).rglob("*")]
+    return [path for path in paths if path.is_file()]
 
 
 def finish(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, once every rank has written everything else."""
     paths = [folder / STATE, *sorted((folder / _MODELS).rglob("*.pt"))]
     files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
-    unfinished = folder / f"{MANIFEST}.partial"
     content = {"format": _FORMAT, "version": VERSION, **asdict(manifest), "files": files}
-    unfinished.write_text(json.dumps(content, indent=1))
-    unfinished.replace(folder / MANIFEST)
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1))
 
 
 def read(folder: Path) -> Manifest:
@@ -103,13 +94,6 @@ def read(folder: Path) -> Manifest:
         for name, model in content["models"].items()
     }
     return Manifest(content["world_size"], models)
-
-
-def incomplete(folder: Path, faults: list[str]) -> DecoupleError:
-    return DecoupleError(
-        f"The checkpoint {folder} is incomplete: {'; '.join(faults)}. Nothing has been loaded. "
-        "Copy it again, or use an earlier one."
-    )
 
 
 def _fault(folder: Path, name: str, size: int) -> str | None:

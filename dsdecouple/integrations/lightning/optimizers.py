@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations.handover import check_can_load
+from dsdecouple.integrations.handover import check_can_load, refuse_group
 from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
 
 
@@ -37,17 +36,10 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         members["defaults"] = inner.defaults
     handover = assembly_with(engine).handovers.get(engine)
     if engine.optimizer is not (handover.source if handover else inner):
-        members["add_param_group"] = _refuse_group
+        members["add_param_group"] = refuse_group
         if handover is not None:
             members["param_groups"] = [_Group(handover.source, *each) for each in enumerate(handover.groups)]
     wrapper.__class__ = type(type(wrapper).__name__, bases, members)
-
-
-def _refuse_group(_self: object, _param_group: object) -> None:
-    raise UnsupportedError(
-        "DeepSpeed has laid out this optimizer's parameters, and cannot add a group. Give the optimizer "
-        "every group at the start, with a learning rate of 0 until it is to train."
-    )
 
 
 class _Group(MutableMapping[str, Any]):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.lightning import averaging, checkpoints, layout, trainer_setup, weights
+from dsdecouple.integrations.lightning import averaging, checkpoints, layout, staging, trainer_setup, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of
 
 _MODEL = "state_dict"
@@ -20,8 +22,9 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
     if assembly is None or storage_options is not None:  # Stock refuses storage options.
         stock(checkpoint, filepath, storage_options)
     elif assembly.is_as_stock:
-        with checkpoints.saving_as_stock(strategy, filepath, assembly):
-            stock(averaging.for_saving(checkpoint), filepath)
+        checkpoints.save_as_stock(
+            strategy, filepath, assembly, partial(stock, averaging.for_saving(checkpoint))
+        )
     else:
         state = {
             key: value
@@ -33,6 +36,7 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
 
 def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
     assembly, folder = assembly_of(strategy.model), Path(checkpoint_path)
+    staging.prepare_to_read(folder)
     is_ours = layout.is_ours(folder)
     if assembly is None or not (is_ours or (folder / layout.TAG).is_dir()):
         return stock(checkpoint_path, *args, **kwargs)  # One file of whole weights, or stock's error.
@@ -76,7 +80,18 @@ def restore_full_weights(stock: Any, strategy: Any, ckpt: Any, *args: Any, **kwa
 
 def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
     """Lightning's converter, which writes a file that `load_from_checkpoint` reads."""
-    folder = Path(checkpoint_dir)
+    output = Path(output_file).resolve()
+    unfinished = output.with_name(f"{output.name}.{os.getpid()}.partial")
+    try:
+        converted = _convert(stock, Path(checkpoint_dir), unfinished, tag)
+        unfinished.replace(output)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    return converted
+
+
+def _convert(stock: Any, folder: Path, output_file: Path, tag: str | None) -> Any:
+    staging.prepare_to_read(folder)
     if layout.is_ours(folder):
         whole, state = weights.fp32_state_dict(folder), _state_in(folder)
     elif (folder / layout.TAG).is_dir() and not any((folder / layout.TAG).glob("*_optim_states.pt")):
@@ -84,7 +99,7 @@ def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None =
         whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder, mapped=False)
         state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
     else:
-        state = stock(checkpoint_dir, output_file, tag)
+        state = stock(folder, output_file, tag)
         if not averaging.has_average(state):
             return state
         whole = state[_MODEL]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations import whole_weights
-from dsdecouple.integrations.lightning import layout
+from dsdecouple.integrations import failed_saves, whole_weights
+from dsdecouple.integrations.lightning import layout, staging
 from dsdecouple.integrations.lightning.layout import SavedEngine, SavedModel
 
 WHOLE_MODEL_STATES = "mp_rank_00_model_states.pt"
@@ -22,6 +22,7 @@ _BF16_PARTITION = "bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 def fp32_state_dict(checkpoint: str | PathLike[str]) -> dict[str, Any]:
     folder = Path(checkpoint)
+    staging.prepare_to_read(folder)
     if not layout.is_ours(folder):
         return in_fp32(of_stock(folder))
     models = layout.read(folder).models
@@ -66,7 +67,7 @@ def stock_state(folder: Path, *, mapped: bool = True) -> dict[str, Any]:
     for name in (WHOLE_MODEL_STATES, f"zero_pp_rank_0_{WHOLE_MODEL_STATES}"):
         if (folder / layout.TAG / name).exists():
             return read(folder / layout.TAG / name, mapped=mapped)
-    raise layout.incomplete(folder, [f"{layout.TAG}/{WHOLE_MODEL_STATES} is missing"])
+    raise failed_saves.incomplete(folder, [f"{layout.TAG}/{WHOLE_MODEL_STATES} is missing"])
 
 
 def read(file: Path, *, mapped: bool = True) -> dict[str, Any]:
