@@ -18,6 +18,10 @@ from dsdecouple.state import EngineState
 
 _EMPTY_SHAPE = re.compile(r"[\[(]0[\])]")
 
+_REMEDY = (
+    "Call zero_grad(), and put the forward, the loss and the backward inside `with engine.keep_gathered():`."
+)
+
 
 class _EmptyGradientError(UnsupportedError):
     pass
@@ -44,7 +48,10 @@ def naming_keep_gathered(loss: Tensor) -> Iterator[None]:
             ) from error
         if partitionings and _EMPTY_SHAPE.search(str(error)):
             _forget_empty_shapes(states)
-            raise UnsupportedError(f"{error}. {_used_outside('a parameter')}") from error
+            raise UnsupportedError(
+                f"{error}. ZeRO-3 keeps a parameter empty outside its module's forward, and the loss may "
+                f"have used one there, as a weight penalty does. If so: {_REMEDY}"
+            ) from error
         raise
     for each in partitionings:
         if each.is_holding:
@@ -96,6 +103,5 @@ def _forget_empty_shapes(states: list[EngineState]) -> None:
 def _used_outside(name: str) -> str:
     return (
         f"The loss has used {name} outside its module's forward, as a weight penalty does, and ZeRO-3 keeps "
-        "a parameter empty there. Call zero_grad(), and put the forward, the loss and the backward inside "
-        "`with engine.keep_gathered():`."
+        f"a parameter empty there. {_REMEDY}"
     )

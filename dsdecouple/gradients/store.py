@@ -34,8 +34,8 @@ class Store(ABC):
     """The shards are the parameters' `.grad`, which the loop can see and edit behind our back."""
     updates_in_place = False
     """The optimizer updates the parameters themselves, not a copy or a flattening of them."""
-    steps_each_master = False
-    """The wrapper calls the inner optimizer once for each master tensor, and not once for all."""
+    frees_gradient_in_step = False
+    """Stock's step gives the gradient up as it goes, and not only once it has succeeded."""
     bucketed_on_arrival: Container[int] = ()
     """The parameters whose gradient DeepSpeed takes as it arrives, and only once per backward."""
     _restarts_after_boundary = True
@@ -73,6 +73,10 @@ class Store(ABC):
     def inner_optimizers(self) -> list[Any]:
         """With any second one that the wrapper has made for a part of the masters."""
         return [self.inner_optimizer]
+
+    @property
+    def has_several_groups(self) -> bool:
+        return len(self.inner_optimizer.param_groups) > 1
 
     def optimizer_of(self, master: Master) -> Any:
         return self.inner_optimizer

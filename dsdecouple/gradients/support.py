@@ -1,5 +1,7 @@
 """Which engines the layer drives, and with which store."""
 
+from collections.abc import Iterable
+
 import deepspeed
 import deepspeed.comm as dist
 import torch
@@ -45,7 +47,8 @@ def store_for(engine: DeepSpeedEngine) -> Store:
 
 def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
     """Name a feature of this engine that the layer cannot drive to PyTorch's result, and the remedy."""
-    if has_optimizer(engine) and (refusal := _complex_parameter(engine.module)):
+    trained = ((name, param) for name, param in engine.module.named_parameters() if param.requires_grad)
+    if has_optimizer(engine) and (refusal := _complex_parameter(trained)):
         return refusal
     feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer(engine) else None)
     # Without an optimizer, BF16_Optimizer is only half set up.
@@ -64,7 +67,7 @@ def unsupported_feature(engine: DeepSpeedEngine) -> str | None:
 def explain_failed_start(model: torch.nn.Module, error: Exception) -> str | None:
     """The cause and the remedy, if DeepSpeed has failed to make an engine because of one parameter."""
     if "complex" in str(error).lower():
-        return _complex_parameter(model)
+        return _complex_parameter(model.named_parameters())
     strided = next((name for name, param in model.named_parameters() if not param.is_contiguous()), None)
     if "stride" in str(error) and strided is not None:
         return (
@@ -74,9 +77,9 @@ def explain_failed_start(model: torch.nn.Module, error: Exception) -> str | None
     return None
 
 
-def _complex_parameter(model: torch.nn.Module) -> str | None:
-    for name, param in model.named_parameters():
-        if param.is_complex() and param.requires_grad:
+def _complex_parameter(params: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+    for name, param in params:
+        if param.is_complex():
             return (
                 f"the complex parameter {name}, since DeepSpeed's buffers and master weights are real. Store "
                 "torch.view_as_real() of it, and call torch.view_as_complex() in the forward."

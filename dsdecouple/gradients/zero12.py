@@ -25,7 +25,7 @@ class Zero12Store(Store):
     and the two are added at the next collection.
     """
 
-    steps_each_master = True
+    frees_gradient_in_step = True
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine)

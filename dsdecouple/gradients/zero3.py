@@ -21,7 +21,7 @@ from dsdecouple.overrides import do_nothing, overridden
 class Zero3Store(Store):
     """Each backward adds its reduced gradients to a buffer that outlives the window."""
 
-    steps_each_master = True
+    frees_gradient_in_step = True
     _restarts_after_boundary = False
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -45,6 +45,10 @@ class Zero3Store(Store):
             index for index, param in enumerate(self.params) if not z3_leaf_parameter(param)
         }
         self._slots = [slot for master in self.masters for slot in master.slots]
+
+    @property
+    def has_several_groups(self) -> bool:
+        return len(self.masters) > 1  # Sub-groups count too.
 
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
         return not of_optimizer

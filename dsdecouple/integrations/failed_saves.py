@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 import wrapt
 
 from dsdecouple.errors import DecoupleError
-from dsdecouple.overrides import do_nothing
+from dsdecouple.overrides import do_nothing, overridden
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -24,25 +24,39 @@ _ZIP = b"PK"
 
 
 @contextmanager
-def failing_together(before_write: Callable[[], None] = do_nothing) -> Iterator[None]:
-    """Raise a failure of `torch.save` at the end, on all ranks. Else the others would wait at a barrier."""
-    failures: list[Exception] = []
-    thread = threading.current_thread()
+def failing_together(
+    engines: Iterable[DeepSpeedEngine],
+    is_part_of_save: Callable[[Path], bool],
+    before_write: Callable[[], None] = do_nothing,
+) -> Iterator[None]:
+    """Raise a failed write at the end, on all ranks. Otherwise the others would wait at a barrier.
 
-    def save(wrapped: Callable[..., None], _instance: None, args: Any, kwargs: Any) -> None:
-        target = args[1] if len(args) > 1 else kwargs.get("f")
-        if threading.current_thread() is not thread:
-            wrapped(*args, **kwargs)
-            return
+    A `torch.save` of the program's own, as in a hook, raises at once.
+    """
+    failures: list[Exception] = []
+
+    def attempt(write: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         try:
-            before_write()
-            wrapped(*args, **kwargs)
-        except Exception as error:
-            if not isinstance(target, str | os.PathLike):  # Its caller is about to read the buffer.
-                raise
+            write(*args, **kwargs)
+        except Exception as error:  # torch reports a full disk as a RuntimeError.
             failures.append(error)
 
-    with wrapt.scoped_function_wrapper(torch, "save", save):
+    def save(wrapped: Callable[..., None], _instance: None, args: Any, kwargs: Any) -> None:
+        def write() -> None:
+            before_write()
+            wrapped(*args, **kwargs)
+
+        target = args[1] if len(args) > 1 else kwargs.get("f")
+        if isinstance(target, str | os.PathLike) and is_part_of_save(Path(target)):
+            attempt(write)
+        else:
+            write()
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapt.scoped_function_wrapper(torch, "save", save))
+        for engine in engines:
+            for owner, name in _small_writes(engine):
+                stack.enter_context(overridden(owner, **{name: partial(attempt, getattr(owner, name))}))
         yield
     _raise_on_every_rank(failures[0] if failures else None)
 
@@ -87,6 +101,16 @@ def incomplete(folder: Path, faults: list[str]) -> DecoupleError:
         f"The checkpoint {folder} is incomplete: {'; '.join(faults)}. Nothing has been loaded. "
         "Copy it again, or use an earlier one."
     )
+
+
+def _small_writes(engine: DeepSpeedEngine) -> list[tuple[object, str]]:
+    """The methods by which DeepSpeed writes without torch. Not every release has each."""
+    methods = [
+        (engine, "_copy_recovery_script"),
+        (engine, "_write_latest_tag"),
+        (engine.checkpoint_engine, "makedirs"),
+    ]
+    return [(owner, name) for owner, name in methods if hasattr(owner, name)]
 
 
 def _is_cut_short(file: Path) -> bool:

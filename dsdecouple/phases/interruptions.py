@@ -8,13 +8,19 @@ from deepspeed import DeepSpeedEngine
 from dsdecouple.phases import zeroing
 from dsdecouple.state import EngineState
 
+_GRADIENT_LOST = (
+    "An exception interrupted the last update before any weight moved, and its gradient is lost. "
+    "Call engine.zero_grad() on every rank first."
+)
+
 
 @contextmanager
 def guarding_update(state: EngineState) -> Iterator[None]:
     """After an exception within, the engine takes backwards and a checkpoint, but no update or save.
 
     Its weights, master weights and moments may then disagree, and differently on each rank. An optimizer
-    without a wrapper has no such copies, and is left as it would be on DDP.
+    without a wrapper has no such copies, and is left as it would be on DDP. Before the inner optimizer's
+    first step, only the gradient is lost.
     """
     store = state.store
     if store.updates_in_place:
@@ -24,10 +30,12 @@ def guarding_update(state: EngineState) -> Iterator[None]:
     groups = [(optimizer, optimizer.param_groups) for optimizer in store.inner_optimizers]
     params = [(group, group["params"]) for _, each in groups for group in each]
     grads = [master.tensor.grad for master in store.masters]
+    steps_before = state.inner_steps
     try:
         yield
     except BaseException:
-        state.is_half_updated = True
+        has_begun = state.inner_steps > steps_before
+        state.is_half_updated = has_begun
         for optimizer, own_groups in groups:
             optimizer.param_groups = own_groups
         for group, own_params in params:
@@ -36,6 +44,7 @@ def guarding_update(state: EngineState) -> Iterator[None]:
             master.tensor.grad = grad
         close_step(state.engine)
         zeroing.discard(state)
+        state.window.fault = None if has_begun else _GRADIENT_LOST
         raise
 
 

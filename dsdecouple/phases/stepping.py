@@ -81,7 +81,6 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
         if boundary and not engine.inside_no_sync_ctxt:
             phases.check_not_withheld(state)
             _hand_back(state)
-            stack.callback(_forget_gradient, state)
             if store.has_been_read and not engine.managed_gradient_accumulation():
                 # It is closed now, and stock would close it again.
                 stack.enter_context(overridden(engine, allreduce_gradients=do_nothing))
@@ -92,6 +91,7 @@ def _stock_step(state: EngineState, step: Callable[[], None], *, boundary: bool)
         stack.enter_context(overridden(state, in_stock_step=True))
         step()
     if boundary:
+        _forget_gradient(state)  # A GradScaler skips the optimizer's step after an overflow.
         update.after_update(state)
     else:
         state.window.end_micro_batch()
@@ -110,30 +110,32 @@ def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any,
     _hand_back(state)
     # A wrapper calls its own zero_grad(). A torch optimizer calls only the loop's closure.
     delegating = nullcontext() if state.store.updates_in_place else state.calling_deepspeed()
-    try:
-        with delegating, _in_stock_update(state):
-            result = original(*args, **kwargs)
-    finally:
-        _forget_gradient(state)
+    with delegating, _in_stock_update(state):
+        result = original(*args, **kwargs)
     update.after_update(state)
     return result
 
 
 @contextmanager
 def _in_stock_update(state: EngineState) -> Iterator[None]:
-    # Stock can go on after an exception in its only step of the inner optimizer, and a stock loop may.
-    is_in_parts = state.store.steps_each_master and len(state.store.masters) > 1
-    with (
-        interruptions.guarding_update(state) if is_in_parts else nullcontext(),
-        state.store.in_stock_update(),
-    ):
-        yield
+    store = state.store
+    # With one group, an exception cannot part one group from the next, and a stock loop goes on as in stock.
+    guard = interruptions.guarding_update(state) if store.has_several_groups else nullcontext()
+    try:
+        with store.in_stock_update(), guard:
+            yield
+    except BaseException:
+        if store.frees_gradient_in_step:
+            _forget_gradient(state)
+        raise
+    _forget_gradient(state)
 
 
 def inner_step(state: EngineState, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """On the optimizer inside DeepSpeed's wrapper, which by itself would find no gradient."""
     if (state.phased or state.window.decoupled) and not state.delegating:
         return _step_with_closure(state, *args, **kwargs)
+    state.inner_steps += 1
     return original(*args, **kwargs)
 
 
@@ -157,7 +159,6 @@ def _hand_back(state: EngineState) -> None:
 
 
 def _forget_gradient(state: EngineState) -> None:
-    """Stock's update has used it up, also if that has ended in an exception."""
     state.store.forget()
     state.ledger.forget()
     state.window.restart()

@@ -40,7 +40,7 @@ def _remedy(key: str, value: object) -> str | None:
         return None
     if key in _OF_ZERO:
         return 'Move it into "zero_optimization".'
-    if isinstance(value, dict) and "stage" in value:
+    if isinstance(value, dict) and not value.keys().isdisjoint(_OF_ZERO):
         return 'Did you mean "zero_optimization"?'
     meant = difflib.get_close_matches(key.lower(), KNOWN, n=1, cutoff=0.8)
     return f'Did you mean "{meant[0]}"?' if meant else None

@@ -1,6 +1,7 @@
 """save_state() and load_state()."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +133,33 @@ def test_a_save_that_fails_is_refused_until_one_succeeds(tmp_path):
         run.train([1])
         accelerator.load_state(tmp_path)
         assert_close(run.train([])[:-1], at_save, 0)
+
+
+def test_a_full_disk_on_one_rank_raises_on_both(tmp_path):
+    with runs.fresh_process():
+        accelerator = runs.make_accelerator("z2")
+        runs.prepared(accelerator)
+        accelerator.save_state(tmp_path)
+        with disks.full_on_rank_0():
+            accelerator.save_state(tmp_path)
+        with pytest.raises(dsdecouple.DecoupleError, match="did not finish"):
+            accelerator.load_state(tmp_path)
+
+
+@pytest.mark.ranks(1)
+def test_a_hook_sees_its_own_write_fail(tmp_path):
+    def save_average(_models, _weights, folder):
+        torch.save(torch.ones(1), f"{folder}/average.tmp")
+        Path(folder, "average.tmp").replace(Path(folder, "average.pt"))
+
+    with runs.fresh_process():
+        accelerator = runs.make_accelerator("z0")
+        runs.prepared(accelerator)
+        accelerator.register_save_state_pre_hook(save_average)
+        accelerator.save_state(tmp_path)
+        assert disks.fails_at(lambda: accelerator.save_state(tmp_path), 0, 2)
+        assert (tmp_path / "average.tmp").exists()
+        assert torch.load(tmp_path / "average.pt") == 1
 
 
 def test_a_failed_save_under_automatic_naming_is_not_taken_for_the_latest(tmp_path):

@@ -1,8 +1,11 @@
 """A disk that fills up in the middle of a save."""
 
+import contextlib
+import resource
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -32,3 +35,16 @@ def fails_at(save, rank, number):
         assert "No space left" in str(error)  # noqa: PT017
         return True
     return False
+
+
+@contextlib.contextmanager
+def full_on_rank_0():
+    """No file can grow past a few bytes there, whoever writes it. Python ignores the signal for that."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == 0:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises((OSError, RuntimeError), match=r"too large|iostream|unexpected pos|write failed"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -38,6 +38,9 @@ def fail_each_write(save, folder):
             assert disks.fails_at(lambda: save(folder), rank, number)
             assert contents(folder) == before
             failures += 1
+    with disks.full_on_rank_0():
+        save(folder)
+    assert contents(folder) == before
     return failures
 
 

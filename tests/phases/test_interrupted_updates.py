@@ -14,6 +14,7 @@ from tests.harness.parity import (
     assert_identical,
     backward_on,
     check,
+    loss_on,
     make_engine,
     update,
     weights_of,
@@ -59,7 +60,7 @@ def stock_step(engine):
     [
         *((setup, update) for setup in ("z0-bf16", "z1", "z1-bf16-accum32", "z2-fp16", "z2-offload")),
         *((setup, update) for setup in ("z3", "z3-bf16-subgroups", "z3-offload")),
-        *((setup, stock_step) for setup in ("z2", "z3")),
+        *((setup, stock_step) for setup in ("z0-fp16", "z1-bf16-accum32", "z2", "z3")),
     ],
 )
 def test_updates_and_saves_are_refused_until_a_checkpoint_is_loaded(setup, finish, tmp_path):
@@ -107,6 +108,10 @@ def test_an_optimizer_without_a_wrapper_goes_on_as_in_pytorch():
     check(loop, "z0", optimizer=models.adamw, wall_clock_breakdown=True)
 
 
+def one_group(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-2, weight_decay=0.05)
+
+
 def test_a_stock_loop_with_one_group_goes_on_as_in_stock():
     def loop(engine):
         train(engine, [0], stock_step)
@@ -114,9 +119,45 @@ def test_a_stock_loop_with_one_group_goes_on_as_in_stock():
             train(engine, [1], stock_step)
         train(engine, [2, 3], stock_step)
 
-    assert_as_stock(
-        loop, "z2", optimizer=lambda model: torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    )
+    assert_as_stock(loop, "z2", optimizer=one_group)
+
+
+@pytest.mark.parametrize("setup", ["z0-fp16", "z1-bf16-accum32", "z2", "z3"])
+def test_zero_grad_drops_what_an_interrupted_stock_step_has_left(setup):
+    def loop(engine):
+        with interrupted_in_group(0):
+            train(engine, [0], stock_step)
+        engine.zero_grad()
+        train(engine, [1, 2], update)
+
+    check(loop, setup, optimizer=one_group)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z2-bf16", "z3-bf16"])
+def test_an_exception_before_any_weight_has_moved_costs_only_the_gradient(setup, tmp_path):
+    def loop(engine):
+        train(engine, [0])
+        if not isinstance(engine, Reference):
+            no_room = mock.patch.object(piecewise, "assemble", side_effect=torch.OutOfMemoryError)
+            with no_room, pytest.raises(torch.OutOfMemoryError):
+                train(engine, [1])
+            with pytest.raises(PhaseOrderError, match=r"gradient is lost.*zero_grad"):
+                engine.optimizer_step()
+            engine.save_checkpoint(tmp_path)
+            engine.zero_grad()
+        train(engine, [2])
+
+    check(loop, setup)
+
+
+@pytest.mark.parametrize("finish", [update, stock_step])
+def test_a_run_that_ends_at_the_least_loss_scale_can_save(finish, tmp_path):
+    fp16 = {"enabled": True, "initial_scale_power": 0, "hysteresis": 1, "min_loss_scale": 1}
+    engine = make_engine("z2", fp16=fp16)
+    engine.backward(loss_on(engine, 0) * torch.inf)
+    with pytest.raises(Exception, match="already at minimum"):
+        finish(engine)
+    assert engine.save_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("setup", ["z0-bf16", "z2-bf16", "z3-persistent"])

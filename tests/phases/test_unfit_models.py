@@ -61,9 +61,9 @@ def test_a_stock_loop_that_adds_a_group_keeps_its_bits():
     assert_as_stock(loop, "z2", optimizer=head_only)
 
 
-@pytest.mark.parametrize("setup", ["z0", "z1", "z2-bf16", "z3"])
-def test_a_complex_parameter(setup):
-    model = nn.Linear(5, 2, dtype=torch.complex64)
+@pytest.mark.parametrize(("setup", "trained"), [("z0", True), ("z2-bf16", True), ("z3", True), ("z3", False)])
+def test_a_complex_parameter(setup, trained):
+    model = nn.Linear(5, 2, dtype=torch.complex64).requires_grad_(trained)
 
     def train():
         engine, *_ = deepspeed.initialize(model=model, optimizer=models.sgd(model), config=config_for(setup))

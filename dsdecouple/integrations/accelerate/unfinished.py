@@ -41,7 +41,7 @@ def marking(accelerator: Any) -> Iterator[None]:
 
     with (
         _on_folder(accelerator, "save_checkpoint", accelerator.register_save_state_pre_hook, note),
-        failed_saves.failing_together(before_write=mark),
+        failed_saves.failing_together(prepared, lambda path: any(map(path.match, _WRITTEN_BY_TORCH)), mark),
     ):
         yield
         if any(map(failed_saves.writes_in_background, prepared)) and any(gather_object([overwrites])):

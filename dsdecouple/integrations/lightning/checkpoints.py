@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,10 @@ def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mappin
                 "decoupled checkpoint writer in the DeepSpeed config."
             )
     with staging.replacing(strategy, Path(strategy.broadcast(path))) as folder:
-        with failed_saves.failing_together():
+        for position in range(len(models)):
+            make = partial((folder / layout.model_folder(position)).mkdir, parents=True)
+            failed_saves.on_some_ranks(strategy.is_global_zero, make)
+        with _failing_together(folder, [engine for each in models.values() for engine in each.engines]):
             if strategy.is_global_zero:
                 torch.save(dict(state), folder / layout.STATE)
             saved = {
@@ -84,7 +89,7 @@ def save_as_stock(strategy: Any, path: Any, assembly: Assembly, stock: Callable[
         ):
             stock(folder)  # With nothing to lose, it may go on writing while the run trains.
             return
-        with staging.replacing(strategy, folder) as staged, failed_saves.failing_together():
+        with staging.replacing(strategy, folder) as staged, _failing_together(staged, [engine]):
             stock(staged)
             failed_saves.wait_for_background_writer(engine)
 
@@ -109,6 +114,10 @@ def check_stock_is_complete(folder: Path, engine: Any) -> None:
         raise failed_saves.incomplete(folder, faults)
 
 
+def _failing_together(folder: Path, engines: list[Any]) -> AbstractContextManager[None]:
+    return failed_saves.failing_together(engines, lambda path: path.is_relative_to(folder))
+
+
 def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly) -> SavedModel:
     trained = assembly.trained()
     rest, aliases = {}, {}
@@ -122,7 +131,6 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
             rest[name] = whole_weights.read(value, keep=strategy.is_global_zero)
     model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
     if strategy.is_global_zero:
-        (folder / subfolder).mkdir(parents=True)
         torch.save(rest, folder / model.rest)
 
     with unowned.trainable_only(assembly.module, trained):
