@@ -11,17 +11,15 @@ pytestmark = pytest.mark.ranks(1, timeout=120)
 
 
 class Unrolled(nn.Module):
-    """As deep as a GRU cell that is unrolled 16,000 times, with a twentieth of the work."""
-
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(5, 1)
+        self.cell = nn.GRUCell(5, 2)
 
     def forward(self, x):
-        state = self.linear(x.to(self.linear.weight.dtype)).float()
-        for _ in range(100_000):
-            state = state.neg()
-        return state
+        x, state = x.to(self.cell.weight_ih.dtype), None
+        for _ in range(16_000):
+            state = self.cell(x, state)
+        return state.float()
 
 
 @pytest.mark.parametrize(("setup", "names_inputs"), [("z2", True), ("z2-fp16", False)])
@@ -35,4 +33,4 @@ def test_a_deep_graph_is_freed(setup, names_inputs):
         assert first_leaf() is None
         update(engine)
 
-    check(loop, setup)
+    check(loop, setup, model=Unrolled)
