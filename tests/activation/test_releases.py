@@ -5,9 +5,7 @@ import sys
 import types
 import warnings
 
-import deepspeed
 import pytest
-import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 import dsdecouple
@@ -34,21 +32,14 @@ def test_each_library(package, monkeypatch):
 
 
 @pytest.mark.ranks(1)
-def test_an_old_deepspeed_is_not_patched():
+@pytest.mark.parametrize(
+    ("package", "version", "oldest"), [("deepspeed", "0.19.8", "0.19.9"), ("torch", "2.9.1+cu128", "2.10.0")]
+)
+def test_an_old_release_is_not_patched(package, version, oldest):
     dsdecouple.disable()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deepspeed, "__version__", "0.19.8")
-        with pytest.raises(dsdecouple.DecoupleError, match=r"supports deepspeed 0\.19\.9 to"):
-            dsdecouple.enable("engine")
-    assert dsdecouple.status().patches == ()
-
-
-@pytest.mark.ranks(1)
-def test_an_old_torch_is_refused():
-    dsdecouple.disable()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "__version__", "2.9.1+cu128")
-        with pytest.raises(dsdecouple.DecoupleError, match=r"supports torch 2\.10\.0 to .* 2\.9\.1"):
+        patch.setattr(f"{package}.__version__", version)
+        with pytest.raises(dsdecouple.DecoupleError, match=re.escape(f"supports {package} {oldest} to")):
             dsdecouple.enable("engine")
     assert dsdecouple.status().patches == ()
 
