@@ -1,5 +1,7 @@
 """One run of autograd on behalf of `backward`, as the hooks that it fires see it."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,8 +17,16 @@ _KEY = "dsdecouple.session"
 
 def current() -> "Session | None":
     """The session that this code runs for, also on autograd's device threads, but on no other."""
-    session: Session | None = torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+    session: Session | None = torch._C._get_obj_in_tls(_KEY)[0] if torch._C._is_key_in_tls(_KEY) else None
     return session
+
+
+def _make_current(session: "Session | None") -> None:
+    holder = [session]  # A new object, whose references no other thread can change.
+    references = sys.getrefcount(holder)
+    torch._C._stash_obj_in_tls(_KEY, holder)
+    if sys.getrefcount(holder) == references:  # torch 2.10 takes no reference, but later drops one.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 class Session:
@@ -106,14 +116,14 @@ class Session:
     @contextmanager
     def _as_current(self) -> Iterator[None]:
         outer = current()
-        torch._C._stash_obj_in_tls(_KEY, self)
+        _make_current(self)
         try:
             yield
         finally:
             if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
                 torch._C._remove_obj_from_tls(_KEY)
             else:
-                torch._C._stash_obj_in_tls(_KEY, outer)
+                _make_current(outer)
 
 
 @contextmanager
