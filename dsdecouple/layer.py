@@ -128,7 +128,7 @@ def _attach(engine: DeepSpeedEngine) -> None:
     if inner is not optimizer:
         _redirect(state, optimizer, "state_dict", weight_calls.optimizer_state_dict)
         for each in {inner, engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
-            _redirect(state, each, "step", stepping.inner_step, even_while_delegating=True)
+            _redirect(state, each, "step", stepping.inner_step)
             _redirect(state, each, "zero_grad", zeroing.inner_zero_grad)
             _redirect(state, each, "add_param_group", groups.add_param_group)
 

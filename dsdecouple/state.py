@@ -55,8 +55,6 @@ class EngineState:
         self.delegating = False
         """The layer is calling DeepSpeed, so that its own patches must pass through."""
         self.in_stock_step = False
-        self.inner_steps = 0
-        """How often the wrapper has called the optimizer inside it."""
         self.is_half_updated = False
         """An exception has stopped an update part of the way, and no checkpoint has been loaded since."""
         self.has_had_update = False

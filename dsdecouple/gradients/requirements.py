@@ -11,8 +11,8 @@ from dsdecouple.gradients.partitioning import Partitioning
 _OF_ENGINE = """
     _backward_epilogue _backward_prologue _config _global_grad_norm _is_gradient_accumulation_boundary
     _manual_backward_expected _running_engine_backward _running_engine_backward_count
-    _running_engine_step timers.get_timers
-    _running_engine_backward_lock _step_applied _support_torch_style_backward _unmanaged_backward_count
+    _running_engine_backward_lock _running_engine_step _step_applied _support_torch_style_backward
+    _unmanaged_backward_count timers.get_timers
     basic_optimizer engine_timers gradient_clipping inside_no_sync_ctxt losses managed_gradient_accumulation
     micro_steps param_names seq_data_parallel_group torch_autocast_z0_gradscaler train_batch_size
 """
@@ -22,8 +22,8 @@ _OF_ZERO = """
 """
 _OF_PARTITIONED = f"""
     {_OF_ZERO} _update_scale finalize_gradient_accumulation_boundary get_param_id ipg_buckets loss_scale
-    offloaded_states
-    micro_step_id reduce_ready_partitions_and_remove_grads reset_cpu_buffers unscale_and_clip_grads
+    micro_step_id offloaded_states reduce_ready_partitions_and_remove_grads reset_cpu_buffers
+    unscale_and_clip_grads
 """
 _OF_LOW_PRECISION = """
     _global_grad_norm _update_scale fp16_groups loss_scale_config.cur_iter loss_scale_config.cur_scale

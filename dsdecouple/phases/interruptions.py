@@ -1,10 +1,12 @@
 """Exceptions inside an update, such as Ctrl-C or a lack of memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
+from dsdecouple.overrides import intercept
 from dsdecouple.phases import zeroing
 from dsdecouple.state import EngineState
 
@@ -15,12 +17,11 @@ _GRADIENT_LOST = (
 
 
 @contextmanager
-def guarding_update(state: EngineState) -> Iterator[None]:
-    """After an exception within, the engine takes backwards and a checkpoint, but no update or save.
+def guarding_weights(state: EngineState) -> Iterator[None]:
+    """After an exception once the inner optimizer has begun, refuse updates and saves until a load.
 
-    Its weights, master weights and moments may then disagree, and differently on each rank. An optimizer
-    without a wrapper has no such copies, and is left as it would be on DDP. Before the inner optimizer's
-    first step, only the gradient is lost.
+    Weights, master weights and moments may then disagree, and differently on each rank. An optimizer
+    without a wrapper has no such copies, and is left as it would be on DDP.
     """
     store = state.store
     if store.updates_in_place:
@@ -30,12 +31,19 @@ def guarding_update(state: EngineState) -> Iterator[None]:
     groups = [(optimizer, optimizer.param_groups) for optimizer in store.inner_optimizers]
     params = [(group, group["params"]) for _, each in groups for group in each]
     grads = [master.tensor.grad for master in store.masters]
-    steps_before = state.inner_steps
+    has_begun = False
+
+    def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_begun
+        has_begun = True
+        return original(*args, **kwargs)
+
     try:
-        yield
+        with ExitStack() as stack:
+            for optimizer in store.inner_optimizers:
+                stack.callback(intercept(optimizer, "step", step))
+            yield
     except BaseException:
-        has_begun = state.inner_steps > steps_before
-        state.is_half_updated = has_begun
         for optimizer, own_groups in groups:
             optimizer.param_groups = own_groups
         for group, own_params in params:
@@ -43,8 +51,21 @@ def guarding_update(state: EngineState) -> Iterator[None]:
         for master, grad in zip(store.masters, grads, strict=True):
             master.tensor.grad = grad
         close_step(state.engine)
-        zeroing.discard(state)
-        state.window.fault = None if has_begun else _GRADIENT_LOST
+        if has_begun:
+            state.is_half_updated = True
+            zeroing.discard(state)
+        raise
+
+
+@contextmanager
+def guarding_gradient(state: EngineState) -> Iterator[None]:
+    """A wrapper takes the gradient apart as it prepares its step, so the phases cannot try that again."""
+    try:
+        yield
+    except BaseException:
+        if not (state.store.updates_in_place or state.is_half_updated):
+            zeroing.discard(state)
+            state.window.fault = _GRADIENT_LOST
         raise
 
 

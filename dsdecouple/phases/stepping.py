@@ -120,7 +120,7 @@ def optimizer_step(state: EngineState, original: Callable[..., Any], *args: Any,
 def _in_stock_update(state: EngineState) -> Iterator[None]:
     store = state.store
     # With one group, an exception cannot part one group from the next, and a stock loop goes on as in stock.
-    guard = interruptions.guarding_update(state) if store.has_several_groups else nullcontext()
+    guard = interruptions.guarding_weights(state) if store.has_several_groups else nullcontext()
     try:
         with store.in_stock_update(), guard:
             yield
@@ -135,7 +135,6 @@ def inner_step(state: EngineState, original: Callable[..., Any], *args: Any, **k
     """On the optimizer inside DeepSpeed's wrapper, which by itself would find no gradient."""
     if (state.phased or state.window.decoupled) and not state.delegating:
         return _step_with_closure(state, *args, **kwargs)
-    state.inner_steps += 1
     return original(*args, **kwargs)
 
 

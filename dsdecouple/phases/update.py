@@ -54,7 +54,7 @@ def _move_weights(state: EngineState, lr_kwargs: dict[str, Any] | None) -> Outco
     store = state.store
     state.weight_edits.watch()
     state.weight_edits.keep()
-    with interruptions.guarding_update(state):
+    with interruptions.guarding_gradient(state), interruptions.guarding_weights(state):
         with (
             _as_one_whole_window(state),
             store.loss_scale.in_unscaled_update(),

@@ -150,6 +150,17 @@ def test_an_exception_before_any_weight_has_moved_costs_only_the_gradient(setup,
     check(loop, setup)
 
 
+def test_a_stock_step_that_fails_before_the_optimizer_can_be_tried_again():
+    def loop(engine):
+        backward_on(engine, 0)
+        no_room = mock.patch.object(engine.optimizer, "unscale_and_clip_grads", side_effect=MemoryError)
+        with no_room, pytest.raises(MemoryError):
+            engine.step()
+        engine.step()
+
+    assert_as_stock(loop, "z0-bf16")
+
+
 @pytest.mark.parametrize("finish", [update, stock_step])
 def test_a_run_that_ends_at_the_least_loss_scale_can_save(finish, tmp_path):
     fp16 = {"enabled": True, "initial_scale_power": 0, "hysteresis": 1, "min_loss_scale": 1}
