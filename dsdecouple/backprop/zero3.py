@@ -116,6 +116,8 @@ def _gate_leaf_hooks(state: EngineState) -> None:
     reference = weakref.ref(state)
     for handle, params in zip(optimizer._leaf_module_hooks, optimizer.leaf_parameters.values(), strict=True):
         hooks = handle.hooks_dict_ref()
+        if handle.id not in hooks:  # Destroyed while the layer was off, of which 0.19.9 keeps no record.
+            continue
         original = hooks[handle.id]
         indices = [state.store.index_of[id(param)] for param in params]
 
