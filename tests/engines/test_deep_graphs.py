@@ -3,22 +3,26 @@
 import weakref
 
 import pytest
+import torch
 from torch import nn
 
 from tests.harness.parity import batch, check, update
 
-pytestmark = pytest.mark.ranks(1, timeout=120)
+pytestmark = pytest.mark.ranks(1, timeout=600)
 
 
 class Unrolled(nn.Module):
+    """A recurrence that is deep enough to overflow the stack, in steps much cheaper than a GRU cell's."""
+
     def __init__(self):
         super().__init__()
-        self.cell = nn.GRUCell(5, 2)
+        self.linear = nn.Linear(5, 1)
 
     def forward(self, x):
-        x, state = x.to(self.cell.weight_ih.dtype), None
-        for _ in range(16_000):
-            state = self.cell(x, state)
+        state = self.linear(x.to(self.linear.weight.dtype)).double()
+        one = torch.ones_like(state)
+        for _ in range(100_000):
+            state = state * one
         return state.float()
 
 
