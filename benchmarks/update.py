@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import measure, models
 from benchmarks.measure import Contender
-from dsdecouple.gradients.exchange import broadcast_partitions
+from dsdecouple.devices.cpu import broadcast_partitions
 
 MAX_NORM = 0.1  # Below every norm in the run, so that each update clips.
 HEADER = [

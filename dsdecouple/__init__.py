@@ -13,15 +13,25 @@ from dsdecouple.activation import Status, disable, enable, status
 from dsdecouple.errors import DecoupleError, PhaseOrderError, UnsupportedError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from deepspeed import DeepSpeedEngine
     from torch import Tensor, nn
+
+    from dsdecouple.arguments import Tensors
+    from dsdecouple.engine.api import Engine
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Engine":
+            raise AttributeError(f"module 'dsdecouple' has no attribute {name!r}")
+        from dsdecouple.engine.api import Engine  # Needs wrapt, which start-up does without.
+
+        return Engine
+
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DecoupleError",
+    "Engine",
     "PhaseOrderError",
     "Status",
     "UnsupportedError",
@@ -37,52 +47,63 @@ __all__ = [
 
 
 def backward(
-    loss: Tensor,
-    *,
-    inputs: Tensor | nn.Module | Iterable[Tensor | nn.Module] | None = None,
-    retain_graph: bool = False,
-    scale_wrt_gas: bool = True,
+    loss: Tensor, *, inputs: Tensors | None = None, retain_graph: bool = False, scale_wrt_gas: bool = True
 ) -> None:
-    """Backpropagate `loss` as `engine.backward` does, with no engine named. It is never isolated.
+    """Backpropagate as `engine.backward` does, with no engine named. It is never isolated.
 
-    `inputs` is a tensor, a module, an engine or an iterable of these: gradients accumulate there and
-    nowhere else. Each engine gets its gradient with its own accumulation divisor and loss scale.
+    Args:
+        loss: A tensor of one element.
+        inputs: A tensor, a module, an engine or an iterable of these. Gradients accumulate only there.
+        retain_graph: Keep the graph for another backward.
+        scale_wrt_gas: Divide by each engine's `gradient_accumulation_steps`.
     """
     activation.require_active("dsdecouple.backward()")
-    from dsdecouple.backprop import entry
+    from dsdecouple.backprop.backward import backward
 
-    entry.backward(loss, inputs=inputs, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+    backward(loss, inputs=inputs, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
 
 
 def clip_grad_norm_(
-    parameters: Tensor | nn.Module | Iterable[Tensor | nn.Module],
-    max_norm: float | Tensor,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
+    parameters: Tensors, max_norm: float | Tensor, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """Clip by one norm over the parameters of any number of engines, and of none, as torch's does."""
+    """Clip by one norm, as torch does, and return the norm before clipping.
+
+    Args:
+        parameters: Parameters or modules, of any number of engines, and of none.
+        max_norm: The largest norm that the gradients keep.
+        norm_type: The p of the norm: above 0, or `inf`.
+        error_if_nonfinite: Raise, with nothing clipped, if the norm is not finite.
+    """
     activation.require_active("dsdecouple.clip_grad_norm_()")
-    from dsdecouple.phases import joint
+    from dsdecouple.engine import joint_clips
 
-    return joint.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+    return joint_clips.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
 
 
-def clip_grad_value_(
-    parameters: Tensor | nn.Module | Iterable[Tensor | nn.Module], clip_value: float | Tensor
-) -> None:
-    """Clamp the gradients of the parameters of any number of engines, and of none, as torch's does."""
+def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor) -> None:
+    """Clamp each element of the gradients, as torch does.
+
+    Args:
+        parameters: Parameters or modules, of any number of engines, and of none.
+        clip_value: The largest magnitude that an element keeps.
+    """
     activation.require_active("dsdecouple.clip_grad_value_()")
-    from dsdecouple.phases import joint
+    from dsdecouple.engine import joint_clips
 
-    joint.clip_grad_value_(parameters, clip_value)
+    joint_clips.clip_grad_value_(parameters, clip_value)
 
 
-def engine_of(module_or_param: nn.Module | Tensor) -> DeepSpeedEngine:
-    """Return the engine that trains this module or parameter."""
+def engine_of(module_or_param: nn.Module | Tensor) -> Engine:
+    """Return the engine that trains something.
+
+    Args:
+        module_or_param: A model, a part of one, or a parameter.
+    """
     activation.require_active("dsdecouple.engine_of()")
-    from dsdecouple import registry
+    from dsdecouple.state import registry
 
-    return registry.engine_of(module_or_param)
+    engine: Engine = registry.engine_of(module_or_param)
+    return engine
 
 
 activation.start()

@@ -8,8 +8,6 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from dsdecouple.state import EngineState
-
 Tensors: TypeAlias = Tensor | torch.nn.Module | Iterable[Tensor | torch.nn.Module]
 """A tensor, a module, an engine, or any iterable of these."""
 
@@ -22,6 +20,23 @@ def number(name: str, value: object) -> float:
     if math.isnan(value):
         raise ValueError(f"{name} must be a number, not NaN.")
     return float(value)
+
+
+def at_least_zero(name: str, value: object) -> float:
+    if (checked := number(name, value)) < 0:
+        raise ValueError(f"{name} must be 0 or more, not {checked}.")
+    return checked
+
+
+def max_norm(value: object) -> float:
+    if (checked := number("max_norm", value)) == 0:
+        raise ValueError(
+            "max_norm is 0, which means no clipping in DeepSpeed and erases the gradient in torch. "
+            "Pass float('inf') to measure only, or call zero_grad() to erase."
+        )
+    if checked < 0:
+        raise ValueError(f"max_norm must be above 0, not {checked}.")
+    return checked
 
 
 def flag(name: str, value: object) -> bool:
@@ -54,26 +69,11 @@ def tensors(name: str, value: object) -> Iterator[tuple[Tensor, bool]]:
         )
 
 
-def parameters(state: EngineState, params: Tensors | None, name: str = "params") -> list[Tensor]:
-    """Parameters of this engine's model, trained or not. None stands for all."""
-    if params is None:
-        return list(state.engine.module.parameters())
-    listed = [tensor for tensor, _ in tensors(name, params)]
-    if not listed:
-        raise ValueError(f"{name} is empty. If it is a generator, it may have been used up already.")
-    for tensor in listed:
-        if id(tensor) not in state.trained and tensor not in state.engine.param_names:
-            raise ValueError(
-                f"{name} has a tensor that is not a parameter of this engine's model. "
-                "dsdecouple.engine_of(param) gives the engine that trains a parameter."
-            )
-    return listed
-
-
-def selection(state: EngineState, params: Tensors | None, name: str = "params") -> set[int] | None:
-    """The indices of the trained parameters among `params`, or None for all of them."""
-    if params is None:
-        return None
-    index_of = state.store.index_of
-    indices = {index_of[id(tensor)] for tensor in parameters(state, params, name) if id(tensor) in index_of}
-    return None if indices.issuperset(range(len(index_of))) else indices
+def loss(value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"loss must be a tensor, not {type(value).__name__}.")
+    if value.numel() != 1:
+        raise ValueError(f"loss must have one element, not the shape {tuple(value.shape)}. Reduce it first.")
+    if value.grad_fn is None:
+        raise ValueError("loss has no graph. Compute it from the model, outside torch.no_grad().")
+    return value

@@ -22,3 +22,10 @@ def cannot_add_group() -> UnsupportedError:
         "DeepSpeed has laid out this optimizer's parameters, and cannot add a group with add_param_group(). "
         "Give the optimizer every group at the start, with a learning rate of 0 until it is to train."
     )
+
+
+def incomplete_checkpoint(folder: object, faults: list[str]) -> DecoupleError:
+    return DecoupleError(
+        f"The checkpoint {folder} is incomplete: {'; '.join(faults)}. Nothing has been loaded. "
+        "Copy it again, or use an earlier one."
+    )

@@ -1,10 +1,17 @@
 """Overrides on single objects: for the length of a call, or for the life of an engine."""
 
 import functools
+import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeAlias
+
+from dsdecouple.errors import DecoupleError
+
+Stock: TypeAlias = Callable[..., Any]
+"""What a patch stands in front of."""
 
 _ABSENT = object()
 
@@ -13,9 +20,25 @@ def do_nothing(*_args: Any, **_kwargs: Any) -> None:
     return None
 
 
-@contextmanager
-def overridden(target: object, **values: object) -> Iterator[None]:
+def overridden(target: object, **values: object) -> AbstractContextManager[None]:
     """Shadow attributes and methods of one object, leaving its class and other objects alone."""
+    for name in values:
+        if not hasattr(target, name) or inspect.isdatadescriptor(getattr(type(target), name, None)):
+            raise DecoupleError(
+                f"dsdecouple cannot override {type(target).__name__}.{name}, which this release lacks or has "
+                "made a property. Install releases that dsdecouple supports, or set DSDECOUPLE=0."
+            )
+    return added(target, **values)
+
+
+def overridden_if_present(target: object, **values: object) -> AbstractContextManager[None]:
+    """For names that only some releases have, each of which is declared with its first release."""
+    return overridden(target, **{name: value for name, value in values.items() if hasattr(target, name)})
+
+
+@contextmanager
+def added(target: object, **values: object) -> Iterator[None]:
+    """As `overridden`, for names that the object need not have."""
     attributes = vars(target)
     saved = {name: attributes.get(name, _ABSENT) for name in values}
     attributes.update(values)
@@ -46,6 +69,20 @@ def intercept(target: object, name: str, handler: Callable[..., Any]) -> Callabl
             _restore(attributes, name, saved)
 
     return undo
+
+
+def while_alive(owner: object, handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A handler that calls `handler(owner, original, ...)`, or just `original` once `owner` is gone.
+
+    Models and optimizers outlive their engines, and must not keep them alive.
+    """
+    reference = weakref.ref(owner)
+
+    def handle(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        alive = reference()
+        return original(*args, **kwargs) if alive is None else handler(alive, original, *args, **kwargs)
+
+    return handle
 
 
 def _restore(attributes: dict[str, Any], name: str, value: object) -> None:

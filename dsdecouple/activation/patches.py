@@ -4,9 +4,10 @@ import contextlib
 import inspect
 import pkgutil
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import wrapt
 
@@ -16,16 +17,22 @@ Wrapper: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 """A wrapt wrapper: `(wrapped, instance, args, kwargs)`."""
 
 
-class Patch(Protocol):
-    """One reversible change. Applying or removing it twice is the same as once."""
+@dataclass(frozen=True)
+class Patch(ABC):
+    """One reversible change to the attribute `path` of a module. Applying or removing it twice is as once."""
+
+    module: str
+    path: str
 
     @property
     def name(self) -> str:
-        """The dotted name of what is changed."""
+        return f"{self.module}.{self.path}"
 
+    @abstractmethod
     def apply(self) -> None:
         """Make the change, or raise and change nothing."""
 
+    @abstractmethod
     def remove(self) -> None:
         """Take the change back. This does not fail."""
 
@@ -43,17 +50,13 @@ class _Installation:
 
 
 @dataclass(frozen=True)
-class Wrap:
-    """Puts `wrapper` around the existing attribute `path` of the module named `module`."""
+class Wrap(Patch):
+    """Puts `wrapper` around the existing attribute."""
 
-    module: str
-    path: str
-    wrapper: Wrapper
+    wrapper: Callable[..., Any]
+    proxy: Callable[..., Any] = wrapt.FunctionWrapper
+    """Makes what takes the attribute's place, from `(attribute, wrapper, enabled)`."""
     _installations: list[_Installation] = field(default_factory=list, init=False, repr=False, compare=False)
-
-    @property
-    def name(self) -> str:
-        return f"{self.module}.{self.path}"
 
     def apply(self) -> None:
         if any(self._installations):
@@ -63,9 +66,8 @@ class Wrap:
         installation = next((old for old in self._installations if _is_visible(old, current)), None)
         if installation is None:
             installation = _Installation()
-            installation.handle = wrapt.wrap_object(
-                self.module, self.path, wrapt.FunctionWrapper, (self.wrapper, installation)
-            )
+            arguments = (self.wrapper, installation)
+            installation.handle = wrapt.wrap_object(self.module, self.path, self.proxy, arguments)
             self._installations.append(installation)
         installation.live = True
 
@@ -78,6 +80,27 @@ class Wrap:
                 self._installations.remove(installation)
 
 
+def method(module: str, path: str, handler: Callable[..., Any]) -> Wrap:
+    """Send calls to `handler(stock, self, *args, **kwargs)`. `stock` is bound; a function has no `self`."""
+    return Wrap(module, path, lambda stock, instance, args, kwargs: handler(stock, instance, *args, **kwargs))
+
+
+def methods(module: str, owner: str, **handlers: Callable[..., Any]) -> list[Patch]:
+    return [method(module, f"{owner}.{name}", handler) for name, handler in handlers.items()]
+
+
+class Getter(wrapt.BaseObjectProxy[Any]):
+    """A `Wrap`'s proxy that sends reads of a property to `wrapper(stock_value, self)`."""
+
+    def __init__(self, stock: property, wrapper: Callable[[Any, Any], Any], enabled: _Installation) -> None:
+        super().__init__(stock)
+        self._self_wrapper, self._self_enabled = wrapper, enabled
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        value = self.__wrapped__.__get__(instance, owner)
+        return self._self_wrapper(value, instance) if instance is not None and self._self_enabled else value
+
+
 def _is_visible(installation: _Installation, attribute: object) -> bool:
     # Not by handle: whoever reads a method off its class gets a bound copy of the wrapper.
     return wrapt.is_wrapped_by(
@@ -86,20 +109,14 @@ def _is_visible(installation: _Installation, attribute: object) -> bool:
 
 
 @dataclass(frozen=True)
-class WrapInside:
+class WrapInside(Patch):
     """Puts `wrapper` around the function that a decorator has closed over.
 
     Unlike `Wrap`, this reaches those who have imported the decorated function by name.
     """
 
-    module: str
-    path: str
     wrapper: Wrapper
     _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
-
-    @property
-    def name(self) -> str:
-        return f"{self.module}.{self.path}"
 
     def apply(self) -> None:
         if not self._installation.live:
@@ -127,17 +144,11 @@ class WrapInside:
 
 
 @dataclass(frozen=True)
-class Add:
-    """Sets the new attribute `path` of the module named `module` to `value`."""
+class Add(Patch):
+    """Sets the new attribute to `value`."""
 
-    module: str
-    path: str
     value: object
     _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
-
-    @property
-    def name(self) -> str:
-        return f"{self.module}.{self.path}"
 
     def apply(self) -> None:
         owner, attribute = self._locate()
@@ -176,6 +187,24 @@ class Add:
             raise DecoupleError(f"{self.path} is switched off. Call dsdecouple.enable('engine') first.")
 
         return wrapt.FunctionWrapper(self.value, refuse, enabled=lambda: not self._installation.live)
+
+
+@dataclass(frozen=True)
+class Describe(Patch):
+    """Has `help()` show the name, the signature and the docstring of `prototype`."""
+
+    prototype: Callable[..., Any]
+    _undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, init=False, compare=False)
+
+    def apply(self) -> None:
+        function = wrapt.resolve_path(self.module, self.path)[2]
+        shown = {name: getattr(self.prototype, name) for name in ("__name__", "__doc__")}
+        for name, value in {**shown, "__signature__": inspect.signature(self.prototype)}.items():
+            self._undo.callback(setattr, function, name, getattr(function, name, None))
+            setattr(function, name, value)
+
+    def remove(self) -> None:
+        self._undo.close()
 
 
 def apply_all(patches: Sequence[Patch]) -> None:

@@ -6,6 +6,7 @@ import warnings
 from typing import NamedTuple
 
 from dsdecouple.activation.flag import VARIABLE
+from dsdecouple.backend.releases import NEWEST, OLDEST
 from dsdecouple.errors import DecoupleError
 
 
@@ -18,7 +19,7 @@ _LIGHTNING = Releases("2.6.0", "2.6.6")
 
 SUPPORTED = {
     "torch": Releases("2.10.0", "2.13.0"),  # `Tensor.grad_dtype` came with 2.10.
-    "deepspeed": Releases("0.19.9", "0.20.3"),
+    "deepspeed": Releases(OLDEST, NEWEST),
     "accelerate": Releases("1.9.0", "1.16.0"),
     "lightning": _LIGHTNING,
     "lightning_fabric": _LIGHTNING,
@@ -33,15 +34,15 @@ def check(library: str) -> None:
     package = library.partition(".")[0]
     releases = SUPPORTED.get(package)
     version = str(getattr(sys.modules.get(package), "__version__", ""))
-    if releases is None or not _numbers(version):
+    if releases is None or not release_numbers(version):
         return
     supported = f"dsdecouple supports {package} {releases.oldest} to {releases.newest}"
-    if _numbers(version) < _numbers(releases.oldest):
+    if release_numbers(version) < release_numbers(releases.oldest):
         raise DecoupleError(
             f"{supported}, but {version} is installed. Upgrade it, "
             f"or set {VARIABLE}=0 to run without the layer."
         )
-    if _numbers(version) > _numbers(releases.newest) and package not in _warned:
+    if release_numbers(version) > release_numbers(releases.newest) and package not in _warned:
         _warned.add(package)
         warnings.warn(
             f"{supported}, and has not been tested with {version}. "
@@ -50,7 +51,7 @@ def check(library: str) -> None:
         )
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def release_numbers(version: str) -> tuple[int, ...]:
     """Without a suffix such as a fork's "+abc123" or ".post0"."""
     release = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, release[0].split("."))) if release else ()

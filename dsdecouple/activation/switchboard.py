@@ -59,7 +59,7 @@ class Switchboard:
         self.enabled = frozenset()
 
     def patch_names(self) -> tuple[str, ...]:
-        return tuple(patch.name for module in self._applied.values() for patch in module.PATCHES)
+        return tuple({patch.name: None for module in self._applied.values() for patch in module.PATCHES})
 
     def is_integrating(self) -> bool:
         return any(name != self._layer.patch_module for name in self._applied)

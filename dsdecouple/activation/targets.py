@@ -18,7 +18,7 @@ class Target(NamedTuple):
     patch_module: str
 
 
-LAYER = Target(ENGINE, "deepspeed", "dsdecouple.layer")
+LAYER = Target(ENGINE, "deepspeed", "dsdecouple.engine.patches")
 
 TARGETS = (
     LAYER,

@@ -1,18 +1,20 @@
-"""Questions about an autograd graph, and about the backward that is running."""
+"""The autograd graph behind a loss."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+import torch.utils.checkpoint  # noqa: F401 (for `uses`)
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from dsdecouple.backprop import deep_graphs
+from dsdecouple.backprop import autograd, deep_graphs
+from dsdecouple.requirements import uses
 
-_autograd: Any = torch.autograd.Variable._execution_engine
+uses("torch", "_C._functions.AccumulateGrad.variable autograd.graph.Node._sequence_nr")
+uses("torch", "utils.checkpoint.CheckpointFunction._backward_cls._forward_cls")
 
 
 @dataclass
@@ -68,40 +70,8 @@ def _is_reentrant(node_type: Any) -> bool:
 
 
 def is_in_reentrant_node() -> bool:
-    node = torch._C._current_autograd_node()
-    return hasattr(node, "_forward_cls") and _is_reentrant(type(node))
-
-
-def is_restricted() -> bool:
-    """Whether the running backward was given `inputs`, as `torch.autograd.grad` always is."""
-    return not _autograd.is_checkpoint_valid()
-
-
-def needs(node: Node | None) -> bool:
-    """Whether the running backward has any use for a gradient that goes to this node."""
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # `torch.autograd.grad` is going to return it.
-        return True
-
-
-def accumulates_into(leaf: Tensor) -> bool:
-    """Whether the running, restricted backward adds to this leaf's `.grad`."""
-    if not leaf.requires_grad:
-        return False
-    try:
-        return bool(torch._C._will_engine_execute_node(get_gradient_edge(leaf).node))
-    except RuntimeError:  # `torch.autograd.grad` is going to return the gradient instead.
-        return False
-
-
-def current_task() -> int:
-    """The running backward's number, or -1."""
-    return torch._C._current_graph_task_id()
-
-
-def after_this_backward(callback: Callable[[], None]) -> None:
-    _autograd.queue_callback(callback)
+    kind: Any = type(autograd.current_node())
+    return hasattr(kind, "_forward_cls") and _is_reentrant(kind)
 
 
 def node_of(tensor: Tensor) -> Node | None:

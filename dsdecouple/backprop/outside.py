@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsdecouple.gradients.shards import assign_grad
+from dsdecouple.backend.params import assign_grad
 
 
 class OutsideGradients:

@@ -7,17 +7,18 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
-from dsdecouple import arguments, registry
+from dsdecouple import arguments
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.errors import RankMismatchError, UnsupportedError
-from dsdecouple.state import EngineState
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
 
 
 @dataclass
 class Targets:
-    named: dict[EngineState, set[int]] = field(default_factory=dict)
+    named: dict[Controller, set[int]] = field(default_factory=dict)
     """Engines that take part whatever the loss reaches, with the parameters that do."""
-    optional: list[EngineState] = field(default_factory=list)
+    optional: list[Controller] = field(default_factory=list)
     """Engines that take part, whole, if the loss reaches them."""
     tensors: list[Tensor] = field(default_factory=list)
     """Tensors that no engine trains."""
@@ -41,55 +42,63 @@ class Targets:
                 "or leave inputs out."
             )
         targets, outside = cls(), dict(wanted)
-        for state in registry.states():
-            owned = wanted.keys() & state.trained.keys()
+        for controller in registry.controllers():
+            owned = wanted.keys() & controller.trained.keys()
             if owned:
-                state.require_driven("backward(inputs=)")
-                targets.named[state] = {state.store.index_of[key] for key in owned}
+                controller.require_driven("backward(inputs=)")
+                targets.named[controller] = {controller.store.index_of[key] for key in owned}
                 for key in owned:
                     outside.pop(key, None)
         targets.tensors = list(outside.values())
         return targets
 
     @classmethod
+    def of_engine(cls, controller: Controller) -> "Targets":
+        return cls({controller: set(controller.store.trainable())}, any_tensor=True)
+
+    @classmethod
     def everything_in(cls, graph: Graph) -> "Targets":
         leaves = {id(leaf) for leaf in graph.leaves.values() if leaf.requires_grad}
         targets = cls(any_tensor=True)
-        for state in registry.states():
-            if not leaves.isdisjoint(state.trained):
-                state.require_driven("dsdecouple.backward()")
-                targets.named[state] = set(state.store.trainable())
-            elif graph.reentrant and state.driven:
-                targets.optional.append(state)
+        for controller in registry.controllers():
+            if not leaves.isdisjoint(controller.trained):
+                controller.require_driven("dsdecouple.backward()")
+                targets.named[controller] = set(controller.store.trainable())
+            elif graph.reentrant and controller.is_driven:
+                targets.optional.append(controller)
         return targets
 
     @property
-    def engines(self) -> list[EngineState]:
+    def engines(self) -> list[Controller]:
         return [*self.named, *self.optional]
 
-    def among(self, engines: list[EngineState], *, with_tensors: bool) -> "Targets":
+    def among(self, engines: list[Controller], *, with_tensors: bool) -> "Targets":
         return Targets(
-            {state: indices for state, indices in self.named.items() if state in engines},
-            [state for state in self.optional if state in engines],
+            {controller: indices for controller, indices in self.named.items() if controller in engines},
+            [controller for controller in self.optional if controller in engines],
             self.tensors if with_tensors else [],
             self.any_tensor and with_tensors,
         )
 
     def trained_ids(self) -> set[int]:
-        ids = {id(state.store.params[index]) for state, indices in self.named.items() for index in indices}
-        return ids.union(*(state.trained for state in self.optional))
+        ids = {
+            id(controller.store.params[index])
+            for controller, indices in self.named.items()
+            for index in indices
+        }
+        return ids.union(*(controller.trained for controller in self.optional))
 
     def check_ranks_agree(self) -> None:
         """Ranks that reduce different parameters would corrupt each other's gradients."""
         parts = [
-            (state, indices)
-            for state, indices in self.named.items()
-            if not indices.issuperset(state.store.trainable())
+            (controller, indices)
+            for controller, indices in self.named.items()
+            if not indices.issuperset(controller.store.trainable())
         ]
         if not parts:
             return
         engine = parts[0][0].engine
-        checksum = zlib.crc32(repr([(len(state.trained), sorted(part)) for state, part in parts]).encode())
+        checksum = zlib.crc32(repr([(len(each.trained), sorted(part)) for each, part in parts]).encode())
         extremes = torch.tensor([checksum, -checksum], device=engine.device)
         dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=engine.seq_data_parallel_group)
         largest, negated_smallest = extremes.tolist()
@@ -102,16 +111,12 @@ class Targets:
     def check_shared_parameters(self) -> None:
         """One `.grad` cannot be divided by two engines' accumulation steps."""
         engines = self.engines
-        for position, state in enumerate(engines):
+        for position, controller in enumerate(engines):
             for other in engines[:position]:
-                shared = state.trained.keys() & other.trained.keys()
-                if shared and accumulation_steps(state) != accumulation_steps(other):
-                    name = min(state.name_of(state.trained[key]) for key in shared)
+                shared = controller.trained.keys() & other.trained.keys()
+                if shared and controller.backend.accumulation_steps != other.backend.accumulation_steps:
+                    name = min(controller.name_of(controller.trained[key]) for key in shared)
                     raise UnsupportedError(
                         f"Two engines with different gradient_accumulation_steps both optimize {name}. "
                         "Give them the same, or give the parameter to one optimizer only."
                     )
-
-
-def accumulation_steps(state: EngineState) -> int:
-    return int(state.engine.gradient_accumulation_steps())

@@ -1,1 +1,1 @@
-"""The one place that knows where each DeepSpeed optimizer wrapper keeps its gradients."""
+"""Norms, clips and edits of a gradient, written once over shards."""

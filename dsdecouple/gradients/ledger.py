@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from dsdecouple.backend.params import full_shape
+from dsdecouple.backend.store import Store
 from dsdecouple.errors import RankMismatchError
-from dsdecouple.gradients import seals
 from dsdecouple.gradients.norms import Measurement, measure
-from dsdecouple.gradients.shards import Shard, full_shape
-from dsdecouple.gradients.store import Store
+from dsdecouple.shards import Shard, Shards
 
 Selection = Collection[int] | None
 """Indices of parameters, or None for all."""
@@ -82,8 +82,8 @@ class Ledger:
         for shard in _select(self.store.collect(), selection):
             if shard.data.dtype == torch.float16:
                 self._write(shard, shard.read().clamp_(-clip_value, clip_value))
-            elif clip_value / self.store.unit <= torch.finfo(shard.data.dtype).max:
-                shard.rebase(self.store.unit)
+            elif clip_value / self.store.inverse_scale <= torch.finfo(shard.data.dtype).max:
+                shard.rebase(self.store.inverse_scale)
                 shard.clamp_(clip_value)
         self.note_edit()
 
@@ -94,21 +94,21 @@ class Ledger:
         shards = store.collect()
         by_group: dict[ProcessGroup | None, list[list[int]]] = {}
         room = dict.fromkeys((placement.sharded_over for placement in store.placements), 0)
-        for index in sorted(store.given.intersection(indices)):
+        for index in sorted(store.with_gradient.intersection(indices)):
             group = store.placements[index].sharded_over
             if room[group] <= 0:
                 by_group.setdefault(group, []).append([])
                 room[group] = _GATHER_BUCKET
             by_group[group][-1].append(index)
             room[group] -= full_shape(store.params[index]).numel()
-        wholes: dict[int, Tensor] = {}
+        gradients: dict[int, Tensor] = {}
         for group, buckets in by_group.items():
             for bucket in buckets:
-                wholes.update(self._gather_bucket(bucket, shards, group))
-        return wholes
+                gradients.update(self._gather_bucket(bucket, shards, group))
+        return gradients
 
     def _gather_bucket(
-        self, indices: Sequence[int], shards: dict[int, Shard], group: ProcessGroup | None
+        self, indices: Sequence[int], shards: Shards, group: ProcessGroup | None
     ) -> dict[int, Tensor]:
         shapes = [full_shape(self.store.params[index]) for index in indices]
         sizes = [shape.numel() for shape in shapes]
@@ -121,13 +121,13 @@ class Ledger:
             dist.all_reduce(flat, group=group)
         return {index: part.view(shape) for index, part, shape in zip(indices, parts, shapes, strict=True)}
 
-    def assign(self, wholes: dict[int, Tensor]) -> None:
+    def assign(self, gradients: dict[int, Tensor]) -> None:
         """Replace gradients. A shard that would get the values it has keeps its bits."""
         self._check_overflow()
-        shards = self.store.give(wholes)
-        for shard in _select(shards, wholes):
+        shards = self.store.ensure_gradients(gradients)
+        for shard in _select(shards, gradients):
             current = shard.read()
-            values = shard.slice_of(wholes[shard.slot.index].detach())
+            values = shard.slice_of(gradients[shard.slot.index].detach())
             if not torch.equal(values.to(current.device), current.float()):
                 self._write(shard, values.to(current))
         self.note_edit()
@@ -144,8 +144,8 @@ class Ledger:
     def norm_for_update(self) -> float:
         """The 2-norm before the last clip, or `inf` if the gradient must not be applied."""
         norm, last_clip = self._known_norm, self._last_clip
-        if norm is None or self.store.exposed:
-            measurement = self._measure(2.0, for_update=True)
+        if norm is None or self.store.uses_dot_grad:
+            measurement = self._measure(2.0)
             norm = measurement.norms[0] if measurement.finite else math.inf
         if self.overflowed:
             return math.inf
@@ -174,29 +174,20 @@ class Ledger:
         store = self.store
         for shard in _select(store.collect(), selection):
             shard.factor *= factor
-            grows_in_fp16 = shard.data.dtype == torch.float16 and abs(shard.factor) > store.unit
-            if store.exposed and grows_in_fp16:
+            grows_in_fp16 = shard.data.dtype == torch.float16 and abs(shard.factor) > store.inverse_scale
+            if store.uses_dot_grad and grows_in_fp16:
                 self._write(shard, shard.read())
-            elif store.exposed:
-                norm, change = seals.remembered_norm(shard.data), abs(shard.factor) / store.unit
-                shard.rebase(store.unit)
-                if norm is not None and change <= 1:
-                    seals.remember_norm(shard.data, norm * change)
+            elif store.uses_dot_grad:
+                shard.rebase(store.inverse_scale)
             else:
                 shard.bound_factor()
         self.note_edit()
 
     def _write(self, shard: Shard, values: Tensor) -> None:
-        shard.write(values, self.store.unit, strict=self.store.exposed)
+        shard.write(values, self.store.inverse_scale, strict=self.store.uses_dot_grad)
 
     def _measure(
-        self,
-        norm_type: float,
-        selection: Selection = None,
-        *,
-        per_param: bool = False,
-        call: object = None,
-        for_update: bool = False,
+        self, norm_type: float, selection: Selection = None, *, per_param: bool = False, call: object = None
     ) -> Measurement:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
@@ -207,7 +198,6 @@ class Ledger:
             norm_type,
             selected=selection,
             per_param=per_param,
-            for_update=for_update,
             checksums=(_checksum(self.store.reduction_checksum), self._history, _checksum(call)),
         )
         reductions_agreed, history_agreed, call_agreed = measurement.agreed
@@ -242,7 +232,7 @@ def clip_coefficient(max_norm: float, norm: float) -> float:
     return 1.0 if ratio > 1.0 else ratio
 
 
-def _select(shards: dict[int, Shard], selection: Selection) -> list[Shard]:
+def _select(shards: Shards, selection: Selection) -> list[Shard]:
     if selection is None:
         return list(shards.values())
     return [shards[index] for index in selection if index in shards]

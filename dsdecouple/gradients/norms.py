@@ -8,10 +8,9 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
-from dsdecouple.gradients import seals
-from dsdecouple.gradients.shards import CPU_CHUNK, Shard
-from dsdecouple.gradients.store import Store
-from dsdecouple.gradients.two_norms import two_norms
+from dsdecouple.backend.store import Store
+from dsdecouple.devices import device_of
+from dsdecouple.shards import Shard
 
 _FP32_MAX = torch.finfo(torch.float32).max
 
@@ -34,13 +33,12 @@ def measure(
     selected: Collection[int] | None = None,
     per_param: bool = False,
     checksums: Sequence[int] = (),
-    for_update: bool = False,
 ) -> Measurement:
     """The total norm of the selected shards, or the norm of each parameter."""
     shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
-        norms, bounds = _local_norms(store, shards, norm_type, exact=exact, for_update=for_update)
+        norms, bounds = _local_norms(store, shards, norm_type, exact=exact)
         if selected is not None:
             chosen = [shard.slot.index in selected for shard in shards]
             norms = norms.where(torch.tensor(chosen, dtype=torch.bool, device=norms.device), 0.0)
@@ -98,13 +96,15 @@ def _root(total: float, norm_type: float) -> float:
 
 
 def _local_norms(
-    store: Store, shards: Sequence[Shard], norm_type: float, *, exact: bool, for_update: bool
+    store: Store, shards: Sequence[Shard], norm_type: float, *, exact: bool
 ) -> tuple[Tensor, Tensor]:
     """Each shard's norm, and a bound on its largest element, in fp64."""
     device = store.engine.device
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
     if not exact:
-        norms = _stack(_data_norms(store, shards, for_update=for_update), device) * factors
+        found = iter(two_norms([shard.data for shard in shards if shard.data_norm is None]))
+        known = [next(found) if shard.data_norm is None else shard.data_norm for shard in shards]
+        norms = _stack(known, device) * factors
         return norms, norms
     tensors = [shard.data for shard in shards]
     largest = _stack([_largest(tensor) for tensor in tensors], device) * factors
@@ -113,17 +113,16 @@ def _local_norms(
     return _stack([_exact_norm(tensor, norm_type) for tensor in tensors], device) * factors, largest
 
 
-def _data_norms(store: Store, shards: Sequence[Shard], *, for_update: bool) -> list[Tensor]:
-    # The loop can edit an exposed gradient, so each update measures it, and mostly finds it unchanged.
-    recalls = store.exposed and for_update
-    known = [seals.remembered_norm(shard.data) if recalls else shard.data_norm for shard in shards]
-    unknown = [shard.data for shard, norm in zip(shards, known, strict=True) if norm is None]
-    found = two_norms(unknown)
-    if store.exposed and not for_update:
-        for data, norm in zip(unknown, found, strict=True):
-            seals.remember_norm(data, norm)
-    rest = iter(found)
-    return [next(rest) if norm is None else norm for norm in known]
+def two_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In one pass over each tensor, and in at least fp32."""
+    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    norms = {
+        key: iter(device_of(batch[0]).two_norms(batch, torch.promote_types(key[1], torch.float32)))
+        for key, batch in batches.items()
+    }
+    return [next(norms[tensor.device, tensor.dtype]) for tensor in tensors]
 
 
 def _stack(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -141,7 +140,7 @@ def _largest(tensor: Tensor) -> Tensor:
 
 def _exact_norm(tensor: Tensor, norm_type: float) -> Tensor:
     # In parts, to bound the size of the fp64 copy.
-    parts = tensor.reshape(-1).split(CPU_CHUNK if tensor.is_cpu else 1 << 24)
+    parts = tensor.reshape(-1).split(device_of(tensor).chunk_size)
     norms = torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=torch.float64) for part in parts])
     norm: Tensor = torch.linalg.vector_norm(norms, norm_type)
     return norm

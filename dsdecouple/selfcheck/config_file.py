@@ -1,6 +1,6 @@
 """Reads a DeepSpeed config as people save it."""
 
-import codecs
+import json
 import stat
 import sys
 from pathlib import Path
@@ -12,14 +12,6 @@ Config = dict[str, Any]
 
 DEFAULT_CONFIG: Config = {"zero_optimization": {"stage": 2}}
 MAX_BYTES = 1_000_000
-
-# UTF-32's marks begin with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class ConfigError(Exception):
@@ -36,8 +28,11 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"cannot be read: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise ConfigError("is larger than 1 MB, which no DeepSpeed config is. Check the path.")
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = (
+        content.decode(json.detect_encoding(content), errors="replace")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+    )
     if "\0" in text:
         raise ConfigError("is not text. Save it as UTF-8.")
     # Without this, the reader takes almost any text, YAML too, for an object with the braces left out.

@@ -9,15 +9,7 @@ from torch import Tensor, nn
 
 
 class PlainEngine(nn.Module):
-    def __init__(
-        self,
-        module: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scheduler: Any,
-        *,
-        divisor: int,
-        window: int,
-    ) -> None:
+    def __init__(self, module: nn.Module, optimizer: Any, scheduler: Any, divisor: int, window: int) -> None:
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, scheduler
         self._divisor, self._window, self._count = divisor, window, 0

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import dsdecouple
+from dsdecouple.backend import lifetime
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
 from dsdecouple.selfcheck.plain import PlainEngine
@@ -60,8 +61,7 @@ def _join_ranks() -> torch.device:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     accelerator = deepspeed.get_accelerator()
     if accelerator.device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Unused, and slow to compile.
-        accelerator.is_fp16_supported = lambda: True  # It works, only slowly.
+        lifetime.prepare_cpu()
     else:
         accelerator.set_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
     deepspeed.init_distributed(timeout=timedelta(minutes=5))
@@ -157,13 +157,8 @@ class _Trial:
     def _plain_engine(self, seed: int) -> PlainEngine:
         model = self._model(seed)
         optimizer = _adamw(model)
-        return PlainEngine(
-            model,
-            optimizer,
-            _decay(optimizer),
-            divisor=self._fitted.accumulation_steps,
-            window=self._fitted.window,
-        )
+        steps, window = self._fitted.accumulation_steps, self._fitted.window
+        return PlainEngine(model, optimizer, _decay(optimizer), steps, window)
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:

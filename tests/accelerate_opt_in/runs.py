@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 import dsdecouple
-import dsdecouple.registry
+import dsdecouple.state.registry
 from tests.harness import models
 from tests.harness.parity import assert_close, weights_of
 from tests.harness.setups import config_for, tolerance_of
@@ -37,8 +37,8 @@ def fresh_process(opt_in="accelerate"):
         os.environ.clear()
         os.environ.update(environment)
         deepspeed.utils.logger.setLevel("ERROR")
-        for state in dsdecouple.registry.states():
-            state.engine.destroy()
+        for controller in dsdecouple.state.registry.controllers():
+            controller.engine.destroy()
         dsdecouple.enable("engine")
 
 

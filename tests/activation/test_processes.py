@@ -47,17 +47,17 @@ def test_dsdecouple_first():
 
         from unittest import mock
         options = {"inputs": ["weight"], "retain_graph": True, "scale_wrt_gas": False}
-        with mock.patch("dsdecouple.backprop.entry.backward") as backward:
+        with mock.patch("dsdecouple.backprop.backward.backward") as backward:
             assert dsdecouple.backward("loss", **options) is None
         backward.assert_called_once_with("loss", **options)
-        with mock.patch("dsdecouple.registry.engine_of", {"module": "engine"}.get):
+        with mock.patch("dsdecouple.state.registry.engine_of", {"module": "engine"}.get):
             assert dsdecouple.engine_of("module") == "engine"
     """)
 
 
 def test_one_of_our_modules_first():
     run_python("""
-        import dsdecouple.layer
+        import dsdecouple.engine.patches
         import deepspeed
 
         assert hasattr(deepspeed.DeepSpeedEngine, "optimizer_step")

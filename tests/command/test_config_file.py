@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from dsdecouple.backend.releases import CONFIG_KEYS as KNOWN
 from dsdecouple.command import main
 from dsdecouple.selfcheck.config_file import ConfigError, read_config
 from dsdecouple.selfcheck.fitting import fit
-from dsdecouple.selfcheck.keys import KNOWN
 
 SAMPLE = Path(__file__).parent / "configs" / "trainer_zero3.json"
 TEXT = SAMPLE.read_text()

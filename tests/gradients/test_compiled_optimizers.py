@@ -9,7 +9,7 @@ from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from tests.accelerate_opt_in import runs
-from tests.accelerate_opt_in.test_handover import with_moments
+from tests.accelerate_opt_in.test_user_optimizer import with_moments
 from tests.gradients import loops
 from tests.gradients.test_moved_buffers import all_trained, offloaded
 from tests.harness import models

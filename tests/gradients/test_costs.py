@@ -1,13 +1,12 @@
 """What reading and editing costs: collectives, and whether anything as large as a gradient is made."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from dsdecouple.gradients import two_norms
+from dsdecouple.gradients import norms as two_norms
 from tests.harness import models
 from tests.harness.parity import assert_close, backward_on, batch, check, make_engine, update
 from tests.harness.setups import BASIC, device
@@ -118,7 +117,7 @@ def test_large_weights_are_exchanged_in_place(world, setup):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", ["z0", "z0-bf16", "z0-fp16"])
-def test_an_update_on_stage_0_measures_again_only_what_was_edited(setup):
+def test_an_update_on_stage_0_sees_edits_that_came_after_the_clip(setup):
     engine = make_engine(setup, model=wide, optimizer=models.plain_sgd)
     weight = engine.module[2].weight
 
@@ -134,9 +133,7 @@ def test_an_update_on_stage_0_measures_again_only_what_was_edited(setup):
         expected = (
             torch.cat([engine.get_grad(param).flatten() for param in engine.parameters()]).double().norm()
         )
-        with mock.patch.object(two_norms, "_by_rows", wraps=two_norms._by_rows) as passes:
-            assert engine.optimizer_step() == bool(expected.isfinite())
-        assert edit or not passes.called
+        assert engine.optimizer_step() == bool(expected.isfinite())
         assert_close(engine.get_global_grad_norm(), expected if edit else before, 1e-3)
         engine.zero_grad()
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dsdecouple import registry
-from dsdecouple.gradients import piecewise
+from dsdecouple.devices import piecewise
+from dsdecouple.state import registry
 from tests.gradients import loops
 from tests.gradients.test_costs import backward_through_wide, wide
 from tests.harness import models
@@ -36,7 +36,7 @@ def trained(setup, optimizer):
         with Traffic() as traffic:
             assert engine.optimizer_step()
         engine.zero_grad()
-    store = registry.state_of(engine).store
+    store = registry.controller_of(engine).store
     # Without the padding, which DeepSpeed 0.19.9 leaves uninitialized.
     moments = {
         (slot.index, key): value if key == "step" else value.view(-1).narrow(0, slot.offset, slot.numel)

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from dsdecouple import registry
+from dsdecouple.state import registry
 from tests.harness import models
 from tests.harness.parity import assert_close, loss_on, make_engine, make_reference, weights_of
 from tests.harness.setups import EVERY, device, tolerance_of
@@ -147,7 +147,7 @@ class Loop(RuleBasedStateMachine):
                 [(weight - self.weights[name]).flatten() for name, weight in weights_of(engine).items()]
             )
 
-        registry.state_of(self.pair[0]).weight_edits.keep()  # For edits that no update has followed.
+        registry.controller_of(self.pair[0]).weight_edits.keep()  # For edits that no update has followed.
         self.both(changes, floor=0.1)
 
     def teardown(self):

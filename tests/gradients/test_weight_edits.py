@@ -10,7 +10,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
 import dsdecouple
-from dsdecouple.gradients.fingerprints import Fingerprints
+from dsdecouple.weights.fingerprints import Fingerprints
 from tests.harness import models
 from tests.harness.parity import (
     assert_as_stock,

@@ -174,12 +174,12 @@ def _tidy_up():
     from deepspeed.runtime import torch_autocast
 
     import dsdecouple
-    from dsdecouple import registry
+    from dsdecouple.state import registry
 
     # DeepSpeed 0.19.9 keeps one engine's autocast settings for all later ones.
     vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)
-    for state in registry.states():
-        state.engine.destroy()
+    for controller in registry.controllers():
+        controller.engine.destroy()
     if dsdecouple.status().opt_ins or not dsdecouple.status().enabled:
         dsdecouple.disable()
         dsdecouple.enable("engine")

@@ -36,6 +36,9 @@ class Reference(nn.Module):
         self.ended = None
         return loss
 
+    def start_phases(self):
+        pass
+
     def accumulation_boundary(self, force=False):
         self.count = 0 if force else (self.count + 1) % self.gas
         self.ended = self.count == 0

@@ -1,18 +1,21 @@
 """Saving, loading and freeing. Stock's loops over the engines are right, but miss what no engine trains."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from dsdecouple.backend.lifetime import is_destroyed, is_engine
+from dsdecouple.backend.params import has_partition, read_full
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations import common, failed_saves, whole_weights
-from dsdecouple.integrations.accelerate import engines, optimizer, trainer, unfinished, unprepared
-from dsdecouple.overrides import overridden
+from dsdecouple.integrations.accelerate import optimizer, trainer, unfinished_saves, unprepared
+from dsdecouple.integrations.core import failed_saves, state_dicts
+from dsdecouple.integrations.core.model import destroy
+from dsdecouple.overrides import Stock, added
 
 # Users keep these files: docs/accelerate.md has the layout, and every later release reads version 1.
 _WEIGHTS = "dsdecouple_weights.pt"
@@ -20,57 +23,49 @@ _OPTIMIZERS = "dsdecouple_optimizers.pt"
 _VERSION = 1
 
 
-def save_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
-    if not engines.uses_deepspeed(accelerator):
-        return wrapped(*args, **kwargs)
+def save_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.push_settings()
-    with _standing_in_for_deepspeed(accelerator), unfinished.marking(accelerator):
-        folder = wrapped(*args, **kwargs)
+    with _standing_in_for_deepspeed(accelerator), unfinished_saves.marking(accelerator):
+        folder = stock(*args, **kwargs)
         if outside := _optimizers_outside_engines(accelerator):
-            _write(
-                accelerator, Path(folder) / _OPTIMIZERS, optimizers=[each.state_dict() for each in outside]
-            )
+            _write(accelerator, Path(folder, _OPTIMIZERS), optimizers=[each.state_dict() for each in outside])
     return folder
 
 
-def load_state(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
-    if not engines.uses_deepspeed(accelerator):
-        return wrapped(*args, **kwargs)
+def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     with (
         _standing_in_for_deepspeed(accelerator),
-        unfinished.checking(accelerator),
+        unfinished_saves.checking(accelerator),
         # Only a hook learns which folder automatic naming has picked.
         accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder)),
     ):
-        result = wrapped(*args, **kwargs)
+        result = stock(*args, **kwargs)
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.pull_settings()
     return result
 
 
-def get_state_dict(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock goes by the stage of the last model that was prepared."""
-    record = engines.find(args[0] if args else kwargs.get("model"))
-    if record is None:
-        return wrapped(*args, **kwargs)
-    failed_saves.require_whole_updates([record.engine])
-    with overridden(accelerator, deepspeed_config=record.engine.config):
-        return wrapped(*args, **kwargs)
+    if not is_engine(model):
+        return stock(model, *args, **kwargs)
+    failed_saves.require_complete_updates([model])
+    with added(accelerator, deepspeed_config=model.config):
+        return stock(model, *args, **kwargs)
 
 
-def free_memory(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+def free_memory(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock destroys only one engine."""
     if hasattr(accelerator, "deepspeed_engine_wrapped"):
         unprepared.forget(accelerator)
-        for model in accelerator._models:
-            is_alive = engines.is_engine(model) and not engines.is_destroyed(model)
-            if is_alive and model is not trainer.kept_engine(accelerator):
-                common.destroy(model)
+        for engine in filter(is_engine, accelerator._models):
+            if not is_destroyed(engine) and engine is not trainer.kept_engine(accelerator):
+                destroy(engine)
         accelerator.deepspeed_engine_wrapped = None
-    return wrapped(*args, **kwargs)
+    return stock(*args, **kwargs)
 
 
 @contextmanager
@@ -78,45 +73,38 @@ def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
     """Give the two methods that stock calls to each model that DeepSpeed cannot checkpoint."""
     with ExitStack() as stack:
         for model in accelerator._models:
-            if not engines.is_engine(model):
+            if not is_engine(model):
                 module = model
             elif model.basic_optimizer is None and model.optimizer is not None:  # ZeRO-3 or bf16.
                 module = model.module
             else:
                 continue
             save, load = partial(_save_weights, accelerator, module), partial(_load_weights, module)
-            stack.enter_context(overridden(model, save_checkpoint=save, load_checkpoint=load))
+            stack.enter_context(added(model, save_checkpoint=save, load_checkpoint=load))
         yield
 
 
 def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **_options: object) -> None:
     writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
     weights = module.state_dict()
-    for name, param in _partitioned(module):
-        weights[name] = whole_weights.read(param, keep=writes)
+    for name, value in module.state_dict(keep_vars=True).items():
+        if has_partition(value):
+            weights[name] = read_full(value, keep=writes)
     _write(accelerator, Path(folder, tag, _WEIGHTS), weights=weights)
 
 
 def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
     weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
-    partitioned = dict(_partitioned(module))
     if differing := sorted(weights.keys() ^ module.state_dict().keys()):
         raise DecoupleError(
             f"Only one of {Path(folder, tag)} and {type(module).__name__} has {differing[0]}. Prepare what "
             "was saved, in that order."
         )
-    for name, param in partitioned.items():
-        whole_weights.write(param, weights.pop(name))
-    module.load_state_dict(weights, strict=False)
-
-
-def _partitioned(module: nn.Module) -> list[tuple[str, Tensor]]:
-    named = module.state_dict(keep_vars=True).items()
-    return [(name, tensor) for name, tensor in named if hasattr(tensor, "ds_id")]
+    state_dicts.load(module, weights)
 
 
 def _optimizers_outside_engines(accelerator: Any) -> list[optimizer.PhasedOptimizer]:
-    return [each for each in optimizer.of(accelerator) if not each.records]
+    return [each for each in optimizer.of(accelerator) if not each.models]
 
 
 def _load_optimizers(accelerator: Any, folder: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from accelerate.utils.deepspeed import DummyOptim
 from torch import Tensor, nn
 
-from dsdecouple.integrations.accelerate import engines
+from dsdecouple.integrations.accelerate.prepared import Prepared
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -45,7 +45,7 @@ def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn
 
 
 def two_optimizers(module: nn.Module) -> Exception:
-    return engines.refusal(
+    return Prepared.refusal(
         f"Two optimizers train one model, {type(module).__name__}, but a DeepSpeed engine has only one. "
         "Merge them into one optimizer with a parameter group for each, or prepare each part of the model "
         "as a model of its own. If the first is no longer needed, call accelerator.free_memory() before."

@@ -1,43 +1,50 @@
 """The patches on `Accelerator`. Each passes straight through in a run without DeepSpeed."""
 
-from dsdecouple.activation.patches import Patch, Wrap, Wrapper
-from dsdecouple.integrations.accelerate import (
-    checkpoints,
-    engines,
-    gradients,
-    plain_backward,
-    prepare,
-    unprepared,
+from collections.abc import Callable
+from typing import Any
+
+from dsdecouple.activation.patches import methods
+from dsdecouple.integrations.accelerate import checkpoints, gradients, prepare, tensor_backward, unprepared
+from dsdecouple.integrations.accelerate.adoption import adopt
+from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.overrides import Stock, do_nothing
+
+
+def _under_deepspeed(handler: Stock, first: Callable[[Any], None] = do_nothing) -> Stock:
+    def guarded(stock: Stock, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if accelerator.distributed_type != "DEEPSPEED":
+            return stock(*args, **kwargs)
+        first(accelerator)
+        return handler(stock, accelerator, *args, **kwargs)
+
+    return guarded
+
+
+PATCHES = methods(
+    "accelerate.accelerator",
+    "Accelerator",
+    prepare=_under_deepspeed(prepare.prepare, adopt),
+    prepare_model=_under_deepspeed(prepare.prepare_model),
+    prepare_optimizer=_under_deepspeed(prepare.prepare_one),
+    prepare_scheduler=_under_deepspeed(prepare.prepare_one),
+    backward=_under_deepspeed(gradients.backward, adopt),
+    no_sync=_under_deepspeed(gradients.no_sync, adopt),
+    unscale_gradients=_under_deepspeed(gradients.unscale_gradients, adopt),
+    clip_grad_norm_=_under_deepspeed(gradients.clip_grad_norm_, adopt),
+    clip_grad_value_=_under_deepspeed(gradients.clip_grad_value_, adopt),
+    save_state=_under_deepspeed(checkpoints.save_state),
+    load_state=_under_deepspeed(checkpoints.load_state),
+    get_state_dict=_under_deepspeed(checkpoints.get_state_dict),
+    free_memory=checkpoints.free_memory,
 )
-
-_WRAPPERS: dict[str, Wrapper] = {
-    "prepare": prepare.prepare,
-    "prepare_model": prepare.prepare_model,
-    "prepare_optimizer": prepare.prepare_one,
-    "prepare_scheduler": prepare.prepare_one,
-    "backward": gradients.under_deepspeed(gradients.backward),
-    "no_sync": gradients.no_sync,
-    "unscale_gradients": gradients.under_deepspeed(gradients.unscale_gradients),
-    "clip_grad_norm_": gradients.under_deepspeed(gradients.clip_grad_norm_),
-    "clip_grad_value_": gradients.under_deepspeed(gradients.clip_grad_value_),
-    "save_state": checkpoints.save_state,
-    "load_state": checkpoints.load_state,
-    "get_state_dict": checkpoints.get_state_dict,
-    "free_memory": checkpoints.free_memory,
-}
-
-PATCHES: list[Patch] = [
-    Wrap("accelerate.accelerator", f"Accelerator.{name}", wrapper) for name, wrapper in _WRAPPERS.items()
-]
 
 
 def started() -> None:
-    if engines.alive():
-        plain_backward.switch_on()
+    for model in Prepared.alive():
+        model.windows_without_step = 0
+        tensor_backward.PATCH.apply()
 
 
 def stopping() -> None:
-    plain_backward.switch_off()
+    tensor_backward.PATCH.remove()
     unprepared.switch_off()
-    for record in engines.alive():
-        record.phased = False  # The layer forgets an engine's phase calls when it is switched off.

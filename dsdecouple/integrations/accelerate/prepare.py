@@ -3,10 +3,7 @@
 Stock's makes one engine from one of each, so it is called once for each model.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,45 +13,39 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dsdecouple.integrations import common
+from dsdecouple.backend.lifetime import is_destroyed, is_engine, reinitializing
 from dsdecouple.integrations.accelerate import (
     configs,
-    engines,
     optimizer,
     pairing,
-    plain_backward,
     schedulers,
-    spanning,
-    start,
+    tensor_backward,
     unprepared,
 )
-from dsdecouple.integrations.accelerate.engines import Prepared
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
-from dsdecouple.integrations.accelerate.spanning import Part
-from dsdecouple.integrations.handover import Handover, check_is_unspent
-from dsdecouple.overrides import overridden
+from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
+from dsdecouple.integrations.core.model import destroy
+from dsdecouple.optimizers.split import Part, split
+from dsdecouple.optimizers.user_optimizer import UserOptimizer, check_is_unused
+from dsdecouple.overrides import Stock, added
 
 
-def prepare(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
-    if not engines.uses_deepspeed(accelerator) or not args or kwargs.get("device_placement") is not None:
-        return wrapped(*args, **kwargs)
-    start.adopt(accelerator)
-    results = _Call(wrapped, accelerator, args).run()
+def prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if not args or kwargs.get("device_placement") is not None:
+        return stock(*args, **kwargs)
+    results = _Call(stock, accelerator, args).run()
     return results if len(results) > 1 else results[0]
 
 
-def prepare_one(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+def prepare_one(_stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """`prepare_optimizer()` and `prepare_scheduler()`, which by themselves know nothing of engines."""
-    if not engines.uses_deepspeed(accelerator):
-        return wrapped(*args, **kwargs)
     return accelerator.prepare(args[0] if args else kwargs.get("optimizer", kwargs.get("scheduler")))
 
 
-def prepare_model(wrapped: Callable[..., Any], accelerator: Any, args: Any, kwargs: Any) -> Any:
+def prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """This makes no engine, so nothing would average the model's gradients."""
-    model = wrapped(*args, **kwargs)
-    if engines.uses_deepspeed(accelerator):
-        unprepared.watch(accelerator)
+    model = stock(*args, **kwargs)
+    unprepared.watch(accelerator)
     return model
 
 
@@ -69,14 +60,15 @@ class _Training:
     scheduler: Any = None
     """One that the engine is to own."""
     parts: list[Part] = field(default_factory=list)
-    records: list[Prepared] = field(default_factory=list)
+    models: list[Prepared] = field(default_factory=list)
 
 
 class _Call:
     """Checks all that it can before it makes the first engine."""
 
-    def __init__(self, stock: Callable[..., Any], accelerator: Any, args: tuple[Any, ...]) -> None:
+    def __init__(self, stock: Stock, accelerator: Any, args: tuple[Any, ...]) -> None:
         self._stock, self._accelerator, self._args = stock, accelerator, args
+        self._config = accelerator.deepspeed_plugin.deepspeed_config
         self._results: dict[int, Any] = {}
         unique = list({id(item): item for item in args}.values())
         self._loaders = [item for item in unique if isinstance(item, DataLoader)]
@@ -84,13 +76,11 @@ class _Call:
         self._optimizers = [item for item in unique if isinstance(item, Optimizer | DummyOptim)]
         self._models = [item for item in unique if isinstance(item, nn.Module)]
 
-        returning = [item for item in self._models if engines.find(item) and not engines.is_destroyed(item)]
+        returning = [item for item in self._models if Prepared.find(item)]
         for item in self._optimizers:
-            returning += [record.engine for record in getattr(item, "records", ())]
+            returning += [model.front for model in getattr(item, "models", ())]
         self._engines: dict[nn.Module, Any] = {
-            _module_of(model): model
-            for model in [*accelerator._models, *returning]
-            if engines.is_engine(model)
+            _module_of(model): model for model in [*accelerator._models, *returning] if is_engine(model)
         }
         self._new = [module for module in map(_module_of, self._models) if module not in self._engines]
 
@@ -118,29 +108,29 @@ class _Call:
         _point_stock_at_an_engine(accelerator)
         unprepared.watch(accelerator)
         for training in trainings:
-            for record in training.records:
-                plain_backward.switch_on()
-                start.log(accelerator, record)
+            for model in training.models:
+                tensor_backward.PATCH.apply()
+                model.announce(accelerator)
         return tuple(self._results.get(id(item), item) for item in self._args)
 
     def _plan(self) -> list[_Training]:
         known = optimizer.of(self._accelerator)
-        trainings = [_Training(each.source, each.params, each) for each in known if not each.records]
+        trainings = [_Training(each.source, each.params, each) for each in known if not each.models]
         for item in self._optimizers:
             earlier = next((each for each in known if each.source is item), None)
             if earlier is not None:
                 self._results[id(item)] = earlier
             elif not isinstance(item, AcceleratedOptimizer):
-                check_is_unspent(item)
+                check_is_unused(item)
                 trainings.append(_Training(item, pairing.params_of(item)))
-            elif any(engines.is_destroyed(record.engine) for record in getattr(item, "records", ())):
-                raise engines.refusal(
+            elif any(is_destroyed(model.front) for model in getattr(item, "models", ())):
+                raise Prepared.refusal(
                     "This optimizer's state went with its engine, which free_memory() has destroyed. Make a "
                     "new optimizer."
                 )
 
         modules = [*self._engines, *self._new]
-        taken = {record.engine.module for each in known for record in each.records}
+        taken = {model.module for each in known for model in each.models}
         for training in trainings:
             training.modules = pairing.models_of(training.params, modules)
             if not training.params and len(self._new) == 1:  # DummyOptim(None) stands for them all.
@@ -153,84 +143,76 @@ class _Call:
             self._find_scheduler(training, alone=len(trainings) == 1)
             self._check(training)
             if len(training.modules) > 1:
-                training.parts = spanning.split(training.source, training.modules)
+                training.parts = split(training.source, training.modules)
         return trainings
 
     def _check_is_configured(self, training: _Training) -> None:
-        config = self._accelerator.deepspeed_plugin.deepspeed_config
-        if isinstance(training.source, DummyOptim) and "optimizer" not in config:
+        if isinstance(training.source, DummyOptim) and "optimizer" not in self._config:
             raise ValueError(
                 'A DummyOptim stands for the "optimizer" of the DeepSpeed config, and this config has none. '
                 "Pass a torch optimizer in its place, or add one to the config and use a DummyScheduler."
             )
 
     def _find_scheduler(self, training: _Training, *, alone: bool) -> None:
-        config = self._accelerator.deepspeed_plugin.deepspeed_config
         for scheduler in self._schedulers:
             if not alone and getattr(scheduler, "optimizer", None) is not training.source:
                 continue
             if schedulers.belongs_to_engine(scheduler):
                 if training.modules and training.scheduler is None:
                     training.scheduler = scheduler
-            elif "scheduler" in config or isinstance(training.source, DummyOptim):
+            elif "scheduler" in self._config or isinstance(training.source, DummyOptim):
                 raise schedulers.clash_with_config()
 
     def _check(self, training: _Training) -> None:
         is_dummy = isinstance(training.source, DummyOptim)
         if is_dummy and not training.modules:
-            raise engines.refusal(
+            raise Prepared.refusal(
                 "No prepared model has the parameters of this DummyOptim. Prepare it with its model."
             )
         inside = set().union(*map(pairing.ids_in, training.modules))
         if training.modules and not inside.issuperset(map(id, training.params)):
-            raise engines.refusal(
+            raise Prepared.refusal(
                 f"The optimizer of {type(training.modules[0]).__name__} also has parameters that are in no "
                 "prepared model. Pass it and all of its models to one prepare(), and give other tensors an "
                 "optimizer of their own."
             )
-        config = self._accelerator.deepspeed_plugin.deepspeed_config
-        is_configured = is_dummy or training.scheduler is not None or "scheduler" in config
+        is_configured = is_dummy or training.scheduler is not None or "scheduler" in self._config
         if len(training.modules) > 1 and is_configured:
-            raise engines.refusal(
+            raise Prepared.refusal(
                 "An optimizer over several models has to be a torch optimizer, with a torch scheduler if "
                 "any. Take both out of the DeepSpeed config, or give each model its own."
             )
 
     def _make_engine(self, module: nn.Module, training: _Training | None) -> None:
         accelerator = self._accelerator
-        extras, handover = [], None
+        extras, user = [], None
         if training is not None:
-            part = training.parts[training.modules.index(module)] if training.parts else None
-            given = part.optimizer if part else training.source
+            given = (
+                training.parts[training.modules.index(module)].optimizer
+                if training.parts
+                else training.source
+            )
             if isinstance(given, Optimizer):
-                handover = Handover(given, accelerator.deepspeed_plugin.deepspeed_config)
-            extras = [handover.optimizer if handover else given]
+                user = UserOptimizer(given, self._config)
+            extras = [user.optimizer if user else given]
             extras += [training.scheduler] if training.scheduler is not None else []
 
+        # An engine cannot be given an optimizer afterwards, and the program holds the one that it got before.
         earlier = self._engines.get(module)
-        has_configured_optimizer = "optimizer" in accelerator.deepspeed_plugin.deepspeed_config
+        has_configured_optimizer = "optimizer" in self._config
         with (
-            configs.own_config(accelerator, self._loaders, module, extras[0] if extras else None) as config,
-            overridden(
-                accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]
-            ),
-            nullcontext() if earlier is None else _rebuilding(earlier),
+            configs.own_config(accelerator, self._loaders, module, extras[0] if extras else None),
+            added(accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]),
+            nullcontext() if earlier is None else reinitializing(earlier, lambda: destroy(earlier)),
         ):
             engine, *_ = self._call_stock(module, *extras)
-        record = Prepared(accelerator, engine, common.written_threshold(config))
-        record.has_lost_optimizer = has_configured_optimizer and training is None
-        try:
-            record.start_phases(fresh=True)
-            if handover is not None:
-                handover.finish(engine)
-                record.source = handover.source
-        except BaseException:
-            engine.destroy()
-            raise
+        model = Prepared(accelerator, engine)
+        model.has_lost_optimizer = has_configured_optimizer and training is None
+        model.start({engine: user} if user else {})
         self._engines[module] = engine
         _extend(accelerator._models, [engine])
         if training is not None:
-            training.records.append(record)
+            training.models.append(model)
 
     def _call_stock(self, *items: object) -> list[Any]:
         """The dataloaders go with the first call, which takes the batch size from them."""
@@ -246,15 +228,15 @@ class _Call:
             DeepSpeedOptimizerWrapper(source), source, training.params
         )
         self._results[id(source)] = wrapper
-        if training.records:
+        if training.models:
             wrapper.params = wrapper.params or list(training.modules[0].parameters())
-            wrapper.bind(training.records, training.parts)
+            wrapper.bind(training.models, training.parts)
         if training.scheduler is not None:
             self._results[id(training.scheduler)] = schedulers.give_to_engine(wrapper, training.scheduler)
 
 
 def _module_of(model: Any) -> nn.Module:
-    module: nn.Module = model.module if engines.is_engine(model) else model
+    module: nn.Module = model.module if is_engine(model) else model
     return module
 
 
@@ -266,29 +248,7 @@ def _extend(items: list[Any], more: list[Any]) -> None:
 
 def _point_stock_at_an_engine(accelerator: Any) -> None:
     """Other libraries read `deepspeed_engine_wrapped`, and stock needs it after `dsdecouple.disable()`."""
-    records = [record for record in map(engines.find, accelerator._models) if record is not None]
-    if records:
-        engine = next((record for record in records if record.trains), records[0]).engine
+    if prepared := models_of(accelerator):
+        engine = next((model for model in prepared if model.engines), prepared[0]).front
         if getattr(accelerator.deepspeed_engine_wrapped, "engine", None) is not engine:
             accelerator.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
-
-
-@contextmanager
-def _rebuilding(engine: Any) -> Iterator[None]:
-    """Have `deepspeed.initialize` make this very object anew.
-
-    An engine cannot be given an optimizer afterwards, and the program holds the one that it got before.
-    """
-    import deepspeed
-
-    engine_class = deepspeed.DeepSpeedEngine
-
-    def rebuild(**kwargs: Any) -> Any:
-        deepspeed.DeepSpeedEngine = engine_class
-        common.destroy(engine)
-        vars(engine).clear()
-        engine_class.__init__(engine, **kwargs)
-        return engine
-
-    with overridden(deepspeed, DeepSpeedEngine=rebuild):
-        yield

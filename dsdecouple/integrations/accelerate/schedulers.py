@@ -6,8 +6,10 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from dsdecouple.integrations.accelerate import engines, optimizer
+from dsdecouple.backend.lifetime import is_deepspeeds_scheduler
+from dsdecouple.integrations.accelerate import optimizer
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
+from dsdecouple.integrations.accelerate.prepared import Prepared
 
 
 def is_scheduler(item: object) -> bool:
@@ -15,9 +17,7 @@ def is_scheduler(item: object) -> bool:
 
 
 def belongs_to_engine(scheduler: object) -> bool:
-    from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
-
-    return isinstance(scheduler, DummyScheduler) or type(scheduler).__name__ in VALID_LR_SCHEDULES
+    return isinstance(scheduler, DummyScheduler) or is_deepspeeds_scheduler(scheduler)
 
 
 def clash_with_config() -> ValueError:
@@ -28,7 +28,7 @@ def clash_with_config() -> ValueError:
 
 
 def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
-    engine = wrapper.records[0].engine
+    engine = wrapper.models[0].front
     if engine.lr_scheduler is None:  # Stock hands it over only in some cases.
         if not isinstance(scheduler, DummyScheduler):
             engine.lr_scheduler = scheduler
@@ -46,10 +46,9 @@ def wrap(accelerator: Any, scheduler: Any) -> Any:
         (each for each in optimizer.of(accelerator) if any(scheduled is it for it in (each, each.source))),
         None,
     )
-    records = owner.records if owner is not None else []
     if belongs_to_engine(scheduler):
         return _wrap_late(owner, scheduler)
-    if any(record.engine.lr_scheduler is not None for record in records):
+    if owner is not None and any(model.front.lr_scheduler is not None for model in owner.models):
         raise clash_with_config()
     return AcceleratedScheduler(
         scheduler,
@@ -62,8 +61,8 @@ def wrap(accelerator: Any, scheduler: Any) -> Any:
 def _wrap_late(owner: PhasedOptimizer | None, scheduler: Any) -> Any:
     if not isinstance(scheduler, DummyScheduler):
         return scheduler  # The loop steps it, on stock as on DDP.
-    if owner is None or len(owner.records) != 1:
-        raise engines.refusal(
+    if owner is None or len(owner.models) != 1:
+        raise Prepared.refusal(
             "This DummyScheduler belongs to no engine. Pass it to prepare() with its optimizer and model."
         )
     return give_to_engine(owner, scheduler)

@@ -3,14 +3,14 @@
 transformers can be installed without Accelerate, so this module does not import it.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dsdecouple.activation.patches import Patch, Wrap
-from dsdecouple.integrations import common
-from dsdecouple.integrations.accelerate import engines, training_arguments
-from dsdecouple.overrides import overridden
+from dsdecouple.activation.patches import method
+from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.integrations.accelerate import training_arguments
+from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.overrides import Stock, added, overridden
 
 _KEPT = "_dsdecouple_kept_engine"
 
@@ -25,51 +25,51 @@ def _claim_accelerator(trainer: Any) -> None:
         training_arguments.attach(trainer.accelerator, trainer.args)
 
 
-def _create_accelerator(wrapped: Callable[..., None], trainer: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
+def _create_accelerator(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
     _claim_accelerator(trainer)
 
 
-def _train(wrapped: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> Any:
+def _train(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not trainer.is_deepspeed_enabled:
-        return wrapped(*args, **kwargs)
+        return stock(*args, **kwargs)
     _claim_accelerator(trainer)
     engine = trainer.model_wrapped
     kept = engine if _can_go_on(trainer, engine) else None
-    if kept is None and engines.is_engine(engine):
+    if kept is None and is_engine(engine):
         trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
     _replace_earlier_trainers(trainer)
-    with overridden(trainer.accelerator, **{_KEPT: kept}):
-        return wrapped(*args, **kwargs)
+    with added(trainer.accelerator, **{_KEPT: kept}):
+        return stock(*args, **kwargs)
 
 
 def _replace_earlier_trainers(trainer: Any) -> None:
     """Training a model in stages takes a Trainer for each, and nothing ends the engine of the one before."""
     params = set(trainer.model.parameters())
-    for record in engines.alive():
-        if record.training_arguments is not None and record.engine not in trainer.accelerator._models:
-            is_partitioned = record.engine.zero_optimization_partition_weights()
-            wanted = params.intersection(record.engine.param_names)
+    for model in Prepared.alive():
+        if model.training_arguments is not None and model.front not in trainer.accelerator._models:
+            is_partitioned = model.front.zero_optimization_partition_weights()
+            wanted = params.intersection(model.front.param_names)
             if any(is_partitioned or param.requires_grad for param in wanted):
-                common.destroy(record.engine)
+                model.release()
 
 
 def _can_go_on(trainer: Any, engine: Any) -> bool:
     """On DDP a second `train()` keeps the optimizer's moments, and starts a new schedule."""
-    record = engines.find(engine)
-    if record is None or not record.trains or engines.is_destroyed(engine):
+    model = Prepared.find(engine)
+    if model is None or not model.engines:
         return False
     is_replaced = trainer.model_init is not None or trainer.args.auto_find_batch_size
     has_same_optimizer = getattr(trainer.optimizer, "optimizer", None) is engine.optimizer
     return not is_replaced and has_same_optimizer and engine.lr_scheduler is None
 
 
-def _deepspeed_init(wrapped: Callable[..., Any], _instance: None, args: Any, kwargs: Any) -> Any:
+def _deepspeed_init(stock: Stock, _instance: None, *args: Any, **kwargs: Any) -> Any:
     """Stock drops the optimizer and the scheduler that the Trainer was given."""
     trainer = args[0] if args else kwargs["trainer"]
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
     if kwargs.get("inference"):
-        return _init_for_evaluation(trainer, partial(wrapped, *args, **kwargs))
+        return _init_for_evaluation(trainer, partial(stock, *args, **kwargs))
     if kept_engine(trainer.accelerator) is not None:
         return optimizer, scheduler
 
@@ -78,13 +78,13 @@ def _deepspeed_init(wrapped: Callable[..., Any], _instance: None, args: Any, kwa
 
     config = trainer.accelerator.deepspeed_plugin.deepspeed_config
     if optimizer is None or isinstance(optimizer, AcceleratedOptimizer | DummyOptim) or "optimizer" in config:
-        return wrapped(*args, **kwargs)
+        return stock(*args, **kwargs)
     with overridden(trainer, create_optimizer=lambda: optimizer):
-        _, configured_scheduler = wrapped(*args, **kwargs)
+        _, configured_scheduler = stock(*args, **kwargs)
     return optimizer, configured_scheduler or scheduler
 
 
-def _init_for_evaluation(trainer: Any, stock: Callable[[], Any]) -> Any:
+def _init_for_evaluation(trainer: Any, stock: Stock) -> Any:
     """Stock refuses this below ZeRO-3, and spoils the config's optimizer and scheduler for a `train()`."""
     config = trainer.accelerator.deepspeed_plugin.hf_ds_config
     for_training = {key: config.config.pop(key) for key in ("optimizer", "scheduler") if key in config.config}
@@ -95,8 +95,8 @@ def _init_for_evaluation(trainer: Any, stock: Callable[[], Any]) -> Any:
         config.config.update(for_training)
 
 
-PATCHES: list[Patch] = [
-    Wrap("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
-    Wrap("transformers.trainer", "Trainer.train", _train),
-    Wrap("transformers.trainer", "deepspeed_init", _deepspeed_init),
+PATCHES = [
+    method("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
+    method("transformers.trainer", "Trainer.train", _train),
+    method("transformers.trainer", "deepspeed_init", _deepspeed_init),
 ]

@@ -7,8 +7,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-import dsdecouple
-from dsdecouple.integrations.accelerate import engines, optimizer
+from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.integrations.accelerate import optimizer
+from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.state.registry import trainers_of
 
 _model_names = WeakIdKeyDictionary()
 """By each parameter of a prepared model that no engine trains."""
@@ -16,13 +18,13 @@ _hooks: list[RemovableHandle] = []
 
 
 def watch(accelerator: Any) -> None:
-    trained = {id(param) for each in optimizer.of(accelerator) if each.records for param in each.params}
+    trained = {id(param) for each in optimizer.of(accelerator) if each.models for param in each.params}
     for model in accelerator._models:
         for param in model.parameters():
             if id(param) in trained:
                 _model_names.pop(param, None)
             else:
-                _model_names[param] = type(model.module if engines.is_engine(model) else model).__name__
+                _model_names[param] = type(model.module if is_engine(model) else model).__name__
     if _model_names and not _hooks:
         _hooks.append(register_optimizer_step_pre_hook(_check))
 
@@ -42,18 +44,10 @@ def switch_off() -> None:
 def _check(stepping: Optimizer, _args: object, _kwargs: object) -> None:
     for group in stepping.param_groups:
         for param in group["params"]:
-            if param in _model_names and param.grad is not None and not _has_engine(param):
-                raise engines.refusal(
+            # It may have got an engine since, by `add_param_group()` or from another Accelerator.
+            if param in _model_names and param.grad is not None and not trainers_of(param):
+                raise Prepared.refusal(
                     f"This optimizer trains parameters of {_model_names[param]} that no engine trains, and "
                     "DeepSpeed may have partitioned, cast or not averaged them. Pass the model and its one "
                     "optimizer to accelerator.prepare()."
                 )
-
-
-def _has_engine(param: Any) -> bool:
-    """It may have got one since, by `add_param_group()` or from another Accelerator."""
-    try:
-        dsdecouple.engine_of(param)
-    except ValueError:
-        return False
-    return True

@@ -1,16 +1,13 @@
 """The `WeightAveraging` callback. It reads and writes whole weights, and edits the checkpoint's."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from dsdecouple.activation.patches import Patch
-from dsdecouple.integrations.lightning import weights
+from dsdecouple.activation.patches import Patch, methods
+from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.lightning.assembly import assembly_training
-from dsdecouple.integrations.lightning.patching import method
 from dsdecouple.overrides import overridden
 
 _CURRENT = "current_model_state"
@@ -18,15 +15,15 @@ _AVERAGED = "dsdecouple_averaged_weights"
 
 
 def patches(package: str) -> list[Patch]:
-    handlers: dict[str, Any] = {
-        "on_train_batch_end": _update,
-        "on_train_epoch_end": _update,
-        "_swap_models": _gathering,
-        "_copy_average_to_current": _gathering,
-        "on_load_checkpoint": _load,
-    }
-    module = f"{package}.callbacks.weight_averaging"
-    return [method(module, f"WeightAveraging.{name}", handler) for name, handler in handlers.items()]
+    return methods(
+        f"{package}.callbacks.weight_averaging",
+        "WeightAveraging",
+        on_train_batch_end=_update,
+        on_train_epoch_end=_update,
+        _swap_models=_gathering,
+        _copy_average_to_current=_gathering,
+        on_load_checkpoint=_load,
+    )
 
 
 def for_saving(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +55,8 @@ def _update(stock: Any, callback: Any, trainer: Any, pl_module: Any, *args: Any,
 
 
 def _gathering(stock: Any, _callback: Any, pl_module: Any) -> None:
-    with _whole_weights_of(pl_module):
+    assembly = assembly_training(pl_module)
+    with nullcontext() if assembly is None else assembly.front.keep_gathered():
         stock(pl_module)
 
 
@@ -70,9 +68,4 @@ def _load(stock: Any, _callback: Any, trainer: Any, pl_module: Any, checkpoint: 
     with overridden(pl_module, load_state_dict=current.update):  # Torch's cannot load partitioned weights.
         stock(trainer, pl_module, checkpoint)
     if current:
-        weights.put(pl_module, current)
-
-
-def _whole_weights_of(module: Any) -> AbstractContextManager[object]:
-    assembly = assembly_training(module)
-    return nullcontext() if assembly is None else assembly.front.keep_gathered()
+        state_dicts.load(pl_module, current)

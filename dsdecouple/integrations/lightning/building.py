@@ -5,20 +5,16 @@ called. One more engine, around the whole module, casts it, runs its forward and
 it. So no submodule is hooked twice, and optimizers need not line up with submodules.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
+from dsdecouple.backend.lifetime import share_prefetches
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations.handover import Handover, check_is_unspent
-from dsdecouple.integrations.lightning.assembly import Assembly, assemblies
-
-if TYPE_CHECKING:
-    from deepspeed import DeepSpeedEngine
+from dsdecouple.integrations.lightning.assembly import Assembly
+from dsdecouple.optimizers.user_optimizer import UserOptimizer, check_is_unused
 
 _ONLY_FOR_TRAINING = ("optimizer", "scheduler", "tensorboard", "wandb", "comet", "csv_monitor")
 
@@ -27,29 +23,23 @@ def assemble(
     strategy: Any,
     module: nn.Module,
     optimizers: Sequence[Any],
-    initialize: Callable[[nn.Module, Handover], DeepSpeedEngine],
+    initialize: Callable[[nn.Module, UserOptimizer], Any],
 ) -> Assembly:
     """`initialize` is the strategy's own way of making an engine."""
     for optimizer in optimizers:
-        check_is_unspent(optimizer)
+        check_is_unused(optimizer)
     owned = _names_by_optimizer(module, optimizers)
-    handovers = [Handover(optimizer, strategy.config) for optimizer in optimizers]
+    given = [UserOptimizer(optimizer, strategy.config) for optimizer in optimizers]
     if len(optimizers) == 1:
-        front = initialize(module, handovers[0])
+        front = initialize(module, given[0])
         engines = [front]
     else:
         _check_skeletons_suffice(module)
         front = _front(strategy, module)
         skeletons = [_skeleton(module, names) for names in owned]
-        engines = [initialize(*pair) for pair in zip(skeletons, handovers, strict=True)]
+        engines = [initialize(*pair) for pair in zip(skeletons, given, strict=True)]
     assembly = Assembly(front, engines)
-    assembly.handovers.update(zip(engines, handovers, strict=True))
-    try:
-        for engine, handover in assembly.handovers.items():
-            handover.finish(engine)
-    except UnsupportedError:
-        assembly.release()
-        raise
+    assembly.start(dict(zip(engines, given, strict=True)))
     return assembly
 
 
@@ -61,7 +51,7 @@ def sharing_parameters_with(module: nn.Module) -> list[Assembly]:
     params = set(module.parameters())
     return [
         other
-        for other in assemblies()
+        for other in Assembly.alive()
         if other.module is module or not params.isdisjoint(other.module.parameters())
     ]
 
@@ -109,7 +99,7 @@ def _check_skeletons_suffice(module: nn.Module) -> None:
             )
 
 
-def _front(strategy: Any, module: nn.Module) -> DeepSpeedEngine:
+def _front(strategy: Any, module: nn.Module) -> Any:
     import deepspeed
 
     config = {key: value for key, value in strategy.config.items() if key not in _ONLY_FOR_TRAINING}
@@ -136,7 +126,5 @@ def _skeleton(module: nn.Module, names: list[str]) -> nn.Module:
                 holder.add_module(step, nn.Module())
             holder = holder.get_submodule(step)
         holder.register_parameter(last, module.get_parameter(name))
-    if hasattr(module, "ds_inflight_param_registry"):
-        # A ZeRO-3 update has to wait for what the front is prefetching.
-        root.ds_inflight_param_registry = module.ds_inflight_param_registry
+    share_prefetches(module, root)
     return root

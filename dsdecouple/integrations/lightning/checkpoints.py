@@ -1,7 +1,5 @@
 """Saves and restores assemblies, in our layout or, with a single optimizer, in stock's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,16 +10,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend import checkpoints as backend
+from dsdecouple.backend.lifetime import has_wrapper
+from dsdecouple.backend.params import full_shape, read_full, trainable_only
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations import failed_saves, unowned, whole_weights
+from dsdecouple.integrations.core import failed_saves, state_dicts
 from dsdecouple.integrations.lightning import layout, staging, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
+from dsdecouple.overrides import Stock
 
 
 def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mapping[str, Any]) -> None:
     for assembly in models.values():
-        if any(map(failed_saves.writes_in_background, assembly.engines)):
+        if any(map(backend.writes_in_background, assembly.engines)):
             raise UnsupportedError(
                 "A checkpoint of several engines has to be complete when the call returns. Turn off the "
                 "decoupled checkpoint writer in the DeepSpeed config."
@@ -53,7 +56,7 @@ def prepare_resume(
     """Check a model, and return what loads it with the optimizers of the engines in `optimizers`."""
     model = manifest.models[name]
     _check_engines(folder, manifest, model, assembly)
-    rest = weights.read(folder / model.rest)
+    rest = files.read(folder / model.rest)
     shapes = weights.shapes_of(rest)
     for engine in model.engines:
         shapes.update(engine.parameters)
@@ -61,7 +64,7 @@ def prepare_resume(
     weights.check_fit(assembly.module, shapes, strict=strict)
 
     def resume() -> None:
-        with unowned.trainable_only(assembly.module, assembly.trained()):
+        with trainable_only(assembly.module, assembly.trained()):
             for engine, saved in zip(assembly.engines, model.engines, strict=True):
                 engine.load_checkpoint(
                     str(folder / saved.folder),
@@ -70,7 +73,7 @@ def prepare_resume(
                     load_optimizer_states=engine in optimizers,
                     load_lr_scheduler_states=False,
                 )
-        weights.put(assembly.module, rest)
+        state_dicts.load(assembly.module, rest)
 
     return resume
 
@@ -78,40 +81,29 @@ def prepare_resume(
 def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool) -> Callable[[], None]:
     """Check whole weights, which fit any stage and number of ranks, and return what loads them."""
     weights.check_fit(module, weights.shapes_of(whole), strict=strict)
-    return lambda: weights.put(module, whole)
+    return lambda: state_dicts.load(module, whole)
 
 
 def save_as_stock(strategy: Any, path: Any, assembly: Assembly, stock: Callable[[Path], None]) -> None:
     engine, folder = assembly.front, Path(strategy.broadcast(path))
-    with unowned.saving(engine, assembly.trained(), excludes_frozen=strategy.exclude_frozen_parameters):
-        if failed_saves.writes_in_background(engine) and not strategy.broadcast(
-            bool(layout.files_in(folder))
-        ):
+    excludes_frozen = strategy.exclude_frozen_parameters
+    with backend.saving_untrained(engine, assembly.trained(), excludes_frozen=excludes_frozen):
+        if backend.writes_in_background(engine) and not strategy.broadcast(bool(layout.files_in(folder))):
             stock(folder)  # With nothing to lose, it may go on writing while the run trains.
             return
         with staging.replacing(strategy, folder) as staged, _failing_together(staged, [engine]):
             stock(staged)
-            failed_saves.wait_for_background_writer(engine)
+            backend.wait_for_background_writer(engine)
 
 
-def restore_unowned(assembly: Assembly, loaded: Mapping[str, Any]) -> None:
-    unowned.restore(assembly.front, assembly.trained(), loaded)
-
-
-def check_stock_is_complete(folder: Path, engine: Any) -> None:
-    """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
-    files = folder / layout.TAG
-    if not files.is_dir() or engine.load_universal_checkpoint() or engine.use_node_local_storage():
-        return
-    if not engine.zero_optimization():
-        return
-    saved_ranks = weights.stock_state(folder)["dp_world_size"]
-    names = [f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(saved_ranks)]
-    if not (files / weights.WHOLE_MODEL_STATES).exists():
-        names += [f"zero_pp_rank_{rank}_{weights.WHOLE_MODEL_STATES}" for rank in range(saved_ranks)]
-    faults = [f"{layout.TAG}/{name} is missing" for name in names if not any(files.glob(f"*{name}"))]
-    if faults:
-        raise failed_saves.incomplete(folder, faults)
+def resume_as_stock(folder: Path, assembly: Assembly, stock: Stock) -> Any:
+    engine = assembly.front
+    is_elsewhere = engine.load_universal_checkpoint() or engine.use_node_local_storage()
+    if engine.zero_optimization() and not is_elsewhere:
+        files.check_partitions(folder / layout.TAG)
+    loaded = stock()
+    backend.restore_untrained(engine, assembly.trained(), loaded)
+    return loaded
 
 
 def _failing_together(folder: Path, engines: list[Any]) -> AbstractContextManager[None]:
@@ -128,12 +120,12 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
             if trained[value] != name:
                 aliases[name] = trained[value]
         elif value.requires_grad or not strategy.exclude_frozen_parameters:
-            rest[name] = whole_weights.read(value, keep=strategy.is_global_zero)
+            rest[name] = read_full(value, keep=strategy.is_global_zero)
     model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
     if strategy.is_global_zero:
         torch.save(rest, folder / model.rest)
 
-    with unowned.trainable_only(assembly.module, trained):
+    with trainable_only(assembly.module, trained):
         for position, engine in enumerate(assembly.engines):
             saved = _describe(assembly, engine, f"{subfolder}/optimizer-{position}")
             engine.save_checkpoint(str(folder / saved.folder), layout.TAG, exclude_frozen_parameters=True)
@@ -145,15 +137,14 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     stage = int(engine.zero_optimization_stage())
     params = assembly.trained_by(engine)
     names = {param: name for name, param in engine.module.named_parameters()}
-    handover = assembly.handovers.get(engine)
-    groups = [handover.groups[position] for position in handover.positions] if handover else []
-    masters = [] if stage else getattr(engine.optimizer, "fp16_groups", [])
+    given = assembly.optimizers.get(engine)
+    groups = [given.groups[position] for position in given.positions] if given else []
     return SavedEngine(
         folder,
         stage,
-        {name: weights.shape_of(param) for name, param in params.items()},
+        {name: list(full_shape(param)) for name, param in params.items()},
         [[names[param] for param in group] for group in groups],
-        [[names[param] for param in group] for group in masters],
+        [[names[param] for param in group] for group in backend.master_groups(engine)],
     )
 
 
@@ -169,7 +160,7 @@ def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly
             faults.append(f"it is for {manifest.world_size} ranks, not {dist.get_world_size()}")
         # An unwrapped optimizer holds frozen parameters too, and checks its groups itself.
         differing = sorted(saved.parameters.keys() ^ own.parameters.keys())
-        if differing and engine.optimizer is not engine.basic_optimizer:
+        if differing and has_wrapper(engine):
             faults.append(f"optimizer {position} trains {differing[0]} in only one of the two")
         elif foreign := sorted(saved.parameters.keys() - dict(engine.module.named_parameters()).keys()):
             faults.append(f"optimizer {position} trains {foreign[0]} in only one of the two")

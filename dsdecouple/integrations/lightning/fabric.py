@@ -1,8 +1,6 @@
 """Fabric under `DeepSpeedStrategy`: any number of models and optimizers, as on DDP."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,44 +8,41 @@ import torch
 from torch import Tensor, nn
 
 import dsdecouple
-from dsdecouple.activation.patches import Patch
+from dsdecouple.activation.patches import Patch, method, methods
+from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations import common
-from dsdecouple.integrations.handover import Handover
-from dsdecouple.integrations.lightning import backward, building, fabric_checkpoints, replicas
+from dsdecouple.integrations.core.backward import backward
+from dsdecouple.integrations.lightning import building, fabric_checkpoints
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
-    assembly_of,
     assembly_with,
     engine_behind,
     forget_dropped,
-    threshold_of,
-    update,
     with_written_threshold,
 )
 from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
-from dsdecouple.integrations.lightning.patching import method
+from dsdecouple.optimizers.user_optimizer import UserOptimizer
 from dsdecouple.overrides import overridden
+from dsdecouple.state.registry import controller_of
 
 
 def patches(package: str) -> list[Patch]:
-    def strategy(name: str, handler: Callable[..., Any]) -> Patch:
-        return method(f"{package}.strategies.deepspeed", f"DeepSpeedStrategy.{name}", handler)
-
-    def precision(name: str, handler: Callable[..., Any]) -> Patch:
-        return method(f"{package}.plugins.precision.deepspeed", f"DeepSpeedPrecision.{name}", handler)
-
+    precision = f"{package}.plugins.precision.deepspeed"
     return [
-        strategy("setup_module_and_optimizers", _setup_with_optimizers),
-        strategy("setup_module", _setup_module),
-        strategy("clip_gradients_norm", _clip_norm),
-        strategy("clip_gradients_value", _clip_value),
-        strategy("save_checkpoint", fabric_checkpoints.save),
-        strategy("load_checkpoint", fabric_checkpoints.load),
-        precision("backward", _backward),
-        precision("optimizer_step", _optimizer_step),
-        method(f"{package}.fabric", "Fabric.backward", _backward_of_any_model),
-        method(f"{package}.fabric", "Fabric.no_backward_sync", _no_backward_sync),
+        *methods(
+            f"{package}.strategies.deepspeed",
+            "DeepSpeedStrategy",
+            setup_module_and_optimizers=_setup_with_optimizers,
+            setup_module=_setup_module,
+            clip_gradients_norm=_clip_norm,
+            clip_gradients_value=_clip_value,
+            save_checkpoint=fabric_checkpoints.save,
+            load_checkpoint=fabric_checkpoints.load,
+        ),
+        *methods(precision, "DeepSpeedPrecision", backward=_backward, optimizer_step=_optimizer_step),
+        *methods(
+            f"{package}.fabric", "Fabric", backward=_backward_of_any, no_backward_sync=_no_backward_sync
+        ),
         method(f"{package}.wrappers", "_FabricOptimizer.__init__", wrap_optimizer),
     ]
 
@@ -62,33 +57,22 @@ def _setup_with_optimizers(
         )
     _make_room(strategy, module, optimizers)
 
-    def initialize(part: nn.Module, handover: Handover) -> Any:
-        return strategy._initialize_engine(part, handover.optimizer, scheduler if part is module else None)[0]
+    def initialize(part: nn.Module, given: UserOptimizer) -> Any:
+        return strategy._initialize_engine(part, given.optimizer, scheduler if part is module else None)[0]
 
     with overridden(strategy, config=with_written_threshold(strategy.config)):
         assembly = building.assemble(strategy, module, optimizers, initialize)
     _install(strategy, assembly)
-    if "gradient_clipping" not in strategy.config:
-        _warn_of_unclipped_updates(assembly)
+    is_unwritten = "gradient_clipping" not in strategy.config
+    for engine in assembly.engines:
+        # Stock Fabric steps DeepSpeed's wrapper, which clips at the default threshold.
+        controller_of(engine).default_clip_replaced(None, warns=is_unwritten and has_wrapper(engine))
     strategy._set_deepspeed_activation_checkpointing()
-    common.log_start(
-        assembly.front,
-        "lightning",
-        clipping=common.describe_threshold(threshold_of(assembly.front)),
-        loss="only the loop divides it, whatever gradient_accumulation_steps is",
-        scheduler="the loop steps it",
-    )
+    loss = "only the loop divides it, whatever gradient_accumulation_steps is"
+    assembly.log_start(loss=loss, scheduler="the loop steps it")
     if assembly.is_as_stock:
         scheduler = assembly.front.lr_scheduler
     return assembly.front, [engine.optimizer for engine in assembly.engines], scheduler
-
-
-def _warn_of_unclipped_updates(assembly: Assembly) -> None:
-    """Stock Fabric steps DeepSpeed's wrapper, which clips at the default threshold."""
-    from dsdecouple import registry
-
-    for engine in assembly.engines:
-        registry.state_of(engine).misses_default_clip = engine.optimizer is not engine.basic_optimizer
 
 
 def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
@@ -127,30 +111,29 @@ def _make_room(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> N
 def _install(strategy: Any, assembly: Assembly) -> None:
     strategy._deepspeed_engine = assembly.front
     # A loop may evaluate on one rank only, which a broadcast would turn into a hang.
-    replicas.share_buffers(assembly, without_grad=False)
-    replicas.notice_backwards(assembly)
+    assembly.share_buffers(torch.is_grad_enabled)
 
 
-def _backward_of_any_model(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
+def _backward_of_any(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
     """Stock demands `model=` once there are several. As on DDP, the loss decides who gets a gradient."""
-    is_ours = assembly_of(vars(fabric.strategy).get("_deepspeed_engine")) is not None
+    is_ours = Assembly.find(vars(fabric.strategy).get("_deepspeed_engine")) is not None
     with overridden(fabric, _models_setup=1) if is_ours else nullcontext():
         stock(*args, **kwargs)
 
 
 def _backward(stock: Any, _plugin: Any, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
-    if assembly_of(model) is None:
+    if Assembly.find(model) is None:
         stock(tensor, model, *args, **kwargs)
     else:
-        backward.backward(tensor, *args, **kwargs)
+        backward(Assembly, tensor, *args, **kwargs)
 
 
 def _no_backward_sync(stock: Any, _fabric: Any, module: Any, enabled: bool = True) -> Any:
     wrapped = getattr(getattr(module, "_orig_mod", module), "_forward_module", None)
-    assembly = assembly_of(getattr(wrapped, "_orig_mod", wrapped)) or assembly_of(wrapped)
+    assembly = Assembly.find(getattr(wrapped, "_orig_mod", wrapped)) or Assembly.find(wrapped)
     if assembly is None:
         return stock(module, enabled)
-    return assembly.not_syncing() if enabled else nullcontext()
+    return assembly.no_sync() if enabled else nullcontext()
 
 
 def _optimizer_step(stock: Any, _plugin: Any, optimizer: Any, **kwargs: Any) -> Any:
@@ -160,7 +143,7 @@ def _optimizer_step(stock: Any, _plugin: Any, optimizer: Any, **kwargs: Any) -> 
     closure = kwargs.pop("closure", None)
     with torch.enable_grad():
         result = None if closure is None else closure()
-    update(engine, **kwargs)
+    assembly_with(engine).update(engine, step_scheduler=False, **kwargs)
     return result
 
 

@@ -1,7 +1,5 @@
 """`fabric.save` and `fabric.load`, with any number of models in the state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,9 +8,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend.checkpoints import refresh_masters
 from dsdecouple.errors import DecoupleError, UnsupportedError
 from dsdecouple.integrations.lightning import checkpoints, layout, staging, weights
-from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of, engine_behind
+from dsdecouple.integrations.lightning.assembly import Assembly, engine_behind
 
 
 def save(
@@ -27,24 +27,23 @@ def save(
     else:
         held = models.keys() | _engines_in(state, models).keys()
         others = {key: value for key, value in state.items() if key not in held}
-        checkpoints.save(
-            strategy, path, models, strategy._convert_stateful_objects_in_state(others, filter={})
-        )
+        converted = strategy._convert_stateful_objects_in_state(others, filter={})
+        checkpoints.save(strategy, path, models, converted)
 
 
 def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any) -> Any:
-    folder = Path(path)
+    folder, as_stock = Path(path), partial(stock, path, state, strict, **kwargs)
     if isinstance(state, nn.Module | Optimizer):  # load_raw()
-        assembly = assembly_of(state)
+        assembly = Assembly.find(state)
         if assembly is None:
-            return stock(path, state, strict, **kwargs)
+            return as_stock()
         # Stock would look for the engine's names, which start with "module.".
         whole = strategy.checkpoint_io.load_checkpoint(path, **kwargs)
         names = assembly.module.state_dict().keys()
         if names.isdisjoint(whole):
             whole = {name.removeprefix("module."): value for name, value in whole.items()}
         checkpoints.prepare_weights(assembly.module, whole, strict=strict)()
-        weights.refresh_masters(assembly.engines)
+        refresh_masters(assembly.engines)
         return {}
     staging.prepare_to_read(folder)
     if layout.is_ours(folder):
@@ -52,12 +51,10 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
 
     models = _models_in(state) if isinstance(state, Mapping) else {}
     if len(models) != 1 or not (folder / layout.TAG).is_dir():
-        return stock(path, state, strict, **kwargs)
+        return as_stock()
     [assembly] = models.values()
     if assembly.is_as_stock:
-        checkpoints.check_stock_is_complete(folder, assembly.front)
-        remainder = stock(path, state, strict, **kwargs)
-        checkpoints.restore_unowned(assembly, remainder)
+        remainder = checkpoints.resume_as_stock(folder, assembly, as_stock)
         if remainder.get("lr_scheduler") and hasattr(state.get("lr_scheduler"), "load_state_dict"):
             state["lr_scheduler"].load_state_dict(remainder.pop("lr_scheduler"))  # Stock skips this key.
         return remainder
@@ -66,14 +63,14 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
             f"The checkpoint {folder} has one optimizer, and the model {len(assembly.engines)}. "
             "Leave the optimizers out of the state to load only the weights."
         )
-    checkpoints.prepare_weights(assembly.module, weights.of_stock(folder), strict=strict)()
-    weights.refresh_masters(assembly.engines)
-    return _move_into(state, weights.stock_state(folder, mapped=False), skipped=models.keys())
+    checkpoints.prepare_weights(assembly.module, files.weights(folder / layout.TAG), strict=strict)()
+    refresh_masters(assembly.engines)
+    return _move_into(state, files.client_state(folder / layout.TAG, mapped=False), skipped=models.keys())
 
 
 def _load_ours(folder: Path, state: Any, *, strict: bool) -> dict[str, Any]:
     manifest = layout.read(folder)
-    saved = weights.read(folder / layout.STATE, mapped=False)
+    saved = files.read(folder / layout.STATE, mapped=False)
     if not state:
         return saved | {
             key: weights.in_fp32(weights.of_model(folder, model)) for key, model in manifest.models.items()
@@ -93,10 +90,9 @@ def _load_ours(folder: Path, state: Any, *, strict: bool) -> dict[str, Any]:
             steps.append(checkpoints.prepare_resume(folder, manifest, key, assembly, wanted, strict=strict))
         else:
             whole = weights.of_model(folder, manifest.models[key])
-            steps.append(
-                checkpoints.prepare_weights(assembly.module if assembly else state[key], whole, strict=strict)
-            )
-            steps.append(partial(weights.refresh_masters, assembly.engines if assembly else []))
+            module = assembly.module if assembly else state[key]
+            steps.append(checkpoints.prepare_weights(module, whole, strict=strict))
+            steps.append(partial(refresh_masters, assembly.engines if assembly else []))
     for step in steps:
         step()
     return _move_into(state, saved, skipped=models.keys() | engines.keys())
@@ -113,10 +109,10 @@ def _move_into(state: Any, saved: dict[str, Any], *, skipped: Any) -> dict[str, 
 
 
 def _models_in(state: Mapping[str, Any]) -> dict[str, Assembly]:
-    models = {key: assembly for key, value in state.items() if (assembly := assembly_of(value)) is not None}
+    models = {key: assembly for key, value in state.items() if (assembly := Assembly.find(value)) is not None}
     for key, value in state.items():
         is_container = models and key not in models and isinstance(value, nn.Module)
-        if is_container and any(assembly_of(part) for part in value.modules()):
+        if is_container and any(Assembly.find(part) for part in value.modules()):
             raise UnsupportedError(
                 f"state[{key!r}] contains a model that setup() returned. Give that model a key of its own."
             )

@@ -4,14 +4,12 @@ Users keep these for years: a change that version 1's reader would misread needs
 readers of the old ones stay.
 """
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.failed_saves import incomplete
+from dsdecouple.backend.checkpoint_files import ALL_FILES
+from dsdecouple.errors import DecoupleError, incomplete_checkpoint
 
 VERSION = 1
 MANIFEST = "dsdecouple.json"
@@ -59,7 +57,7 @@ def is_ours(folder: Path) -> bool:
 
 def files_in(folder: Path) -> list[Path]:
     """The files of the checkpoint there, in this layout or in DeepSpeed's."""
-    paths = [folder / "latest", *(folder / TAG).glob("*_states.pt")]
+    paths = [folder / "latest", *(folder / TAG).glob(ALL_FILES)]
     if is_ours(folder):
         paths += [folder / MANIFEST, folder / STATE, *(folder / _MODELS).rglob("*")]
     return [path for path in paths if path.is_file()]
@@ -78,9 +76,9 @@ def read(folder: Path) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_text())
     except FileNotFoundError:
-        raise incomplete(folder, [f"{MANIFEST}, which is written last, is missing"]) from None
+        raise incomplete_checkpoint(folder, [f"{MANIFEST}, which is written last, is missing"]) from None
     except ValueError as error:
-        raise incomplete(folder, [f"{MANIFEST} cannot be read ({error})"]) from None
+        raise incomplete_checkpoint(folder, [f"{MANIFEST} cannot be read ({error})"]) from None
     if content.get("format") != _FORMAT or content.get("version") != VERSION:
         raise DecoupleError(
             f"The checkpoint {folder} has version {content.get('version')} of the layout "
@@ -88,7 +86,7 @@ def read(folder: Path) -> Manifest:
         )
     faults = [fault for name, size in content["files"].items() if (fault := _fault(folder, name, size))]
     if faults:
-        raise incomplete(folder, faults)
+        raise incomplete_checkpoint(folder, faults)
     models = {
         name: SavedModel(model["rest"], model["aliases"], [SavedEngine(**each) for each in model["engines"]])
         for name, model in content["models"].items()

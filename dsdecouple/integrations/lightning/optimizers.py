@@ -1,15 +1,13 @@
 """Makes the optimizers that Lightning and Fabric hand to the loop look like the user's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from dsdecouple.integrations.handover import check_can_load, refuse_group
 from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
+from dsdecouple.optimizers.user_optimizer import check_can_load, refuse_group
 
 
 def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -24,9 +22,8 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         optimizer.zero_grad(*args, **kwargs)  # The inherited method would go past the engine.
 
     def load_state_dict(_self: object, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-        check_can_load(
-            engine, state_dict, "Use Lightning's checkpoints, or load torch's state before the set-up."
-        )
+        remedy = "Use Lightning's checkpoints, or load torch's state before the set-up."
+        check_can_load(engine, state_dict, remedy)
         optimizer.load_state_dict(state_dict, *args, **kwargs)
 
     bases: tuple[type, ...] = (type(wrapper),)
@@ -34,11 +31,11 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     if not isinstance(wrapper, Optimizer) and isinstance(inner, Optimizer):
         bases += (Optimizer,)  # torch's schedulers insist on it.
         members["defaults"] = inner.defaults
-    handover = assembly_with(engine).handovers.get(engine)
-    if engine.optimizer is not (handover.source if handover else inner):
+    given = assembly_with(engine).optimizers.get(engine)
+    if engine.optimizer is not (given.source if given else inner):
         members["add_param_group"] = refuse_group
-        if handover is not None:
-            members["param_groups"] = [_Group(handover.source, *each) for each in enumerate(handover.groups)]
+        if given is not None:
+            members["param_groups"] = [_Group(given.source, *each) for each in enumerate(given.groups)]
     wrapper.__class__ = type(type(wrapper).__name__, bases, members)
 
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dsdecouple.integrations import failed_saves
+from dsdecouple.errors import incomplete_checkpoint
+from dsdecouple.integrations.core import failed_saves
 from dsdecouple.integrations.lightning import layout
 
 _STAGING = "dsdecouple-staging"
@@ -44,7 +45,7 @@ def prepare_to_read(folder: Path) -> None:
     if layout.is_ours(folder):
         return  # Its manifest has the size of each file.
     if (folder / _STAGING).is_dir() and not (folder / layout.TAG).is_dir():
-        raise failed_saves.incomplete(folder, ["the first save to it did not finish"])
+        raise incomplete_checkpoint(folder, ["the first save to it did not finish"])
     if folder.is_dir():
         failed_saves.check_none_cut_short(folder, [f"{layout.TAG}/*.pt"])
 

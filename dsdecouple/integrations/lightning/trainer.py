@@ -1,78 +1,72 @@
 """The Trainer's loops under `DeepSpeedStrategy`: backward, clip, update and toggling, as on DDP."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 
-from dsdecouple.activation.patches import Patch, Wrap
+from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
 from dsdecouple.errors import PhaseOrderError, RankMismatchError, UnsupportedError
-from dsdecouple.integrations.lightning import averaging, backward, trainer_checkpoints, trainer_setup
+from dsdecouple.integrations.core.backward import AutogradCall, backward
+from dsdecouple.integrations.lightning import averaging, trainer_checkpoints, trainer_setup
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
-    assemblies,
-    assembly_of,
     assembly_training,
+    assembly_with,
     engine_behind,
-    update,
 )
 from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
-from dsdecouple.integrations.lightning.patching import Property, method
 from dsdecouple.overrides import overridden
 
 
 def patches(package: str) -> list[Patch]:
     strategies = f"{package}.strategies.deepspeed"
-
-    def strategy(name: str, handler: Callable[..., Any]) -> Patch:
-        return method(strategies, f"DeepSpeedStrategy.{name}", handler)
-
-    def precision(name: str, handler: Callable[..., Any]) -> Patch:
-        return method(f"{package}.plugins.precision.deepspeed", f"DeepSpeedPrecision.{name}", handler)
-
-    def module(name: str, handler: Callable[..., Any]) -> Patch:
-        return method(f"{package}.core.module", f"LightningModule.{name}", handler)
-
     return [
-        strategy("_format_config", trainer_setup.format_config),
-        strategy("init_deepspeed", partial(trainer_setup.init_deepspeed, package)),
-        strategy("_initialize_deepspeed_train", partial(trainer_setup.initialize_train, package)),
-        strategy("_initialize_deepspeed_inference", trainer_setup.initialize_inference),
-        strategy("save_checkpoint", trainer_checkpoints.save),
-        strategy("load_checkpoint", trainer_checkpoints.load),
-        strategy("_restore_zero_state", trainer_checkpoints.restore_full_weights),
-        Property(strategies, "DeepSpeedStrategy.handles_gradient_accumulation", _handles_accumulation),
-        precision("backward", partial(_backward, package)),
-        precision("clip_gradients", _clip_gradients),
-        precision("optimizer_step", _optimizer_step),
-        module("optimizers", _optimizers),
-        module("toggle_optimizer", _toggle_optimizer),
-        module("untoggle_optimizer", _untoggle_optimizer),
+        *methods(
+            strategies,
+            "DeepSpeedStrategy",
+            _format_config=trainer_setup.format_config,
+            init_deepspeed=partial(trainer_setup.init_deepspeed, package),
+            _initialize_deepspeed_train=partial(trainer_setup.initialize_train, package),
+            _initialize_deepspeed_inference=trainer_setup.initialize_inference,
+            save_checkpoint=trainer_checkpoints.save,
+            load_checkpoint=trainer_checkpoints.load,
+            _restore_zero_state=trainer_checkpoints.restore_full_weights,
+        ),
+        Wrap(strategies, "DeepSpeedStrategy.handles_gradient_accumulation", _handles_accumulation, Getter),
+        *methods(
+            f"{package}.plugins.precision.deepspeed",
+            "DeepSpeedPrecision",
+            backward=partial(_backward, package),
+            clip_gradients=_clip_gradients,
+            optimizer_step=_optimizer_step,
+        ),
+        *methods(
+            f"{package}.core.module",
+            "LightningModule",
+            optimizers=_optimizers,
+            toggle_optimizer=_toggle_optimizer,
+            untoggle_optimizer=_untoggle_optimizer,
+        ),
         method(f"{package}.core.optimizer", "LightningOptimizer.__init__", wrap_optimizer),
         method(f"{package}.strategies.parallel", "ParallelStrategy.block_backward_sync", _block_sync),
         method(f"{package}.loops.optimization.automatic", "_AutomaticOptimization._training_step", _step),
-        method(
-            f"{package}.callbacks.gradient_accumulation_scheduler",
-            "GradientAccumulationScheduler.on_train_start",
-            _allow_changing_accumulation,
-        ),
+        method(f"{package}.callbacks", "GradientAccumulationScheduler.on_train_start", _allow_changing_steps),
         method(f"{package}.tuner.lr_finder", "_LRFinder._exchange_scheduler", _exchange_scheduler),
-        *averaging.patches(package),
-        Wrap(
+        method(
             f"{package}.utilities.deepspeed",
             "convert_zero_checkpoint_to_fp32_state_dict",
-            lambda stock, _instance, args, kwargs: trainer_checkpoints.convert(stock, *args, **kwargs),
+            trainer_checkpoints.convert,
         ),
+        *averaging.patches(package),
     ]
 
 
 def stopping() -> None:
-    for assembly in assemblies():
+    for assembly in Assembly.alive():
         trainer = vars(assembly.module).get("_trainer")
         if trainer is not None and trainer.state.fn == "fit" and trainer.state.status == "running":
             raise PhaseOrderError(
@@ -83,12 +77,12 @@ def stopping() -> None:
 
 def _handles_accumulation(stock_value: bool, strategy: Any) -> bool:
     """With False, Lightning ends each window itself, and runs the optimizer's hooks once for each."""
-    return stock_value and assembly_of(strategy.model) is None
+    return stock_value and Assembly.find(strategy.model) is None
 
 
-def _allow_changing_accumulation(stock: Any, _callback: Any, trainer: Any, pl_module: Any) -> None:
+def _allow_changing_steps(stock: Any, _callback: Any, trainer: Any, pl_module: Any) -> None:
     """Stock refuses DeepSpeed by the strategy's class, but here Lightning ends each window."""
-    if assembly_of(trainer.strategy.model) is not None:
+    if Assembly.find(trainer.strategy.model) is not None:
         trainer = SimpleNamespace(strategy=None, accumulate_grad_batches=trainer.accumulate_grad_batches)
     stock(trainer, pl_module)
 
@@ -96,7 +90,7 @@ def _allow_changing_accumulation(stock: Any, _callback: Any, trainer: Any, pl_mo
 def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
     """The learning-rate finder makes a torch scheduler, which refuses DeepSpeed's optimizers."""
     strategy = trainer.strategy
-    assembly, optimizers = assembly_of(strategy.model), strategy.optimizers
+    assembly, optimizers = Assembly.find(strategy.model), strategy.optimizers
     if assembly is None or not assembly.engines:
         stock(trainer)
         return
@@ -108,14 +102,14 @@ def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
 
 
 def _block_sync(stock: Any, strategy: Any) -> Any:
-    assembly = assembly_of(strategy.model)
-    return stock() if assembly is None else assembly.not_syncing()
+    assembly = Assembly.find(strategy.model)
+    return stock() if assembly is None else assembly.no_sync()
 
 
 def _step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
     """Let `training_step` return None if it does on every rank. Lightning refuses that, as it cannot tell."""
     strategy = loop.trainer.strategy
-    if assembly_of(strategy.model) is None or strategy.world_size == 1:
+    if Assembly.find(strategy.model) is None or strategy.world_size == 1:
         return stock(*args, **kwargs)
     training_step, skipped = strategy.training_step, False
 
@@ -140,15 +134,25 @@ def _step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
 def _backward(
     package: str, stock: Any, _plugin: Any, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
-    assembly = assembly_training(model)
-    if assembly is None:
+    is_running = False
+
+    def through_engines(of_torch: Any, _instance: None, args: Any, kwargs: Any) -> None:
+        nonlocal is_running
+        if is_running:
+            of_torch(*args, **kwargs)
+            return
+        is_running = True
+        try:
+            AutogradCall(*args, **kwargs).run(Assembly)
+        finally:
+            is_running = False
+
+    if assembly_training(model) is None:
         stock(tensor, model, optimizer, *args, **kwargs)
-        return
-    assembly.is_reached = True
-    if getattr(model.backward, "__module__", None) == f"{package}.core.module":
-        backward.backward(tensor, *args, **kwargs)
-    else:  # The module has a backward hook of its own.
-        with backward.taking_over_torch():
+    elif getattr(model.backward, "__module__", None) == f"{package}.core.module":
+        backward(Assembly, tensor, *args, **kwargs)
+    else:  # The module has a backward hook of its own, which calls torch.
+        with wrapt.scoped_function_wrapper(torch.autograd, "backward", through_engines):
             model.backward(tensor, *args, **kwargs)
 
 
@@ -177,7 +181,7 @@ def _optimizer_step(stock: Any, plugin: Any, optimizer: Any, model: Any, closure
         result = closure()
         plugin._after_closure(model, optimizer)
     if engine is not None:
-        update(engine, **kwargs)
+        assembly_with(engine).update(engine, step_scheduler=False, **kwargs)
     return result
 
 
@@ -195,7 +199,7 @@ def _toggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
         stock(optimizer)
         return
     module._param_requires_grad_state = {param: param.requires_grad for param in assembly.trained()}
-    for param in _of_other_optimizers(assembly, engine):
+    for param in assembly.trained().keys() - assembly.trained_by(engine).values():
         param.requires_grad = False
 
 
@@ -209,8 +213,3 @@ def _untoggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
         if param not in own:
             param.requires_grad = requires_grad
     module._param_requires_grad_state = {}
-
-
-def _of_other_optimizers(assembly: Assembly, engine: Any) -> list[torch.nn.Parameter]:
-    others = (other for other in assembly.engines if other is not engine)
-    return [param for other in others for param in assembly.trained_by(other).values()]

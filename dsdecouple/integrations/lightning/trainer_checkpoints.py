@@ -1,7 +1,5 @@
 """The Trainer's checkpoints."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 from pathlib import Path
@@ -9,37 +7,36 @@ from typing import Any
 
 import torch
 
+from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend.checkpoints import refresh_masters
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.lightning import averaging, checkpoints, layout, staging, trainer_setup, weights
-from dsdecouple.integrations.lightning.assembly import Assembly, assembly_of
+from dsdecouple.integrations.lightning.assembly import Assembly
 
 _MODEL = "state_dict"
 _HELD_BY_ENGINES = (_MODEL, "optimizer_states")
 
 
 def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
-    assembly = assembly_of(strategy.model)
+    assembly = Assembly.find(strategy.model)
     if assembly is None or storage_options is not None:  # Stock refuses storage options.
         stock(checkpoint, filepath, storage_options)
-    elif assembly.is_as_stock:
-        checkpoints.save_as_stock(
-            strategy, filepath, assembly, partial(stock, averaging.for_saving(checkpoint))
-        )
+        return
+    checkpoint = averaging.for_saving(checkpoint)
+    if assembly.is_as_stock:
+        checkpoints.save_as_stock(strategy, filepath, assembly, partial(stock, checkpoint))
     else:
-        state = {
-            key: value
-            for key, value in averaging.for_saving(checkpoint).items()
-            if key not in _HELD_BY_ENGINES
-        }
+        state = {key: value for key, value in checkpoint.items() if key not in _HELD_BY_ENGINES}
         checkpoints.save(strategy, filepath, {_MODEL: assembly}, state)
 
 
 def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-    assembly, folder = assembly_of(strategy.model), Path(checkpoint_path)
+    assembly, folder = Assembly.find(strategy.model), Path(checkpoint_path)
+    as_stock = partial(stock, checkpoint_path, *args, **kwargs)
     staging.prepare_to_read(folder)
     is_ours = layout.is_ours(folder)
     if assembly is None or not (is_ours or (folder / layout.TAG).is_dir()):
-        return stock(checkpoint_path, *args, **kwargs)  # One file of whole weights, or stock's error.
+        return as_stock()  # One file of whole weights, or stock's error.
     module = strategy.lightning_module
     if module.trainer.state.fn == "fit":
         if is_ours:
@@ -50,17 +47,18 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
                 f"{len(assembly.engines)}. Start from its weights, which "
                 "dsdecouple.integrations.lightning.fp32_state_dict() reads."
             )
-        checkpoints.check_stock_is_complete(folder, assembly.front)
-        state = stock(checkpoint_path, *args, **kwargs)
-        checkpoints.restore_unowned(assembly, state)
+        state = checkpoints.resume_as_stock(folder, assembly, as_stock)
         return averaging.restored(state, {})
 
     if is_ours:
         whole, state = weights.of_model(folder, _model_in(folder, layout.read(folder))), _state_in(folder)
     elif assembly.front.has_moe_layers:  # Only DeepSpeed knows which experts are this rank's.
-        return stock(checkpoint_path, *args, **kwargs)
+        return as_stock()
     else:
-        whole, state = weights.of_stock(folder), weights.stock_state(folder, mapped=False)
+        whole, state = (
+            files.weights(folder / layout.TAG),
+            files.client_state(folder / layout.TAG, mapped=False),
+        )
     if averaging.has_average(state):
         whole = averaging.restored(state, whole)[_MODEL]
     put = checkpoints.prepare_weights(module, whole, strict=module.strict_loading)
@@ -72,13 +70,13 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
 
 def restore_full_weights(stock: Any, strategy: Any, ckpt: Any, *args: Any, **kwargs: Any) -> None:
     """For `load_full_weights=True`. From a folder, `load` has loaded the weights already."""
-    assembly = assembly_of(strategy.model)
+    assembly = Assembly.find(strategy.model)
     if assembly is None or _MODEL in ckpt:
         stock(ckpt, *args, **kwargs)
-        weights.refresh_masters(assembly.engines if assembly else [])
+        refresh_masters(assembly.engines if assembly else [])
 
 
-def convert(stock: Any, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
+def convert(stock: Any, _: None, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
     """Lightning's converter, which writes a file that `load_from_checkpoint` reads."""
     output = Path(output_file).resolve()
     unfinished = output.with_name(f"{output.name}.{os.getpid()}.partial")
@@ -94,9 +92,9 @@ def _convert(stock: Any, folder: Path, output_file: Path, tag: str | None) -> An
     staging.prepare_to_read(folder)
     if layout.is_ours(folder):
         whole, state = weights.fp32_state_dict(folder), _state_in(folder)
-    elif (folder / layout.TAG).is_dir() and not any((folder / layout.TAG).glob("*_optim_states.pt")):
+    elif (folder / layout.TAG).is_dir() and not files.has_partitions(folder / layout.TAG):
         # ZeRO-0, at which stock's fails.
-        whole, state = weights.fp32_state_dict(folder), weights.stock_state(folder, mapped=False)
+        whole, state = weights.fp32_state_dict(folder), files.client_state(folder / layout.TAG, mapped=False)
         state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
     else:
         state = stock(folder, output_file, tag)
@@ -124,4 +122,4 @@ def _model_in(folder: Path, manifest: layout.Manifest) -> layout.SavedModel:
 
 
 def _state_in(folder: Path) -> dict[str, Any]:
-    return weights.read(folder / layout.STATE, mapped=False)
+    return files.read(folder / layout.STATE, mapped=False)

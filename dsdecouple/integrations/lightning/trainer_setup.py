@@ -1,22 +1,14 @@
 """How the Trainer's `DeepSpeedStrategy` gets its engines, for `fit` and for the other three."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 
 from torch import nn
 
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations import common
-from dsdecouple.integrations.handover import Handover
-from dsdecouple.integrations.lightning import building, replicas
-from dsdecouple.integrations.lightning.assembly import (
-    Assembly,
-    assembly_of,
-    threshold_of,
-    with_written_threshold,
-)
+from dsdecouple.integrations.lightning import building
+from dsdecouple.integrations.lightning.assembly import Assembly, with_written_threshold
+from dsdecouple.optimizers.user_optimizer import UserOptimizer
 
 _LAST = "_dsdecouple_last_assembly"
 
@@ -43,9 +35,10 @@ def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
     if strategy._layer_sync:  # Stock ignores sync_batchnorm=True, but undoes it at the end as DDP does.
         strategy._layer_sync.apply(module)
     strategy._initialize_deepspeed_train(module)
-    assembly = assembly_of(strategy.model)
+    assembly = Assembly.find(strategy.model)
     if assembly is None:  # A subclass has made the engine in its own way.
         assembly = Assembly(strategy.model, [strategy.model])
+        assembly.start({})
         _install(strategy, assembly)
         strategy.optimizers = strategy.optimizers  # Wraps them anew, now that their engine is known.
     _log_start(assembly, module.trainer, automatic=module.automatic_optimization)
@@ -62,9 +55,9 @@ def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) 
         strategy.optimizers = optimizers
         return
 
-    def initialize(module: nn.Module, handover: Handover) -> Any:
-        own = next((each.scheduler for each in configs if each.scheduler.optimizer is handover.source), None)
-        engine, _ = strategy._setup_model_and_optimizer(module, handover.optimizer, own)
+    def initialize(module: nn.Module, given: UserOptimizer) -> Any:
+        own = next((each.scheduler for each in configs if each.scheduler.optimizer is given.source), None)
+        engine, _ = strategy._setup_model_and_optimizer(module, given.optimizer, own)
         if own is None and engine.lr_scheduler is not None:  # From the DeepSpeed config.
             configs.append(lightning.LRSchedulerConfig(engine.lr_scheduler, interval="step"))
         engine.lr_scheduler = None  # Lightning steps, saves and restores them.
@@ -80,7 +73,7 @@ def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) 
 def initialize_inference(_stock: Any, strategy: Any, model: nn.Module) -> None:
     """Stock's strips the module of all hooks, the user's too, and drops the optimizers of a `fit`."""
     last: Assembly | None = vars(strategy).get(_LAST)
-    if last is not None and last.is_alive and last.module is model:
+    if last is not None and Assembly.find(last.front) is last and last.module is model:
         model.to(strategy.root_device)  # The end of each run moves it to the CPU.
         last.buffers_are_due = True
         strategy.model = last.front
@@ -102,11 +95,11 @@ def _release_earlier_engines(strategy: Any, module: nn.Module) -> None:
 def _install(strategy: Any, assembly: Assembly) -> None:
     strategy.model = assembly.front
     vars(strategy)[_LAST] = assembly
-    replicas.share_buffers(assembly, every_update=strategy.lightning_module.automatic_optimization)
+    assembly.share_buffers(lambda: True, every_update=strategy.lightning_module.automatic_optimization)
 
 
 def _log_start(assembly: Assembly, trainer: Any, *, automatic: bool) -> None:
-    clipping = common.describe_threshold(threshold_of(assembly.front))
+    clipping = None
     if trainer.gradient_clip_val:
         algorithm = getattr(trainer.gradient_clip_algorithm, "value", "norm")
         clipping = f"the Trainer's gradient_clip_val of {trainer.gradient_clip_val:g}, by {algorithm}"
@@ -118,4 +111,4 @@ def _log_start(assembly: Assembly, trainer: Any, *, automatic: bool) -> None:
             f"gradients are now {batches} times as large as in such a run"
         )
     scheduler = "Lightning steps it" if automatic else "the module steps it"
-    common.log_start(assembly.front, "lightning", clipping=clipping, loss=loss, scheduler=scheduler)
+    assembly.log_start(clipping=clipping, loss=loss, scheduler=scheduler)

@@ -1,0 +1,103 @@
+"""`BF16_Optimizer` (ZeRO-1 in bf16 with fp32 accumulation): every rank sums the whole gradient in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+
+from dsdecouple.backend.replicated import ReplicaGroups
+from dsdecouple.backend.zero import FlatGroupStore
+from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.requirements import require_in_code
+from dsdecouple.shards import Master, Shard, Shards, Slot, unscale_in_place
+
+
+class BF16Store(FlatGroupStore):
+    uses = """
+        _update_storage_to_flattened_tensor bf16_groups bf16_groups_flat clear_hp_grads clear_lp_grads
+        clip_grad fp32_groups_flat_partition fp32_groups_gradients fp32_groups_has_gradients
+        get_grads_for_norm has_moe_layers update_hp_grads
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        require_in_code(type(engine.optimizer).__module__, "all_gather_dp_groups")
+        super().__init__(engine)
+        optimizer = self.optimizer
+        self.masters = []
+        for position, indices in enumerate(self._index(optimizer.bf16_groups)):
+            master = Master(optimizer.fp32_groups_flat_partition[position], indices)
+            size = master.tensor.numel()
+            offset = -size * dist.get_rank(optimizer.real_dp_process_group[position])
+            for index in indices:
+                first, last = max(offset, 0), min(offset + self.params[index].numel(), size)
+                if first < last:
+                    master.slots.append(Slot(index, first - offset, last - first, first))
+                offset += self.params[index].numel()
+            self.masters.append(master)
+        self._full_slots = [Slot(index, 0, param.numel(), 0) for index, param in enumerate(self.params)]
+        self._replicas = ReplicaGroups(engine, self.params)
+        self.placements = self._replicas.placements
+
+    def open(self) -> None:
+        if not self.is_open:
+            # The last backward's bf16 gradients are in the fp32 sum already.
+            self.optimizer.clear_lp_grads(set_to_none=True)
+        super().open()
+
+    def reattach_weights(self) -> None:
+        # The other wrappers do this in their step.
+        for params, flat in zip(self.optimizer.bf16_groups, self.optimizer.bf16_groups_flat, strict=True):
+            self.optimizer._update_storage_to_flattened_tensor(params, flat)
+
+    def before_prologue(self) -> None:
+        # The prologue erases what a backward has left in `.grad` without going through the engine.
+        self.optimizer.update_hp_grads()
+
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        return not of_optimizer
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        unscale_in_place(shards.values())
+        with (
+            overridden(
+                self.optimizer,
+                get_grads_for_norm=lambda: ([torch.zeros(1, device=self.engine.device)], {}),
+                has_moe_layers=False,
+                clip_grad=0.0,
+                clear_hp_grads=do_nothing,
+            ),
+            self._exchanging_weights(self.optimizer.bf16_groups_flat),
+        ):
+            yield
+
+    def _resume(self, held: Shards) -> None:
+        for shard in held.values():
+            self._replicas.ready_for_another_reduction(shard, self.inverse_scale)
+
+    def _close_late(self, *, unfinished: bool) -> None:
+        if unfinished:
+            self.optimizer.update_hp_grads()
+        super()._close_late(unfinished=unfinished)
+
+    def _take(self) -> Shards:
+        # DeepSpeed's setters would write to `.grad`, which no longer counts.
+        self.optimizer.clear_lp_grads(set_to_none=True)
+        sums = [gradient for group in self.optimizer.fp32_groups_gradients for gradient in group]
+        return {
+            index: Shard(self._full_slots[index], sums[index], self.inverse_scale)
+            for index in sorted(self.with_gradient)
+        }
+
+    def _publish(self) -> None:
+        for flags, master in zip(self.optimizer.fp32_groups_has_gradients, self.masters, strict=True):
+            flags[:] = [
+                flag or at in self.with_gradient for flag, at in zip(flags, master.indices, strict=True)
+            ]
+
+    def _clear(self) -> None:
+        self.optimizer.clear_lp_grads(set_to_none=True)
+        if self.with_gradient or self._deepspeed_owns:
+            self.optimizer.clear_hp_grads()

@@ -1,0 +1,82 @@
+"""Single parameters, which ZeRO-3 may have partitioned. Importing this does not import DeepSpeed."""
+
+from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def has_partition(tensor: object) -> bool:
+    """Whether ZeRO-3 manages this tensor, be it gathered now or not."""
+    return hasattr(tensor, "ds_id")
+
+
+def is_gathered(param: Any) -> bool:
+    return bool(param.ds_status.name == "AVAILABLE")
+
+
+def full_shape(param: Tensor) -> torch.Size:
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+def read_full(param: Tensor, *, keep: bool) -> Tensor | None:
+    """A copy on the CPU. Every rank calls this, and only those that `keep` it get one."""
+    with _gathered(param, modifier_rank=None):
+        return param.detach().to("cpu", copy=True) if keep else None
+
+
+def write_full(param: Tensor, value: Tensor) -> None:
+    with _gathered(param, modifier_rank=0), torch.no_grad():
+        param.copy_(value)
+
+
+def _gathered(param: Tensor, modifier_rank: int | None) -> AbstractContextManager[None]:
+    from deepspeed import zero
+
+    from dsdecouple.backend.partitioning import wait_for_prefetches
+
+    wait_for_prefetches([param])
+    gathered: AbstractContextManager[None] = zero.GatheredParameters(param, modifier_rank=modifier_rank)
+    return gathered
+
+
+def forget_second_copies(params: Iterable[Any]) -> None:
+    """Hierarchical partitioning (hpZ) gathers from a second copy, and makes a missing one at a release."""
+    for param in params:
+        param.ds_secondary_tensor = None
+
+
+def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    """Set `.grad`, also where torch refuses: a full one on a partitioned parameter, or a widened one."""
+    is_plain = grad is None or not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype)
+    if grad is None or (is_plain and grad.shape == tensor.shape):
+        tensor.grad = grad
+        return
+    values, grad.data = grad.data, tensor.data.new_empty((), dtype=tensor.grad_dtype).expand(tensor.shape)
+    tensor.grad = grad
+    grad.data = values
+
+
+def fill_missing_grads(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if param.grad is None:
+            assign_grad(param, param.data.new_zeros(full_shape(param)))
+
+
+@contextmanager
+def requires_grad_flipped(params: list[Tensor]) -> Iterator[None]:
+    """DeepSpeed goes by `requires_grad` as it is now, and PyTorch by what it was in the backward."""
+    for param in params:
+        param.requires_grad_(not param.requires_grad)
+    try:
+        yield
+    finally:
+        for param in params:
+            param.requires_grad_(not param.requires_grad)
+
+
+def trainable_only(module: torch.nn.Module, params: Container[Tensor]) -> AbstractContextManager[None]:
+    """DeepSpeed's checkpoints go by `requires_grad` too, which the loop may have toggled."""
+    return requires_grad_flipped([p for p in module.parameters() if p.requires_grad != (p in params)])

@@ -1,0 +1,205 @@
+"""When ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import deepspeed.comm as dist
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import z3_leaf_module
+from torch import Tensor, nn
+
+from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.overrides import intercept, while_alive
+from dsdecouple.requirements import require, require_in_code
+
+ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
+"""`(stock, module)`"""
+
+_all: weakref.WeakValueDictionary[int, DeepSpeedZeRoOffload] = weakref.WeakValueDictionary()
+
+
+class Partitioning:
+    """One ZeRO-3 engine's parameters."""
+
+    def __init__(self, offload: DeepSpeedZeRoOffload) -> None:
+        require(
+            offload,
+            """
+            param_coordinator._PartitionedParameterCoordinator__active_backward_submodules
+            param_coordinator._PartitionedParameterCoordinator__inflight_param_registry
+            param_coordinator._clean_inflight_param_registry partition_all_parameters persistent_parameters
+            post_sub_module_backward_function post_sub_module_forward_function release_backward_leftovers
+            pre_sub_module_backward_function pre_sub_module_forward_function
+            """,
+        )
+        require_in_code(
+            "deepspeed.runtime.zero.parameter_offload",
+            """
+            applied_pre_backward_ref_cnt ds_grads_remaining ds_inflight_param_registry post_bwd_fn pre_bwd_fn
+            """,
+        )
+        require_in_code(
+            "deepspeed.runtime.zero.partition_parameters",
+            """
+            ds_active_sub_modules ds_external_parameters ds_id ds_numel ds_persist ds_process_group
+            ds_secondary_tensor ds_shape ds_status ds_tensor is_external_param
+            """,
+        )
+        self._offload = _all[id(offload)] = offload
+        self._coordinator = offload.param_coordinator
+        self._persistent = dict.fromkeys(offload.persistent_parameters)
+        self._holds: Counter[Any] = Counter()
+        self.scalars = [
+            param
+            for param in offload.module.parameters()
+            if getattr(param, "ds_numel", 0) == 1 and not param.ds_persist
+        ]
+        """The parameters of one element that get released, which the usual persistence threshold prevents."""
+
+    @classmethod
+    def of(cls, engine: DeepSpeedEngine) -> "Partitioning | None":
+        offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+        return cls(offload) if isinstance(offload, DeepSpeedZeRoOffload) else None
+
+    @contextmanager
+    def holding(self, params: Iterable[Any]) -> Iterator[None]:
+        """Keep these parameters gathered, through any forward and backward."""
+        params = sorted(set(filter(has_partition, params)), key=lambda param: param.ds_id)
+        wait_for_prefetches(params)
+        before = [(param, param.is_external_param, is_gathered(param)) for param in params]
+        self._holds.update(params)
+        for param in params:
+            param.is_external_param = True  # ZeRO-3's hooks never release these.
+        try:
+            self.gather_held()
+            yield
+        finally:
+            self._holds -= Counter(params)
+            for param, was_external, was_gathered in before:
+                param.is_external_param = was_external
+                if not was_gathered and not param.ds_active_sub_modules:
+                    param.partition()
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._holds)
+
+    def is_held(self, param: Tensor) -> bool:
+        return param in self._holds
+
+    def gather_held(self, *, anew: bool = False) -> None:
+        """Gather what is being held, which an update or a checkpoint releases all the same."""
+        for param in self._holds:
+            if anew:
+                param.partition()
+            if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                param.all_gather()
+
+    def resident(self, among: Iterable[Any] | None = None) -> list[Tensor]:
+        """The parameters that stay gathered between forwards, and so can be edited."""
+        return [
+            param
+            for param in ([*self._persistent, *self._holds] if among is None else among)
+            if (param in self._persistent or param in self._holds)
+            and param.ds_tensor.dtype == param.dtype  # A frozen one may be quantized.
+        ]
+
+    @staticmethod
+    def own_part(param: Any) -> Tensor:
+        """This rank's part of a parameter, without padding: of the gathered tensor, where that is there."""
+        size = param.ds_tensor.ds_numel
+        start = min(size * dist.get_rank(param.ds_process_group), param.ds_numel)
+        part: Tensor = param.detach().reshape(-1)[start:] if is_gathered(param) else param.ds_tensor.detach()
+        return part[: min(size, param.ds_numel - start)]
+
+    @staticmethod
+    def write_partition(param: Any, part: Tensor) -> None:
+        param.ds_tensor.detach()[: part.numel()].copy_(part)
+
+    def watch_modules(
+        self, cleanup: ExitStack, *, after_forward: ModuleHook, before_backward: ModuleHook
+    ) -> None:
+        hooks = [
+            ("pre_sub_module_forward_function", while_alive(self, Partitioning._gather)),
+            ("pre_sub_module_backward_function", while_alive(self, Partitioning._gather)),
+            ("pre_sub_module_backward_function", before_backward),
+            ("post_sub_module_backward_function", while_alive(self, Partitioning._release_after_backward)),
+            ("post_sub_module_forward_function", after_forward),
+        ]
+        for name, hook in hooks:
+            cleanup.callback(intercept(self._offload, name, hook))
+        for module in self._offload.module.modules():
+            if (stock := vars(module).get("pre_bwd_fn")) is not None:
+                module.pre_bwd_fn = _always_gathering(stock)
+                cleanup.callback(_put_back, module, module.pre_bwd_fn, stock)
+
+    @property
+    def is_in_module_backward(self) -> bool:
+        return bool(self._coordinator._PartitionedParameterCoordinator__active_backward_submodules)
+
+    def releases_any(self, module: Any) -> bool:
+        return not all(map(_stays, module.parameters()))
+
+    def save_release_counts(self) -> Callable[[], None]:
+        """Each module awaits some input gradients before its release. Returns what restores those counts."""
+        modules = self._offload.module.modules()
+        return partial(_restore_counts, [(each, vars(each).get("ds_grads_remaining", 0)) for each in modules])
+
+    def release_unused(self) -> None:
+        """Release what a backward has gathered or prefetched for parts of the graph that never ran."""
+        self._offload.release_backward_leftovers()
+        self._coordinator._clean_inflight_param_registry()
+        for param in self._offload.module.parameters():
+            if is_gathered(param) and not (_stays(param) or param.ds_active_sub_modules):
+                param.partition()
+
+    def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
+        if len(_all) > 1:  # An engine waits only for its own prefetches, and another may share this module.
+            own = self._coordinator._PartitionedParameterCoordinator__inflight_param_registry
+            params = module.parameters(recurse=z3_leaf_module(module))
+            wait_for_prefetches([param for param in params if param not in own], but=self._offload)
+        stock(module)
+
+    def _release_after_backward(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
+        # A double backward leaves modules that it has not entered, and stock asserts that none does.
+        if self.is_in_module_backward:
+            stock(module)
+
+
+def wait_for_prefetches(params: list[Any], *, but: DeepSpeedZeRoOffload | None = None) -> None:
+    """A parameter in flight can be neither gathered nor released. Any engine may have asked for it."""
+    if any(getattr(param, "ds_status", None) == ZeroParamStatus.INFLIGHT for param in params):
+        for offload in list(_all.values()):
+            if offload is not but:
+                offload.param_coordinator._clean_inflight_param_registry()
+
+
+def _stays(param: Any) -> bool:
+    return bool(param.ds_persist or param.is_external_param)
+
+
+def _always_gathering(stock: Any) -> type:
+    """ZeRO-3 gathers for a module's backward only as often as it has seen its forward."""
+
+    def backward(context: Any, *grads: Any) -> Any:
+        module = context.module
+        module.applied_pre_backward_ref_cnt = max(module.applied_pre_backward_ref_cnt, 1)
+        return stock.backward(context, *grads)
+
+    return type(stock.__name__, (stock,), {"backward": staticmethod(backward)})
+
+
+def _put_back(module: Any, ours: type, stock: type) -> None:
+    if vars(module).get("pre_bwd_fn") is ours:  # An engine that shares the module may have put its own.
+        module.pre_bwd_fn = stock
+
+
+def _restore_counts(counts: list[tuple[Any, int]]) -> None:
+    for module, count in counts:
+        module.ds_grads_remaining = count

@@ -1,0 +1,20 @@
+"""Where DeepSpeed does each thing that the layer has to hear of, as `(module, path)`."""
+
+from typing import TypeAlias
+
+Points: TypeAlias = list[tuple[str, str]]
+
+
+def of_engine(*names: str) -> Points:
+    return [("deepspeed.runtime.engine", f"DeepSpeedEngine.{name}") for name in names]
+
+
+BACKWARD_PROLOGUE = of_engine("_backward_prologue")
+OUTPUT_GRADIENT = of_engine("_backward_prologue_per_tensor")
+BACKWARD_EPILOGUE = of_engine("_backward_epilogue")
+REDUCTION = of_engine(
+    "allreduce_gradients", "_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3"
+)
+LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
+SAVE = of_engine("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict")
+LEAVE_GATHERED = [("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__")]

@@ -1,0 +1,369 @@
+"""The protocol between the layer and one DeepSpeed optimizer wrapper.
+
+DeepSpeed owns the gradient, in whatever form it likes, until `collect()` finishes the reduction and returns
+it as shards, which are views of DeepSpeed's buffers. The next backward gives it back through `open()`.
+"""
+
+# ruff: noqa: B027 (A store overrides only those of the empty methods that its wrapper needs.)
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed import DeepSpeedEngine
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from dsdecouple.backend.loss_scale import loss_scale_of
+from dsdecouple.backend.param_groups import second_optimizer, share_groups
+from dsdecouple.devices import device_of
+from dsdecouple.errors import PhaseOrderError
+from dsdecouple.overrides import overridden
+from dsdecouple.requirements import require
+from dsdecouple.shards import Master, Placement, Shard, Shards
+
+
+class Store(ABC):
+    """Where one engine's gradients are, and how to finish, apply and discard them."""
+
+    params: list[Tensor]
+    """The trained parameters. Everything else names a parameter by its index here."""
+    index_of: dict[int, int]
+    """By the `id` of a parameter."""
+    placements: list[Placement]
+    masters: list[Master]
+
+    uses = ""
+    """What this class relies on in the wrapper, besides what its bases do. See `requirements`."""
+    uses_dot_grad = False
+    """The shards are the parameters' `.grad`, which the loop can read and edit unnoticed."""
+    updates_in_place = False
+    """The optimizer updates the parameters themselves, not a copy or a flattening of them."""
+    frees_gradient_in_step = False
+    """Stock's step gives the gradient up as it goes, and not only once it has succeeded."""
+    bucketed_on_arrival: Container[int] = ()
+    """The parameters whose gradient DeepSpeed takes as it arrives, and only once per backward."""
+    _restarts_after_boundary = True
+    """DeepSpeed cannot be relied on to go on accumulating after it has closed a window."""
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        require(engine.optimizer, " ".join(vars(base).get("uses", "") for base in type(self).__mro__))
+        self.engine = engine
+        self.optimizer = engine.optimizer
+        self.loss_scale = loss_scale_of(engine)
+        self.with_gradient: set[int] = set()
+        """The parameters whose `.grad` would not be None in PyTorch."""
+        self.arrived: set[int] = set()
+        """The parameters that the running backward has reached."""
+        self.reduction_checksum = 0
+        """Of the parameters that this rank has reduced. Ranks that differ in it have mixed gradients up."""
+        self.foreign_params: list[Tensor] = []
+        """Parameters of the module that another engine trains."""
+        self.cleanup = ExitStack()
+        """Takes the layer's hooks off the parameters and the optimizer."""
+        self.is_open = False
+        self._closed_late = False
+        self._scale = 1.0
+        self._deepspeed_owns = False
+        self._reduced = False
+        self._shards: Shards | None = None
+
+    @property
+    def inverse_scale(self) -> float:
+        """The factor of a gradient as DeepSpeed has it: the inverse of the loss scale that it carries."""
+        return 1.0 / self._scale
+
+    @property
+    def inner_optimizer(self) -> Any:
+        return self.optimizer.optimizer
+
+    @property
+    def inner_optimizers(self) -> list[Any]:
+        """With any second one that the wrapper has made for a part of the masters."""
+        return [self.inner_optimizer]
+
+    @property
+    def has_several_groups(self) -> bool:
+        return len(self.inner_optimizer.param_groups) > 1
+
+    def optimizer_of(self, master: Master) -> Any:
+        return self.inner_optimizer
+
+    @property
+    def has_been_read(self) -> bool:
+        """Whether this window's gradient has been collected, and so is no longer where stock has it."""
+        return self._shards is not None or self._has_set_aside()
+
+    def has_gradient(self) -> bool:
+        return bool(self.with_gradient)
+
+    def trainable(self) -> list[int]:
+        return [index for index, param in enumerate(self.params) if param.requires_grad]
+
+    def hook_parameters(self, hook: Callable[[int, Tensor | None], Tensor | None], start: int = 0) -> None:
+        """Call `hook(index, grad)` before a gradient is accumulated, however the backward was started."""
+        self._hook = hook
+        for index, param in enumerate(self.params[start:], start):
+            if param.is_floating_point() or param.is_complex():
+                trainable = param.requires_grad  # torch registers no hook on a frozen tensor, but keeps one.
+                handle = param.requires_grad_(True).register_hook(unserializable_hook(partial(hook, index)))
+                self.cleanup.callback(handle.remove)
+                param.requires_grad_(trainable)
+
+    def follow_new_groups(self) -> bool:
+        """Follow `optimizer.add_param_group()`, as only an unwrapped optimizer can. True if it had to."""
+        return False
+
+    def open(self) -> None:
+        """Get ready for gradients that add to what is there."""
+        if self.is_open:
+            return
+        if self._shards:
+            self.require_reloaded("lp_grads")
+        scale = self.loss_scale.value()
+        has_closed = self._reduced and self._restarts_after_boundary
+        if self._deepspeed_owns and (has_closed or scale != self._scale):
+            self.collect()
+        if not self._deepspeed_owns:
+            held = self._held()
+            self._scale = scale
+            self._resume(held)
+        self._shards = None
+        self._deepspeed_owns = self.is_open = True
+        self._reduced = self._closed_late = False
+        self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
+
+    def gate_leaf_hooks(self, gate: Callable[..., None]) -> None:
+        """Send each ZeRO-3 leaf module's hook, which reduces whoever the backward is for, to `gate(hook)`."""
+
+    def prepare_leaf(self, hook: object) -> bool:
+        """Whether that hook can run now."""
+        return True
+
+    def before_accumulation(self, index: int) -> None:
+        """A gradient is about to be added to this parameter."""
+        if index in self.bucketed_on_arrival:
+            self._before_bucketing(index)
+
+    def _before_bucketing(self, index: int) -> None:
+        engine = self.engine
+        if index in self.arrived and not engine.inside_no_sync_ctxt:
+            # A reentrant checkpoint delivers a parameter's gradient once for each use. DeepSpeed takes
+            # one per backward, so for it this backward ends here and another begins.
+            engine.allreduce_gradients()
+            self.open()
+        if getattr(self.params[index], "ds_grad_is_ready", True):
+            self.arrived.add(index)
+            if engine.zero_optimization_partition_gradients() or engine.is_gradient_accumulation_boundary():
+                self._note_reduced(index)
+
+    def _note_reduced(self, index: int) -> None:
+        self.reduction_checksum = hash((self.reduction_checksum, index))
+
+    def close(self) -> None:
+        """The backward has ended."""
+        self.is_open = False
+        self.arrived.clear()
+
+    @contextmanager
+    def reducing(self) -> Iterator[None]:
+        """Around each reduction that DeepSpeed makes at the end of a backward."""
+        self.open()
+        boundary = bool(self.engine.is_gradient_accumulation_boundary())
+        self._tell_boundary(boundary)
+        with self._around_reduction(boundary):
+            yield
+        self._reduced = boundary
+        self.close()
+
+    def collect(self) -> Shards:
+        """This rank's shards of the reduced gradient. It may communicate, so all ranks call it."""
+        if self.with_gradient:
+            self.require_reloaded("lp_grads")
+        if not self._deepspeed_owns:
+            if self._shards is not None or not self.with_gradient:
+                return self._held()
+            self.open()  # Gradients that are zero without any backward need buffers too.
+        if not self._reduced:
+            unfinished, self.is_open = self.is_open, True
+            with overridden(self.engine, _is_gradient_accumulation_boundary=True), torch.no_grad():
+                self._close_late(unfinished=unfinished)
+            self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
+            self.close()
+            self._closed_late = True
+        self._deepspeed_owns = False
+        self._shards = self._take()
+        return self._shards
+
+    def ensure_gradients(self, indices: Iterable[int]) -> Shards:
+        """Collect, with zeros for those of these parameters that have no gradient."""
+        missing = set(indices) - self.with_gradient
+        if missing:
+            self.open()
+            self.with_gradient |= missing
+        return self.collect()
+
+    def drop(self, indices: Iterable[int]) -> None:
+        """Discard the gradients of some parameters."""
+        shards = self.collect()
+        for index in indices:
+            self.with_gradient.discard(index)
+            if index in shards:
+                shards.pop(index).data.zero_()
+
+    def discard(self, *, set_to_none: bool) -> None:
+        """Drop every gradient, in whatever state a backward has left it."""
+        as_zeros = set() if set_to_none else set(self.with_gradient)
+        self._clear()
+        self.forget()
+        self.with_gradient |= as_zeros
+
+    def unscale(self) -> None:
+        """Take the loss scale out of `.grad`, where that is the gradient."""
+
+    def forget(self) -> None:
+        """DeepSpeed has used the gradient up."""
+        self.with_gradient.clear()
+        self.reduction_checksum = 0
+        self._shards = None
+        self._deepspeed_owns = self._reduced = False
+        self.close()
+
+    def restore_for_stock(self) -> None:
+        """Leave the gradient as stock's update expects it."""
+        if self._deepspeed_owns and self._reduced and not self._has_set_aside():
+            return
+        if self._deepspeed_owns or self.has_gradient():
+            self.fold_factors()
+            self._publish()
+
+    def fold_factors(self) -> None:
+        """Collect, and make DeepSpeed's buffers hold what its accessors take them to hold."""
+        for shard in self.collect().values():
+            shard.rebase(self.inverse_scale)
+
+    def follow_buffers(self) -> None:
+        """`offload_states()` or `reload_states()` has moved the buffers. Each shard keeps its factor."""
+        if self._shards:
+            # A view that stayed behind would keep the device's memory, and edits of it would be lost.
+            moved = {} if "lp_grads" in self._offloaded() else self._take()
+            for index, shard in self._shards.items():
+                shard.data = moved[index].data if moved else shard.data.new_empty(0)
+
+    def require_reloaded(self, *kinds: str) -> None:
+        """Refuse to go on without these of `OffloadStateTypeEnum`'s kinds of state."""
+        if away := sorted(self._offloaded().intersection(kinds)):
+            raise PhaseOrderError(
+                f"This call needs {', '.join(away)}, which offload_states() has moved away. "
+                "Call engine.reload_states() first."
+            )
+
+    def note_written(self, shard: Shard) -> None:
+        """One of DeepSpeed's setters has changed this shard. Renew what DeepSpeed has derived from it."""
+
+    def copied_weights(self) -> dict[int, Tensor]:
+        """This rank's run of each of the model's weights that an update overwrites from a master."""
+        return {
+            slot.index: param.detach().reshape(-1).narrow(0, slot.start, slot.numel)
+            for master in self.masters
+            for slot in master.slots
+            if slot.numel and (param := self.params[slot.index]).numel()  # Empty after offload_states().
+        }
+
+    def reattach_weights(self) -> None:
+        """After an update, point any parameter that was given new `.data` at the updated weights."""
+
+    def threshold_in_stock_step(self) -> float:
+        return float(self.engine.gradient_clipping())
+
+    def reported_norm(self, norm: float) -> float | Tensor:
+        """A norm in the type that stock's `get_global_grad_norm()` has for this wrapper."""
+        return torch.tensor(norm, dtype=torch.float32, device=self.engine.device)
+
+    def in_stock_update(self) -> AbstractContextManager[None]:
+        """Around the wrapper's step in a loop that makes no phase call."""
+        return self.loss_scale.in_stock_update()
+
+    def watch(self) -> None:
+        """Intercept what else this store has to hear of."""
+        if (second := second_optimizer(self.engine)) is not None:
+            given = self.engine.basic_optimizer
+            self.cleanup.callback(share_groups(given, second, range(len(given.param_groups))).remove)
+
+    def start_phases(self) -> None:
+        """From here on the result is to be PyTorch's, and need not have stock's bits."""
+        self.undo_dummy_step()
+
+    def undo_dummy_step(self) -> None:
+        """Undo what DeepSpeed's set-up has done to the optimizer, unless training has begun."""
+
+    def relink_moments(self) -> None:
+        """After an update that has passed over a group, which may have no moments yet."""
+
+    def before_prologue(self) -> None:
+        """DeepSpeed's backward prologue is about to run."""
+
+    @abstractmethod
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        """Whether stock's `zero_grad()`, the engine's or the optimizer's, keeps the gradient now."""
+
+    @abstractmethod
+    def applying(self, shards: Shards) -> AbstractContextManager[None]:
+        """Make the wrapper's step apply these shards as they are, and leave them in place."""
+
+    @abstractmethod
+    def _resume(self, held: Shards) -> None:
+        """Let DeepSpeed accumulate on top of these shards, of which there may be none."""
+
+    @abstractmethod
+    def _take(self) -> Shards:
+        """Describe DeepSpeed's reduced gradient as shards."""
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _close_late(self, *, unfinished: bool) -> None:
+        """Reduce, although the last backward did not know that it was the last.
+
+        It is `unfinished` if it went past the engine, so that DeepSpeed's epilogue has not run.
+        """
+        self.engine.allreduce_gradients()
+
+    def _publish(self) -> None:
+        """Renew whatever DeepSpeed has derived from the gradient."""
+
+    def _offloaded(self) -> set[str]:
+        return set()
+
+    def _held(self) -> Shards:
+        return self._shards if self._shards is not None else {}
+
+    def _has_set_aside(self) -> bool:
+        return False
+
+    def _tell_boundary(self, boundary: bool) -> None:
+        """A ZeRO wrapper keeps its own copy of the engine's flag."""
+
+    def _master_gradients(self, shards: Shards) -> AbstractContextManager[Callable[[Master], Tensor]]:
+        return device_of(self.masters[0].tensor).master_gradients(self.inner_optimizer, shards)
+
+    def _index(self, groups: Sequence[Sequence[Tensor]]) -> list[list[int]]:
+        """Number the parameters of the wrapper's groups, and give each group's numbers."""
+        self.params = [param for group in groups for param in group]
+        self.index_of = {id(param): index for index, param in enumerate(self.params)}
+        return [[self.index_of[id(param)] for param in group] for group in groups]
+
+    def _as_shards(self, tensor_of: Callable[[Master], Iterable[Tensor]]) -> Shards:
+        """Shards of the parameters with a gradient, from one tensor for each slot of each master."""
+        return {
+            slot.index: Shard(slot, data, self.inverse_scale)
+            for master in self.masters
+            for slot, data in zip(master.slots, tensor_of(master), strict=False)
+            if slot.index in self.with_gradient
+        }

@@ -1,0 +1,146 @@
+"""Which engines the layer drives, and with which store."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from dsdecouple.backend.bf16 import BF16Store
+from dsdecouple.backend.param_groups import second_optimizer
+from dsdecouple.backend.store import Store
+from dsdecouple.backend.zero0 import PlainStore
+from dsdecouple.backend.zero0_16bit import FusedStore, UnfusedStore
+from dsdecouple.backend.zero3 import Zero3OffloadStore, Zero3Store
+from dsdecouple.backend.zero12 import Zero12OffloadStore, Zero12Store
+from dsdecouple.requirements import require, uses
+
+uses("engine", "_config.expert_parallel_config _config.zero_config.reflow>=0.20.2")
+
+# By exact type, because a subclass may keep its gradients anywhere.
+_STORES: dict[type, type[Store]] = {
+    FP16_Optimizer: FusedStore,
+    FP16_UnfusedOptimizer: UnfusedStore,
+    BF16_Optimizer: BF16Store,
+    DeepSpeedZeroOptimizer: Zero12Store,
+    DeepSpeedZeroOptimizer_Stage3: Zero3Store,
+}
+_OFFLOAD_STORES: dict[type, tuple[str, type[Store]]] = {
+    DeepSpeedZeroOptimizer: ("cpu_offload", Zero12OffloadStore),
+    DeepSpeedZeroOptimizer_Stage3: ("offload_optimizer", Zero3OffloadStore),
+}
+_PLAIN_LOOP = "Turn that off, or train this engine with plain engine.backward(loss) and engine.step()."
+
+
+class Refusal(NamedTuple):
+    feature: str
+    """Completes "... does not support"."""
+    remedy: str | None = None
+    """If there is another than turning the feature off."""
+
+    def message(self, subject: str, usual_remedy: str = _PLAIN_LOOP) -> str:
+        return f"{subject} does not support {self.feature}. {self.remedy or usual_remedy}"
+
+
+def store_for(engine: DeepSpeedEngine) -> Store:
+    optimizer = engine.optimizer
+    if optimizer is engine.basic_optimizer:
+        return PlainStore(engine)
+    if type(optimizer) not in _OFFLOAD_STORES:
+        return _STORES[type(optimizer)](engine)
+    flag, offload_store = _OFFLOAD_STORES[type(optimizer)]
+    require(optimizer, flag)
+    return (offload_store if getattr(optimizer, flag) else _STORES[type(optimizer)])(engine)
+
+
+def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
+    """A feature of this engine that the layer cannot drive to PyTorch's result."""
+    has_optimizer = engine.basic_optimizer is not None
+    trained = ((name, param) for name, param in engine.module.named_parameters() if param.requires_grad)
+    if has_optimizer and (refusal := _complex_parameter(trained)):
+        return refusal
+    feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer else None)
+    return None if feature is None else Refusal(feature)
+
+
+def explain_failed_start(model: torch.nn.Module, error: Exception) -> Refusal | None:
+    """If DeepSpeed has failed to make an engine because of one parameter."""
+    if "complex" in str(error).lower():
+        return _complex_parameter(model.named_parameters())
+    strided = next((name for name, param in model.named_parameters() if not param.is_contiguous()), None)
+    if "stride" in str(error) and strided is not None:
+        return Refusal(
+            f"weights that are channels_last or otherwise not contiguous, as {strided} is",
+            "Set p.data = p.data.contiguous() for each parameter first. The inputs can stay channels_last.",
+        )
+    return None
+
+
+def _complex_parameter(params: Iterable[tuple[str, torch.Tensor]]) -> Refusal | None:
+    for name, param in params:
+        if param.is_complex():
+            return Refusal(
+                f"the complex parameter {name}, since DeepSpeed's buffers and master weights are real",
+                "Store torch.view_as_real() of it, and call torch.view_as_complex() in the forward.",
+            )
+    return None
+
+
+def _engine_feature(engine: DeepSpeedEngine) -> str | None:
+    experts = getattr(engine._config, "expert_parallel_config", None)
+    return _first(
+        {
+            "pipeline parallelism": engine.pipeline_parallelism,
+            "the hybrid engine": isinstance(engine, DeepSpeedHybridEngine),
+            "DeepCompile": engine.is_deepcompile_enabled(),
+            "sequence parallelism": engine.sequence_parallel_size > 1,
+            "tensor parallelism": engine.autotp_size() > 1 or engine.mp_world_size > 1,
+            "AutoEP expert parallelism": experts is not None and experts.enabled,
+            "data parallelism over a part of the ranks": engine.seq_dp_world_size != dist.get_world_size(),
+        }
+    )
+
+
+def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
+    optimizer, inner = engine.optimizer, engine.basic_optimizer
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    second = second_optimizer(engine)
+    merges_groups = second is not None and len(second.param_groups) != len(inner.param_groups)
+    groups = optimizer.param_groups if optimizer is inner else []
+    return _first(
+        {
+            "ZenFlow": engine.zenflow,
+            "SuperOffload": engine.super_offload(),
+            "Reflow": getattr(engine._config.zero_config, "reflow", None) is not None,
+            # Under ZeRO, DeepSpeed replaces the gradient with Muon's update while it reduces.
+            "Muon": "muon" in type(inner).__name__.lower(),
+            "L-BFGS": isinstance(inner, torch.optim.LBFGS),
+            "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
+            "ZeRO++ quantization": engine.zero_quantized_weights() or engine.zero_quantized_gradients(),
+            "the legacy fused Adam and LAMB steps": getattr(optimizer, "fused_adam_legacy", False)
+            or getattr(optimizer, "fused_lamb_legacy", False),
+            "sparse gradients": any(
+                isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+                and module.sparse
+                and module.weight.requires_grad
+                for module in engine.module.modules()
+            ),
+            "an optimizer with parameters outside the model, which DeepSpeed never reduces": any(
+                param not in engine.param_names for group in groups for param in group["params"]
+            ),
+            f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
+            and type(optimizer) not in _STORES,
+            "Adagrad with several groups, which this release of DeepSpeed merges": merges_groups,
+        }
+    )
+
+
+def _first(features: dict[str, object]) -> str | None:
+    return next((name for name, used in features.items() if used), None)

@@ -1,0 +1,159 @@
+"""ZeRO-0: every rank has the whole gradient, in `.grad`."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from deepspeed import DeepSpeedEngine
+from torch import Tensor
+
+from dsdecouple.backend.params import requires_grad_flipped
+from dsdecouple.backend.replicated import ReplicaGroups
+from dsdecouple.backend.store import Store
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.shards import Master, Shard, Shards, Slot, unscale_in_place
+
+
+class GradStore(Store):
+    uses_dot_grad = True
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        super().__init__(engine)
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        self.masters = self._find_masters()
+        self._slots = {slot.index: slot for master in self.masters for slot in master.slots}
+        self._replicas = ReplicaGroups(self.engine, self.params)
+        self.placements = self._replicas.placements
+
+    @abstractmethod
+    def _find_masters(self) -> list[Master]: ...
+
+    def _master_each(self, tensors: Iterable[Tensor]) -> list[Master]:
+        return [
+            Master(tensor, [index], [Slot(index, 0, tensor.numel(), 0)])
+            for index, tensor in enumerate(tensors)
+        ]
+
+    def has_gradient(self) -> bool:
+        # Not from `with_gradient`: the loop can assign or clear `.grad` itself.
+        return self.is_open or any(param.grad is not None for param in self.params) or self._awaits_zeros()
+
+    def _awaits_zeros(self) -> bool:
+        return self._deepspeed_owns and not self._reduced and bool(self.with_gradient)
+
+    def collect(self) -> Shards:
+        if self._deepspeed_owns:
+            return super().collect()
+        self._shards = self._held()
+        self.with_gradient = set(self._shards)
+        return self._shards
+
+    def ensure_gradients(self, indices: Iterable[int]) -> Shards:
+        self.collect()
+        for index in indices:
+            if self.params[index].grad is None:
+                self.params[index].grad = torch.zeros_like(self.params[index])
+        return self.collect()
+
+    def drop(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self.with_gradient.discard(index)
+            self.params[index].grad = None
+
+    def unscale(self) -> None:
+        for shard in self.collect().values():
+            if (shard.factor, self._scale) != (1.0, 1.0):
+                # In fp32, since fp16 would lose what the scale is there to keep.
+                shard.data.data, shard.factor = shard.read().view(shard.data.shape), 1.0
+        self._scale = 1.0
+
+    def discard(self, *, set_to_none: bool) -> None:
+        had_gradient = [index for index, param in enumerate(self.params) if param.grad is not None]
+        super().discard(set_to_none=True)
+        if not set_to_none:
+            self.ensure_gradients(had_gradient)
+
+    def reported_norm(self, norm: float) -> float | Tensor:
+        return norm
+
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        return False
+
+    def _held(self) -> Shards:
+        known = self._shards or {}
+        if not known and not self._deepspeed_owns and not self.with_gradient:
+            self._scale = self.loss_scale.value()
+        shards = {}
+        for index, param in enumerate(self.params):
+            grad = param.grad
+            if grad is None or not grad.numel():
+                continue
+            shard = known.get(index)
+            if shard is None or shard.data is not grad:
+                if grad.is_sparse:
+                    raise UnsupportedError(
+                        f"{self.engine.param_names[param]} has a sparse gradient, which the phases cannot "
+                        "handle. Make it dense (sparse=False), or use engine.step()."
+                    )
+                shard = Shard(self._slots[index], grad, self.inverse_scale)
+            shards[index] = shard
+        return shards
+
+    def _take(self) -> Shards:
+        shards = self._held()
+        self.with_gradient = set(shards)
+        return shards
+
+    def _resume(self, held: Shards) -> None:
+        self.with_gradient = set(held)
+        for shard in held.values():
+            self._replicas.ready_for_another_reduction(shard, self.inverse_scale)
+            dtype = self.params[shard.slot.index].grad_dtype or shard.data.dtype
+            if shard.data.dtype != dtype:  # It has been unscaled.
+                shard.data.data = shard.data.to(dtype)
+
+    def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
+        # Stock reduces whatever requires a gradient now, and makes up zeros where there is none.
+        flipped = []
+        if boundary:
+            flipped = [param for param in self.foreign_params if param.requires_grad]
+            flipped += [
+                param
+                for index, param in enumerate(self.params)
+                if param.requires_grad != (index in self.with_gradient)
+            ]
+        return requires_grad_flipped(flipped)
+
+    def _clear(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+
+class PlainStore(GradStore):
+    """A torch optimizer with no wrapper around it."""
+
+    updates_in_place = True
+
+    @property
+    def inner_optimizer(self) -> Any:
+        return self.optimizer
+
+    def _find_masters(self) -> list[Master]:
+        self._index([group["params"] for group in self.optimizer.param_groups])
+        return self._master_each(self.params)
+
+    def follow_new_groups(self) -> bool:
+        known = len(self.params)
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) <= known:
+            return False
+        self._lay_out()
+        self.hook_parameters(self._hook, known)
+        return True
+
+    def applying(self, shards: Shards) -> AbstractContextManager[None]:
+        unscale_in_place(shards.values())
+        return nullcontext()

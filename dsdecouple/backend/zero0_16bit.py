@@ -1,0 +1,146 @@
+"""ZeRO-0 in fp16 and bf16, where a wrapper keeps fp32 master weights on every rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from deepspeed import DeepSpeedEngine
+
+from dsdecouple.backend.params import assign_grad
+from dsdecouple.backend.zero0 import GradStore
+from dsdecouple.devices import device_of
+from dsdecouple.overrides import Stock, intercept, overridden, while_alive
+from dsdecouple.shards import Master, Shards, Slot
+
+
+class _LowPrecisionStore(GradStore):
+    """These wrappers take a step with a zero gradient when they are made, to allocate the moments.
+
+    That decays the master weights and counts as Adam's first step, so it is undone for the phases.
+    """
+
+    uses = """
+        _global_grad_norm clip_grad fp16_groups loss_scale_config.cur_iter overflow
+        overflow_checker.has_overflow refresh_fp32_params unscale_and_clip_grads
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        super().__init__(engine)
+        self._dummy_step_stands = True
+        self._masters_are_loaded = False
+        """A checkpoint has replaced the master weights, but not the moments."""
+        self._counted_by_engine = bool(engine.global_steps)
+        """A checkpoint can restore `global_steps` without the optimizer that took them."""
+
+    def watch(self) -> None:
+        load = while_alive(self, _LowPrecisionStore._load)
+        self.cleanup.callback(intercept(self.optimizer, "load_state_dict", load))
+        if self.loss_scale.value() != 1.0:  # Stock's updates are wrong here, so there are no bits to keep.
+            self.undo_dummy_step()
+
+    def _load(self, stock: Stock, state_dict: object, load_optimizer_states: bool = True) -> None:
+        self._masters_are_loaded = not load_optimizer_states and self._is_untrained()
+        self._counted_by_engine |= load_optimizer_states
+        self._dummy_step_stands |= load_optimizer_states
+        stock(state_dict, load_optimizer_states)
+
+    def threshold_in_stock_step(self) -> float:
+        return float(self.optimizer.clip_grad)
+
+    def undo_dummy_step(self) -> None:
+        if self._dummy_step_stands and (self._masters_are_loaded or self._is_untrained()):
+            for master in self.masters:
+                self.inner_optimizer.state.pop(master.tensor, None)
+            if not self._masters_are_loaded:
+                self.optimizer.refresh_fp32_params()
+        self._dummy_step_stands = self._masters_are_loaded = False
+
+    @contextmanager
+    def in_stock_update(self) -> Iterator[None]:
+        with super().in_stock_update():
+            yield
+        self._dummy_step_stands &= bool(self.optimizer.overflow)
+
+    def _is_untrained(self) -> bool:
+        counts = (float(moments.get("step", 0)) for moments in self.inner_optimizer.state.values())
+        by_engine = self._counted_by_engine and self.engine.global_steps
+        stepped = by_engine or self.optimizer.loss_scale_config.cur_iter
+        return not stepped and max(counts, default=0) <= 1
+
+    @contextmanager
+    def _filling_gradients(self, fill: Callable[[], None]) -> Iterator[None]:
+        """Have the wrapper call `fill` where it would unscale and clip, and not look for an overflow."""
+        with (
+            overridden(self.optimizer, unscale_and_clip_grads=lambda *_: fill()),
+            overridden(self.optimizer.overflow_checker, has_overflow=lambda *_, **__: False),
+        ):
+            yield
+
+
+class UnfusedStore(_LowPrecisionStore):
+    """`FP16_UnfusedOptimizer`, in fp16 or bf16: a master copy of each parameter."""
+
+    uses = "fp32_groups fused_lamb_legacy"
+
+    def _find_masters(self) -> list[Master]:
+        self._index(self.optimizer.fp16_groups)
+        return self._master_each(tensor for group in self.optimizer.fp32_groups for tensor in group)
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        groups = self.optimizer.fp16_groups
+
+        def fill() -> None:
+            self.optimizer.fp16_groups = groups
+            for master in self.masters:
+                master.tensor.grad = gradient_of(master)
+
+        # Until then the wrapper sees no parameters, and so has nothing to scan or to cast.
+        with (
+            overridden(self.optimizer, fp16_groups=[[] for _ in groups]),
+            self._filling_gradients(fill),
+            self._master_gradients(shards) as gradient_of,
+        ):
+            yield
+
+    @contextmanager
+    def in_stock_update(self) -> Iterator[None]:
+        scale = self.loss_scale.value()
+        with super().in_stock_update():
+            yield
+        # This wrapper alone reports its norm without unscaling it.
+        self.optimizer._global_grad_norm /= scale
+
+
+class FusedStore(_LowPrecisionStore):
+    """`FP16_Optimizer`, in fp16 or bf16: one flat master copy of each group."""
+
+    uses = "flatten_grad_norm_mask_list fp32_groups_flat fused_adam_legacy has_executed_step"
+
+    def _find_masters(self) -> list[Master]:
+        masters = []
+        numbered = self._index(self.optimizer.fp16_groups)
+        for tensor, indices in zip(self.optimizer.fp32_groups_flat, numbered, strict=True):
+            master, offset = Master(tensor, indices), 0
+            for index in indices:
+                master.slots.append(Slot(index, 0, self.params[index].numel(), offset))
+                offset += self.params[index].numel()
+            masters.append(master)
+        return masters
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        def fill() -> None:
+            for master in self.masters:
+                device_of(master.tensor).assemble(master, shards, into=master.tensor.grad)
+
+        # With `.grad` out of sight the wrapper has nothing to scan, and allocates what we then fill.
+        grads = [param.grad for param in self.params]
+        self._clear()
+        try:
+            # Its first step caches norm masks, which it would now derive from hidden gradients.
+            caches = overridden(self.optimizer, flatten_grad_norm_mask_list=[], has_executed_step=False)
+            with caches, self._filling_gradients(fill):
+                yield
+        finally:
+            for param, grad in zip(self.params, grads, strict=True):
+                assign_grad(param, grad)

@@ -1,0 +1,289 @@
+"""`DeepSpeedZeroOptimizer`: ZeRO-1 and ZeRO-2."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
+from torch import Tensor
+
+from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
+from dsdecouple.backend.zero import FlatGroupStore
+from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.requirements import require_in_code, uses
+from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, unscale_in_place
+
+uses("torch", "_foreach_zero_")
+
+
+class Zero12Store(FlatGroupStore):
+    """Reduced gradients are in `averaged_gradients`.
+
+    To go on accumulating after a reduction, the shards are set aside, DeepSpeed starts from nothing,
+    and the two are added at the next collection.
+    """
+
+    frees_gradient_in_step = True
+    uses = """
+        _epilogue_ran_this_backward _get_preflattened_grad_partition _global_grad_norm _release_ipg_buffers
+        all_grad_tensors averaged_gradients backward_epilogue bit16_groups bit16_groups_flat
+        check_grad_overflow compute_grad_norm extra_large_param_to_reduce get_gradient_for_reduction
+        finalize_gradient_accumulation_boundary get_param_id grad_partition_insertion_offset grad_start_offset
+        ipg_buckets master_weights_and_grads_dtype micro_step_id offloaded_states overlap_comm
+        params_already_reduced params_in_partition partition_gradients partition_size previous_reduced_grads
+        reduce_ready_partitions_and_remove_grads reset_cpu_buffers setup_buckets
+        single_partition_of_fp32_groups unscale_and_clip_grads use_grad_accum_attribute
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        optimizer = engine.optimizer
+        require_in_code(
+            type(optimizer).__module__, "_zero_padding all_gather_dp_groups ds_grad_is_ready flat_partition"
+        )
+        super().__init__(engine)
+        self._set_aside: Shards = {}
+        self._fills_unused = False
+        self._is_stage_2 = bool(optimizer.partition_gradients)
+        self.masters, self.placements = [], []
+        for position, indices in enumerate(self._index(optimizer.bit16_groups)):
+            group = optimizer.real_dp_process_group[position]
+            rank = dist.get_rank(group)
+            master = Master(optimizer.single_partition_of_fp32_groups[position], indices)
+            for param in optimizer.params_in_partition[position]:
+                param_id = optimizer.get_param_id(param)
+                start = int(optimizer.grad_start_offset[position][rank][param_id])
+                offset = int(optimizer.grad_partition_insertion_offset[position][rank][param_id])
+                numel = min(param.numel() - start, int(optimizer.partition_size[position]) - offset)
+                master.slots.append(Slot(self.index_of[id(param)], start, numel, offset))
+            self.masters.append(master)
+            self.placements += [Placement(group)] * len(indices)
+        if self._is_stage_2 or optimizer.overlap_comm:
+            self.bucketed_on_arrival = range(len(self.params))
+
+    def start_phases(self) -> None:
+        self._fills_unused = True
+
+    @contextmanager
+    def reducing(self) -> Iterator[None]:
+        with super().reducing():
+            yield
+        if self._set_aside and self._is_stage_2:
+            # Adding at once keeps stock's order of summation, and its memory. It needs no collective.
+            self.collect()
+
+    def forget(self) -> None:
+        self._set_aside = {}
+        super().forget()
+
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        if self._is_stage_2 or (self._reduced and not self._closed_late):
+            return True
+        return bool(self.optimizer.use_grad_accum_attribute) and not of_optimizer
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        optimizer = self.optimizer
+        # Gradients in the masters' dtype move into the flat buffer, so that they are not held twice.
+        adopt = all(shard.data.dtype == optimizer.master_weights_and_grads_dtype for shard in shards.values())
+        kept = dict(optimizer.averaged_gradients)
+
+        def flat_gradient(position: int) -> Tensor:
+            master = self.masters[position]
+            flat: Tensor | None = getattr(optimizer.averaged_gradients.get(position), "flat_partition", None)
+            if flat is not None and adopt:
+                unscale_in_place(master.shards_among(shards))
+                return flat
+            flat = gradient_of(master)
+            if adopt and flat.is_contiguous():  # A device's stand-in for it holds no memory.
+                for shard in master.shards_among(shards):
+                    shard.data, shard.factor = flat.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
+                kept[position] = _with_padding(master, flat)
+            return flat
+
+        with (
+            self._lean_step(),
+            self._master_gradients(shards) as gradient_of,
+            overridden(optimizer, _get_preflattened_grad_partition=flat_gradient),
+        ):
+            yield
+        optimizer.averaged_gradients.update(kept)
+
+    @contextmanager
+    def _lean_step(self) -> Iterator[None]:
+        with (
+            overridden(
+                self.optimizer,
+                check_grad_overflow=False,
+                compute_grad_norm=False,
+                unscale_and_clip_grads=do_nothing,
+                reset_cpu_buffers=do_nothing,
+            ),
+            self._exchanging_weights(self.optimizer.bit16_groups_flat),
+        ):
+            yield
+
+    def _resume(self, held: Shards) -> None:
+        self._set_aside = held
+        if self._shards is not None:
+            self._reset()
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        optimizer = self.optimizer
+        if boundary or self._is_stage_2:
+            optimizer.setup_buckets()  # DeepSpeed leaves this to the first gradient, and there may be none.
+        if boundary and not self._is_stage_2:
+            self._bucket_local_gradients()
+        yield
+
+    def _bucket_local_gradients(self) -> None:
+        """ZeRO-1 reduces the gradients that exist, and with `overlap_comm` only the last backward's."""
+        optimizer = self.optimizer
+        if self._fills_unused and not optimizer.overlap_comm:
+            # Another rank may have used what this one has not.
+            params = (self.params[index] for index in self.with_gradient)
+            fill_missing_grads(each for each in params if optimizer.get_gradient_for_reduction(each) is None)
+            optimizer.backward_epilogue()
+        waiting = {entry[2] for bucket in optimizer.ipg_buckets.values() for entry in bucket.params}
+        for position, master in enumerate(self.masters):
+            for index in master.indices:
+                param = self.params[index]
+                param_id = optimizer.get_param_id(param)
+                taken = param_id in waiting or optimizer.params_already_reduced[param_id]
+                if not taken and optimizer.get_gradient_for_reduction(param) is not None:
+                    self._note_reduced(index)
+                    if optimizer.overlap_comm:
+                        optimizer.reduce_ready_partitions_and_remove_grads(param, position)
+
+    def _close_late(self, *, unfinished: bool) -> None:
+        if self._is_stage_2 and not unfinished:
+            self._finalize()
+        else:
+            super()._close_late(unfinished=unfinished)
+
+    def _finalize(self) -> None:
+        frozen_since = [self.params[index] for index in self.with_gradient.difference(self.trainable())]
+        with requires_grad_flipped(frozen_since):
+            self.optimizer.finalize_gradient_accumulation_boundary()
+
+    def _take(self) -> Shards:
+        shards = self._as_shards(self._reduced_tensors)
+        for index, earlier in self._set_aside.items():
+            self._add(shards[index], earlier)
+        self._set_aside = {}
+        return shards
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        tensors = self.optimizer.averaged_gradients[self.masters.index(master)]
+        return [tensor for tensor in tensors if not getattr(tensor, "_zero_padding", False)]
+
+    def _add(self, shard: Shard, earlier: Shard) -> None:
+        values = earlier.data if earlier.factor == shard.factor else earlier.read().div_(shard.factor)
+        shard.data.add_(values.view_as(shard.data))
+
+    def _has_set_aside(self) -> bool:
+        return bool(self._set_aside)
+
+    def _clear(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        optimizer = self.optimizer
+        # In place: each parameter's `_hp_mapping` refers to these dicts.
+        for by_group in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
+            by_group.update(dict.fromkeys(by_group))
+        type(optimizer).zero_grad(optimizer, set_to_none=True)
+        for bucket in optimizer.ipg_buckets.values():
+            bucket.clear()
+        optimizer.extra_large_param_to_reduce.clear()
+        optimizer.previous_reduced_grads.clear()
+        optimizer.params_already_reduced = [False] * len(optimizer.params_already_reduced)
+        optimizer._release_ipg_buffers()
+        optimizer.micro_step_id = INITIAL_MICRO_STEP_ID
+        optimizer._epilogue_ran_this_backward = False
+
+
+def _with_padding(master: Master, flat: Tensor) -> list[Tensor]:
+    """Cut a flat gradient into the list that DeepSpeed keeps, which has the padding in it too."""
+    pieces, filled = [], 0
+    for offset, numel in [*((slot.offset, slot.numel) for slot in master.slots), (flat.numel(), 0)]:
+        if offset > filled:
+            padding = flat[filled:offset]
+            padding._zero_padding = True  # type: ignore[attr-defined]
+            pieces.append(padding)
+        if numel:
+            pieces.append(flat.narrow(0, offset, numel))
+        filled = offset + numel
+    return pieces
+
+
+class Zero12OffloadStore(Zero12Store):
+    """With optimizer offload, reduced gradients are in the `.grad` of the master weights."""
+
+    uses = """
+        _offload_accumulated_param_ids _offload_partition_only_param_ids>=0.20.2 accumulated_grads_in_cpu
+        _offload_unpublished_param_ids>=0.20.2 gradient_accumulation_dtype local_overflow norm_for_param_grads
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        super().__init__(engine)
+        # DeepSpeed 0.19.9 takes what its host buffers held last window for a part of this one.
+        self._reuses_old_gradients = isinstance(self.optimizer.accumulated_grads_in_cpu, dict)
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        unscale_in_place(shards.values())
+        with self._lean_step():
+            yield
+
+    def _resume(self, held: Shards) -> None:
+        super()._resume({index: Shard(old.slot, old.data.clone(), old.factor) for index, old in held.items()})
+        if self._reuses_old_gradients:
+            buffers: list[Any] = [master.tensor.grad for master in self.masters]
+            torch._foreach_zero_([*buffers, *self.optimizer.accumulated_grads_in_cpu.values()])
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        with super()._around_reduction(boundary):
+            yield
+        if self._reuses_old_gradients and boundary and self._is_stage_2 and self.with_gradient - self.arrived:
+            self._finalize()
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        assert master.tensor.grad is not None
+        return master.views_of(master.tensor.grad)
+
+    def _take(self) -> Shards:
+        get_accelerator().synchronize()  # The copies to the host don't block.
+        return super()._take() if self._set_aside else self._with_offload_norms(super()._take())
+
+    def _add(self, shard: Shard, earlier: Shard) -> None:
+        super()._add(shard, earlier)
+        # Stock sums in the accumulation dtype, and a stock loop is to keep its bits.
+        shard.data.copy_(shard.data.to(self.optimizer.gradient_accumulation_dtype))
+
+    def _publish(self) -> None:
+        norms: dict[int, Tensor] = {}
+        self.optimizer.norm_for_param_grads = norms
+        for shard in self._held().values():
+            self.note_written(shard)
+        self.optimizer.local_overflow = not all(norm.isfinite() for norm in norms.values())
+
+    def note_written(self, shard: Shard) -> None:
+        param_id = self.optimizer.get_param_id(self.params[shard.slot.index])
+        self.optimizer.norm_for_param_grads[param_id] = shard.data.to(get_norm_dtype()).norm(2)
+
+    def _clear(self) -> None:
+        if self._deepspeed_owns or self._shards is not None:
+            self._reset()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.optimizer.reset_cpu_buffers()
+        self.optimizer._offload_accumulated_param_ids.clear()
+        for name in ("_offload_partition_only_param_ids", "_offload_unpublished_param_ids"):
+            getattr(self.optimizer, name, set()).clear()

@@ -1,0 +1,339 @@
+"""ZeRO-3: each rank owns one run of each parameter."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import z3_leaf_parameter
+from torch import Tensor
+
+from dsdecouple.backend.params import fill_missing_grads, full_shape
+from dsdecouple.backend.zero import ZeroStore
+from dsdecouple.overrides import do_nothing, overridden, overridden_if_present
+from dsdecouple.requirements import require, require_in_code
+from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, unscale_in_place
+
+
+class Zero3Store(ZeroStore):
+    """Each backward adds its reduced gradients to a buffer that outlives the window."""
+
+    frees_gradient_in_step = True
+    _restarts_after_boundary = False
+    uses = """
+        _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _fill_missing_grad_partitions>=0.20.2
+        _get_norm_groups _get_param_partition_group _global_grad_norm _leaf_module_hooks
+        _offload_boundary_param_ids _prepare_fp32_grad_for_sub_group averaged_gradients check_overflow
+        finalize_gradient_accumulation_boundary fp16_groups fp32_partitioned_groups_flat ipg_buckets
+        independent_gradient_partition_epilogue leaf_parameters micro_step_id offloaded_states
+        parameter_offload persistent_parameters reduce_ready_partitions_and_remove_grads reset_cpu_buffers
+        unscale_and_clip_grads
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        optimizer = engine.optimizer
+        require_in_code(type(optimizer).__module__, "ds_grad_is_ready")
+        super().__init__(engine)
+        self.masters, self.placements = [], []
+        for position, indices in enumerate(self._index(optimizer.fp16_groups)):
+            master, offset = Master(optimizer.fp32_partitioned_groups_flat[position], indices), 0
+            for index in indices:
+                param: Any = self.params[index]
+                group = optimizer._get_param_partition_group(param)
+                start = param.partition_numel() * dist.get_rank(group)
+                numel = min(param.partition_numel(), param.ds_numel - start)
+                if numel > 0:
+                    master.slots.append(Slot(index, start, numel, offset))
+                offset += param.partition_numel()
+                self.placements.append(Placement(group))
+            self.masters.append(master)
+        self._ds_ids = [param.ds_id for param in self.params]  # type: ignore[attr-defined]
+        self.bucketed_on_arrival = {
+            at for at, param in enumerate(self.params) if not z3_leaf_parameter(param)
+        }
+        self._slots = [slot for master in self.masters for slot in master.slots]
+        self._leaves: dict[object, list[int]] = {}
+
+    @property
+    def has_several_groups(self) -> bool:
+        return len(self.masters) > 1  # Sub-groups count too.
+
+    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
+        return not of_optimizer
+
+    def copied_weights(self) -> dict[int, Tensor]:
+        weights = {}
+        for master in self.masters:
+            start = master.tensor.data_ptr()
+            for slot in master.slots:
+                partition = self.params[slot.index].ds_tensor  # type: ignore[attr-defined]
+                is_the_master = partition.data_ptr() == start + slot.offset * partition.itemsize
+                if partition.numel() and not is_the_master:
+                    weights[slot.index] = partition.detach()[: slot.numel]
+        return weights
+
+    def gate_leaf_hooks(self, gate: Callable[..., None]) -> None:
+        handles, leaves = self.optimizer._leaf_module_hooks, self.optimizer.leaf_parameters.values()
+        for handle, params in zip(handles, leaves, strict=True):
+            hooks, indices = handle.hooks_dict_ref(), [self.index_of[id(param)] for param in params]
+            if handle.id in hooks:  # Not if it was destroyed while the layer was off.
+                self.cleanup.callback(_replace_hook, hooks, handle.id, hooks[handle.id])
+                self._leaves[hooks[handle.id]] = indices
+                hooks[handle.id] = partial(gate, hooks[handle.id])
+
+    def prepare_leaf(self, hook: object) -> bool:
+        indices = self._leaves[hook]
+        params = [self.params[index] for index in indices]
+        if any(param.shape != full_shape(param) for param in params):
+            # With no gradient for its input, it fires before the module's backward, and would fail.
+            fill_missing_grads(param for param in params if param.requires_grad)
+            return False
+        for index in indices:
+            self._before_bucketing(index)
+        return True
+
+    def _note_reduced(self, index: int) -> None:
+        self.reduction_checksum += hash((index, 0))  # ZeRO-3 sorts each bucket, so the order may differ.
+
+    def open(self) -> None:
+        if not self.is_open:
+            super().open()
+            # DeepSpeed 0.19.9 overwrites the buffer while this is 0, and only a forward advances it.
+            self.optimizer.micro_step_id = int(bool(self._written))
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        def prepare(position: int) -> None:
+            master = self.masters[position]
+            run = self._run_of(master)
+            if run is None:
+                master.tensor.grad = gradient_of(master)
+            else:
+                unscale_in_place(master.shards_among(shards))
+                master.tensor.grad = run
+
+        with (
+            self._lean_step(),
+            self._master_gradients(shards) as gradient_of,
+            overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare),
+        ):
+            yield
+
+    @contextmanager
+    def _lean_step(self) -> Iterator[None]:
+        # The step gathers these with a collective each. Frozen ones may be quantized, and stay with it.
+        persistent = self.optimizer.persistent_parameters
+        trained = [param for param in persistent if id(param) in self.index_of]
+        with (
+            overridden_if_present(self.optimizer, _fill_missing_grad_partitions=do_nothing),
+            overridden(
+                self.optimizer,
+                check_overflow=do_nothing,
+                _get_norm_groups=lambda: [torch.zeros(())],
+                unscale_and_clip_grads=do_nothing,
+                persistent_parameters=[param for param in persistent if id(param) not in self.index_of],
+            ),
+        ):
+            yield
+        if trained:
+            trained[0].all_gather_coalesced(trained).wait()
+
+    def _run_of(self, master: Master) -> Tensor | None:
+        """The part of the buffer that is laid out as this master tensor is, if it has its dtype too."""
+        sums = [self._sum_of(index) for index in master.indices]
+        first = sums[0]
+        adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(sums))
+        if not adjacent or first.dtype != master.tensor.dtype or first.device != master.tensor.device:
+            return None
+        return first.as_strided((master.tensor.numel(),), (1,))
+
+    @property
+    def _written(self) -> set[int]:
+        """The `ds_id`s whose part of the buffer belongs to this window."""
+        written: set[int] = self.optimizer._offload_boundary_param_ids
+        return written
+
+    def _sum_of(self, index: int) -> Tensor:
+        sums = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        padded: Tensor = sums[self._ds_ids[index]]
+        return padded
+
+    def _resume(self, held: Shards) -> None:
+        self._written.clear()
+        for index, shard in held.items():
+            self._restore(shard)
+            self._written.add(self._ds_ids[index])
+        if held:
+            self._zero_unwritten()
+
+    def _restore(self, shard: Shard) -> None:
+        shard.rebase(self.inverse_scale)
+
+    def _zero_unwritten(self) -> None:
+        written = self._written
+        if len(written) < len(self._slots):
+            for slot in self._slots:
+                if self._ds_ids[slot.index] not in written:
+                    self._sum_of(slot.index).zero_()
+                    written.add(self._ds_ids[slot.index])
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        stock = self.optimizer.independent_gradient_partition_epilogue
+
+        def epilogue() -> None:  # No earlier: the end of coalesce_grad_reduction() buckets them itself.
+            self._bucket_stranded_leaf_gradients()
+            stock()
+
+        with overridden(self.optimizer, independent_gradient_partition_epilogue=epilogue):
+            yield
+        self._zero_unwritten()
+
+    def _bucket_stranded_leaf_gradients(self) -> None:
+        """A leaf module reduces when its input gets a gradient, which may be too early or never."""
+        optimizer = self.optimizer
+        for params in optimizer.leaf_parameters.values():
+            if all(param.grad is None for param in params):
+                continue
+            waiting = {param.ds_id for bucket in optimizer.ipg_buckets.values() for param in bucket.params}
+            stranded = [param for param in params if param.ds_id not in waiting]
+            if any(param.grad is not None for param in stranded):
+                fill_missing_grads(stranded)  # Another rank may have used them.
+                for param in stranded:
+                    optimizer.reduce_ready_partitions_and_remove_grads(param)
+
+    def _close_late(self, *, unfinished: bool) -> None:
+        if unfinished:
+            super()._close_late(unfinished=unfinished)
+        else:
+            self.optimizer.finalize_gradient_accumulation_boundary()
+
+    def _take(self) -> Shards:
+        return self._as_shards(self._reduced_tensors)
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        sums = (self._sum_of(slot.index) for slot in master.slots)
+        return [
+            padded if padded.numel() == slot.numel else padded[: slot.numel]
+            for slot, padded in zip(master.slots, sums, strict=True)
+        ]
+
+    def _publish(self) -> None:
+        self._written.update(self._ds_ids[slot.index] for slot in self._slots)
+        for position, master in enumerate(self.masters):
+            self.optimizer.averaged_gradients[position] = [self._sum_of(index) for index in master.indices]
+
+    def forget(self) -> None:
+        self._written.clear()
+        super().forget()
+
+    def _clear(self) -> None:
+        optimizer = self.optimizer
+        for param in self.params:  # Its own zero_grad() fails on a CPU if there is one left.
+            param.grad = None
+        type(optimizer).zero_grad(optimizer, set_to_none=True)
+        optimizer.reset_cpu_buffers()
+        for bucket in optimizer.ipg_buckets.values():
+            bucket.clear_params()
+
+
+def _replace_hook(hooks: dict[int, Any], key: int, hook: Any) -> None:
+    if key in hooks:
+        hooks[key] = hook
+
+
+class Zero3OffloadStore(Zero3Store):
+    """With optimizer offload, the buffer is copied to the `.grad` of the master weights at a boundary."""
+
+    uses = """
+        _can_copy_back_from_cpu_adam>=0.20.2 _combined_grad_scale>=0.20.2 _constant_buffered_norm2
+        _deferred_grad_scale>=0.20.2 _offload_copied_param_ids>=0.20.2 _offload_grad_set_param_ids>=0.20.2
+        get_param_id norm_for_param_grads partial_offload subgroup_to_device
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        if engine.optimizer.partial_offload != 1.0:
+            require(engine.optimizer, "backup_optimizer")
+        super().__init__(engine)
+
+    @property
+    def inner_optimizers(self) -> list[Any]:
+        backup = getattr(self.optimizer, "backup_optimizer", None)
+        return [self.inner_optimizer] if backup is None else [self.inner_optimizer, backup]
+
+    def optimizer_of(self, master: Master) -> Any:
+        """A partial offload steps the sub-groups that stay on the device with a torch optimizer."""
+        is_offloaded = self.optimizer.subgroup_to_device[self.masters.index(master)] == "cpu"
+        return self.inner_optimizer if is_offloaded else self.optimizer.backup_optimizer
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        # CPUAdam's shortcut writes the model's weights before those left out have been restored.
+        shortcut = (
+            {}
+            if len(self.with_gradient) == len(self.params)
+            else {"_can_copy_back_from_cpu_adam": do_nothing}
+        )
+        # CPUAdam can apply one factor as it reads the gradient. For other optimizers it takes a pass.
+        factors = {shard.factor for shard in shards.values()}
+        if len(factors) != 1 or 0.0 in factors:
+            unscale_in_place(shards.values())
+        divisor = 1.0 / next((shard.factor for shard in shards.values()), 1.0)
+
+        def unscale(position: int, _norm: Tensor) -> None:
+            unscale_in_place(self.masters[position].shards_among(shards))
+
+        with (
+            self._lean_step(),
+            overridden(self.optimizer, unscale_and_clip_grads=unscale),
+            overridden_if_present(
+                self.optimizer,
+                _combined_grad_scale=lambda _norm: divisor,
+                _deferred_grad_scale={},  # The shards keep the factor, so DeepSpeed need not.
+                **shortcut,
+            ),
+        ):
+            yield
+
+    def _restore(self, shard: Shard) -> None:
+        shard.rebase(self.inverse_scale)
+        self._sum_of(shard.slot.index)[: shard.slot.numel].copy_(shard.data)
+
+    def _resume(self, held: Shards) -> None:
+        for name in ("_offload_copied_param_ids", "_offload_grad_set_param_ids"):
+            getattr(self.optimizer, name, set()).clear()
+        super()._resume(held)
+
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        with super()._around_reduction(boundary):
+            yield
+        # DeepSpeed 0.19.9 copies only what this backward has reached.
+        copies_the_rest = hasattr(self.optimizer, "_offload_copied_param_ids")
+        if boundary and not copies_the_rest and len(self.arrived) < len(self.params):
+            self.optimizer.finalize_gradient_accumulation_boundary()
+
+    def _take(self) -> Shards:
+        get_accelerator().synchronize()  # The copies to the host don't block.
+        return self._with_offload_norms(super()._take())
+
+    def _reduced_tensors(self, master: Master) -> list[Tensor]:
+        assert master.tensor.grad is not None
+        return master.views_of(master.tensor.grad)
+
+    def _publish(self) -> None:
+        optimizer = self.optimizer
+        self._written.update(self._ds_ids[slot.index] for slot in self._slots)
+        if hasattr(optimizer, "_offload_copied_param_ids"):
+            optimizer._offload_copied_param_ids.update(self._written)
+        for shard in self._held().values():
+            self.note_written(shard)
+
+    def note_written(self, shard: Shard) -> None:
+        param_id = self.optimizer.get_param_id(self.params[shard.slot.index])
+        self.optimizer.norm_for_param_grads[param_id] = self.optimizer._constant_buffered_norm2(shard.data)

@@ -1,0 +1,227 @@
+"""One backward, from top to bottom: its targets, a pass for each loss scale, and each engine's part."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsdecouple import arguments
+from dsdecouple.backprop import autograd, empty_parameters, isolation
+from dsdecouple.backprop.graph import Graph
+from dsdecouple.backprop.routing import Router
+from dsdecouple.backprop.targets import Targets
+from dsdecouple.errors import PhaseOrderError
+from dsdecouple.overrides import Stock
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.state.values import Activity, Fault, Mode
+
+
+def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = None, **kwargs: Any) -> Any:
+    caller = registry.find(engine) if inputs is None else registry.controller_of(engine)
+    isolated = caller is not None and inputs is None and isolation.applies_to(caller)
+    if caller is None or (inputs is None and not isolated and not caller.is_driven):
+        return stock(*args, **kwargs)
+
+    loss, retain_graph, divides = _start(*args, with_inputs=inputs is not None, **kwargs)
+    if inputs is not None:
+        if caller.mode is Mode.REFUSED:
+            caller.require_driven("backward(inputs=)")
+        _run(loss, Targets.from_inputs(inputs), caller, None, retain_graph, divides)
+    elif isolated and isolation.may_reach_another_engine(caller, graph := Graph.behind([loss.grad_fn])):
+        caller.require_driven("An isolated backward()")
+        _run(loss, Targets.of_engine(caller), caller, graph, retain_graph, divides, isolated=True)
+    else:
+        with _around_stock(caller, loss, retain_graph) if caller.is_driven else nullcontext():
+            return stock(*args, **kwargs)
+    return loss / caller.backend.accumulation_steps if divides else loss
+
+
+def backward(loss: Tensor, *, inputs: object, retain_graph: bool, scale_wrt_gas: bool) -> None:
+    loss, retain_graph, divides = _start(loss, retain_graph, scale_wrt_gas, with_inputs=inputs is not None)
+    graph = Graph.behind([loss.grad_fn])
+    targets = Targets.everything_in(graph) if inputs is None else Targets.from_inputs(inputs)
+    _run(loss, targets, None, graph, retain_graph, divides)
+
+
+def _start(
+    loss: object, retain_graph: object = False, scale_wrt_gas: object = True, *, with_inputs: bool
+) -> tuple[Tensor, bool, bool]:
+    flags = arguments.flag("retain_graph", retain_graph), arguments.flag("scale_wrt_gas", scale_wrt_gas)
+    checked = arguments.loss(loss)
+    for controller in registry.controllers():
+        controller.backward_called(with_inputs=with_inputs)
+    return checked, *flags
+
+
+def _check_ready(controller: Controller) -> None:
+    controller.require_outside_gathered_grads("backward()")
+    is_broken = controller.activity is Activity.BACKWARD or controller.fault is Fault.INTERRUPTED_BACKWARD
+    if is_broken and controller.mode is Mode.PHASES:
+        raise PhaseOrderError(Fault.INTERRUPTED_BACKWARD.value)
+
+
+@contextmanager
+def _around_stock(caller: Controller, loss: Tensor, retain_graph: bool) -> Iterator[None]:
+    """Stock's backward runs autograd, and any engine that it reaches joins."""
+    _check_ready(caller)
+    targets = Targets.of_engine(caller)
+    targets.optional = [other for other in registry.controllers() if other.is_driven and other is not caller]
+    scale = caller.store.loss_scale.value()
+    run = Pass(targets, scale, retains_graph=retain_graph, stock_caller=caller)
+    steering: Any = nullcontext()
+    if scale != 1.0 or retain_graph:
+        router = Router(targets, Graph.behind([loss.grad_fn]), outside_factor=1.0 / scale, restricted=False)
+        steering = router.steering(run, retains_graph=retain_graph)
+    with (
+        steering,
+        empty_parameters.explained(loss),
+        run.running(),
+        caller.store.loss_scale.in_stock_backward(),
+    ):
+        yield
+
+
+def _run(
+    loss: Tensor,
+    targets: Targets,
+    caller: Controller | None,
+    graph: Graph | None,
+    retain_graph: bool,
+    divides: bool,
+    *,
+    isolated: bool = False,
+) -> None:
+    def divisor_of(controller: Controller | None) -> int:
+        return controller.backend.accumulation_steps if controller is not None and divides else 1
+
+    for controller in targets.named:
+        _check_ready(controller)
+    if divides:
+        targets.check_shared_parameters()
+    targets.check_ranks_agree()
+    graph = graph or Graph.behind([loss.grad_fn])
+
+    # A pass for each loss scale: under another engine's, a gradient could overflow or vanish.
+    by_scale: dict[float, list[Controller]] = {}
+    for controller in targets.engines:
+        by_scale.setdefault(controller.store.loss_scale.value(), []).append(controller)
+    passes = sorted(by_scale.items()) or [(1.0, [])]
+    restricted = isolated or len(passes) > 1 or not targets.any_tensor
+    for number, (scale, engines) in enumerate(passes):
+        divisor = divisor_of(engines[0] if engines else caller)
+        part = targets.among(engines, with_tensors=number == 0)
+        router = Router(
+            part,
+            graph,
+            outside_factor=divisor / divisor_of(caller) / scale,
+            restricted=restricted,
+            other_tensors=targets.tensors if number else (),
+            on_withheld=isolation.note_withheld if isolated else None,
+        )
+        retains = retain_graph or number < len(passes) - 1 or router.forces_checkpoints
+        run = Pass(part, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains)
+        with router.steering(run, retains_graph=retains), empty_parameters.explained(loss), run.running():
+            if router.inputs or not restricted:
+                with torch.enable_grad():
+                    divided = loss if divisor == 1 else loss / divisor
+                    scaled = divided if scale == 1.0 else divided.float() * scale
+                inputs = router.inputs if restricted else None
+                torch.autograd.backward(scaled, retain_graph=retains, inputs=inputs)
+        for controller in run.factors:
+            controller.backend.count_backward(loss, divisor_of(controller))
+            if not isolated:
+                controller.gradient_edited()
+
+
+@dataclass(eq=False)
+class Pass:
+    """One run of autograd on `loss * loss_scale / divisor`, of which each engine gets what it expects."""
+
+    targets: Targets
+    loss_scale: float
+    divisor: int = 1
+    divisor_of: Callable[[Controller], int] = lambda _: 1
+    restricted: bool = False
+    retains_graph: bool = False
+    stock_caller: Controller | None = None
+    """The engine whose stock `backward` runs autograd, if any does."""
+    factors: dict[Controller, float] = field(default_factory=dict)
+    """The engines that have joined, and what to multiply their gradients by."""
+    until_autograd_ends: ExitStack = field(default_factory=ExitStack)
+    _until_the_end: ExitStack = field(default_factory=ExitStack)
+    _entered: set[Controller] = field(default_factory=set)
+    _accumulates: dict[int, bool] = field(default_factory=dict)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._until_the_end:
+            try:
+                for controller in self.targets.named:
+                    self._join(controller)
+                with self.until_autograd_ends, autograd.carrying(self):
+                    yield
+                for controller in registry.controllers():  # This order is the same on every rank.
+                    if controller in self.factors:
+                        controller.backward_ended()
+                    if self.restricted or controller not in self.factors:
+                        self._release(controller)
+            except BaseException:
+                for controller in self.factors:
+                    controller.backward_interrupted()
+                for controller in self._entered:
+                    self._release(controller)
+                raise
+
+    def _join(self, controller: Controller) -> None:
+        if controller.activity is Activity.BACKWARD:  # A stock loop goes on after an exception, as in stock.
+            controller.backward_interrupted()
+        self._until_the_end.enter_context(controller.backend.running_backward())
+        controller.backward_began(self.targets.named.get(controller))
+        scale = self.loss_scale * controller.store.inverse_scale
+        factor = self.divisor / self.divisor_of(controller) / scale
+        self.factors[controller] = 1.0 if abs(factor - 1.0) < 1e-12 else factor
+
+    def on_gradient(self, controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
+        """Autograd is about to accumulate `grad`, or what this returns in its place."""
+        store, task = controller.store, autograd.current_task()
+        if task not in self._accumulates:  # A custom backward's `torch.autograd.grad` fires hooks too.
+            self._accumulates[task] = autograd.accumulates_into(store.params[index])
+        if not self._accumulates[task]:
+            return None
+        is_shared = store.updates_in_place and self._has_earlier_trainer(controller, store.params[index])
+        if controller not in self.factors:
+            if is_shared:  # The other engine reduces it now, and this one when it needs to.
+                if not store.is_open:
+                    controller.gradient_expected(())
+                store.with_gradient.add(index)
+                return None
+            self._join(controller)
+        store.before_accumulation(index)
+        factor = self.factors[controller]
+        return None if factor == 1.0 or grad is None or is_shared else grad * factor
+
+    def enter_zero3(self, controller: Controller) -> None:
+        """The backward has entered this engine's graph, and gathers its parameters."""
+        if controller.partitioning is not None and controller not in self._entered:
+            self._entered.add(controller)
+            if self.retains_graph:
+                self._until_the_end.callback(controller.partitioning.save_release_counts())
+
+    def _has_earlier_trainer(self, controller: Controller, param: Tensor) -> bool:
+        return (
+            next((other for other in self.factors if id(param) in other.trained), controller)
+            is not controller
+        )
+
+    def _release(self, controller: Controller) -> None:
+        if controller.partitioning is not None and controller in self._entered:
+            controller.partitioning.release_unused()
+
+
+def current_pass() -> Pass | None:
+    running: Pass | None = autograd.carried()
+    return running

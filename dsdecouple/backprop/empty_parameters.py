@@ -1,0 +1,93 @@
+"""Errors for backwards through ZeRO-3 parameters that were empty when the loss used them, or are now."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from dsdecouple.backend.params import full_shape, is_gathered
+from dsdecouple.backend.partitioning import Partitioning
+from dsdecouple.backprop.graph import Graph
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.state.values import KEEP_GATHERED, Fault
+
+_EMPTY_SHAPE = re.compile(r"[\[(]0[\])]")
+
+awaits_double_backward: WeakKeyDictionary[Partitioning, bool] = WeakKeyDictionary()
+"""A gradient has been made with `create_graph=True` inside `keep_gathered()`."""
+
+
+class _EmptyGradientError(UnsupportedError):
+    pass
+
+
+@contextmanager
+def explained(loss: Tensor) -> Iterator[None]:
+    """Explain the size errors that such a backward ends in, and find the one that ends in none."""
+    zero3 = {each: each.partitioning for each in registry.controllers() if each.partitioning is not None}
+    try:
+        with _watching_scalars(loss, zero3):
+            yield
+    except _EmptyGradientError:
+        _forget_empty_shapes(zero3)
+        raise
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        if any(awaits_double_backward.get(each) and not each.is_holding for each in zero3.values()):
+            raise UnsupportedError(
+                "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
+                "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
+            ) from error
+        if zero3 and _EMPTY_SHAPE.search(str(error)):
+            _forget_empty_shapes(zero3)
+            raise UnsupportedError(
+                f"{error}. ZeRO-3 keeps a parameter empty outside its module's forward, and the loss may "
+                f"have used one there, as a weight penalty does. If so: {KEEP_GATHERED}"
+            ) from error
+        raise
+    awaits_double_backward.update({each: False for each in zero3.values() if each.is_holding})
+
+
+def check_gradient(controller: Controller, param: Tensor, grad: Tensor | None) -> None:
+    """A parameter that the loss has used only while it was partitioned gets an empty gradient."""
+    if grad is not None and not grad.numel() and full_shape(param).numel():
+        raise _EmptyGradientError(Fault.EMPTY_PARAMETER.value.format(name=controller.name_of(param)))
+
+
+@contextmanager
+def _watching_scalars(loss: Tensor, zero3: dict[Controller, Partitioning]) -> Iterator[None]:
+    """Autograd sums an empty gradient to the zero of a one-element parameter, with no error."""
+    owners = {
+        id(param): controller
+        for controller, partitioning in zero3.items()
+        for param in partitioning.scalars
+        if controller.is_driven and id(param) in controller.trained
+    }
+    with ExitStack() as stack:
+        if owners:
+            graph = Graph.behind([loss.grad_fn])
+            scalars = {node: leaf for node, leaf in graph.leaves.items() if id(leaf) in owners}
+            for node in graph.nodes:
+                for leaf in (scalars[each] for each, _ in node.next_functions if each in scalars):
+                    stack.callback(node.register_prehook(partial(_check_use, owners[id(leaf)], leaf)).remove)
+        yield
+
+
+def _check_use(controller: Controller, param: Tensor, _grads: object) -> None:
+    if not is_gathered(param):  # ZeRO-3 has gathered it by now if its own module has used it.
+        controller.fault_found(Fault.EMPTY_PARAMETER, param)
+
+
+def _forget_empty_shapes(zero3: dict[Controller, Partitioning]) -> None:
+    """While the failed graph lives, autograd expects empty gradients. It starts anew at a change of dtype."""
+    for param in (param for controller in zero3 for param in controller.trained.values()):
+        data = param.data
+        param.data = data.new_empty(0, dtype=torch.float64)
+        param.data = data

@@ -1,0 +1,97 @@
+"""Shortcuts for CPUs, where caches and page faults decide the time, and long fp32 sums lose digits."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsdecouple.devices.piecewise import Piecewise
+from dsdecouple.devices.plain import Device, Exchange, GradientOf
+from dsdecouple.shards import Shards
+
+_CHUNK = 1 << 19  # Few enough elements to stay in the cache between two operations on them.
+_ROW = 1024  # Rows of this length are summed in fp32, and combined in fp64.
+_SHORT = 4 * _ROW
+_STREAMS = 8  # torch walks down each column, and a CPU prefetches only a few rows.
+_LARGE_EXCHANGE = 4 << 20  # Bytes. Below this, one collective is as fast as several.
+
+
+class Cpu(Device):
+    chunk_size = _CHUNK
+
+    def two_norms(self, tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+        short = [tensor for tensor in tensors if tensor.numel() <= _SHORT]
+        long = [tensor for tensor in tensors if tensor.numel() > _SHORT]
+        of_short = iter(super().two_norms(short, dtype) if short else ())
+        of_long = iter(_norms_by_rows(long, dtype) if long else ())
+        return [next(of_short if tensor.numel() <= _SHORT else of_long) for tensor in tensors]
+
+    def column_sums(self, rows: Tensor) -> Tensor:
+        folded = len(rows) - len(rows) % _STREAMS
+        if folded <= 2 * _STREAMS:
+            return rows.sum(0)
+        by_stream = rows[:folded].view(_STREAMS, -1).sum(0)
+        return by_stream.view(-1, rows.size(1)).sum(0).add_(rows[folded:].sum(0))
+
+    def weight_exchange(self, size: int, groups: Sequence[dist.ProcessGroup]) -> Exchange | None:
+        on_gloo = all(dist.get_backend(group) == "gloo" for group in groups)
+        return broadcast_partitions if on_gloo and size >= _LARGE_EXCHANGE else None
+
+    def master_gradients(self, optimizer: Any, shards: Shards) -> AbstractContextManager[GradientOf]:
+        if not Piecewise.suits(optimizer):
+            return super().master_gradients(optimizer, shards)
+        return Piecewise(self, optimizer, shards).stepping()
+
+    def copy_scaled(self, source: Tensor, factor: float, target: Tensor) -> None:
+        if factor == 1.0 or source.dtype == target.dtype or source.numel() <= _CHUNK:
+            super().copy_scaled(source, factor, target)
+            return
+        for part, into in zip(source.split(_CHUNK), target.split(_CHUNK), strict=True):
+            into.copy_(part).mul_(factor)
+
+
+def broadcast_partitions(by_group: Sequence[Sequence[Tensor]], groups: Sequence[dist.ProcessGroup]) -> None:
+    """gloo's all-gather fills a temporary as large as its result. A broadcast from each rank needs none."""
+    works = [
+        dist.broadcast(partition.detach(), group=group, group_src=rank, async_op=True)
+        for partitions, group in zip(by_group, groups, strict=True)
+        for rank, partition in enumerate(partitions)
+        if len(partitions) > 1
+    ]
+    for work in filter(None, works):
+        work.wait()
+
+
+def _norms_by_rows(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Tensors share a buffer, since a few operations for each would take longer than the sums."""
+    buffer = torch.empty(0, dtype=dtype, device="cpu")
+    row_norms = []
+    for parts in _chunks(part for tensor in tensors for part in _in_whole_rows(tensor)):
+        is_ready = len(parts) == 1 and parts[0].dtype == dtype
+        chunk = parts[0] if is_ready else torch.cat(parts, out=buffer.resize_(0))
+        row_norms.append(torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1))
+    rows = torch.tensor([-(-tensor.numel() // _ROW) for tensor in tensors], device="cpu")
+    return torch.segment_reduce(torch.cat(row_norms).double().square_(), "sum", lengths=rows).sqrt_().unbind()
+
+
+def _in_whole_rows(tensor: Tensor) -> Sequence[Tensor]:
+    flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+    rest = flat.numel() % _ROW
+    if not rest:
+        return flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat]
+    return [*flat[:-rest].split(_CHUNK), torch.constant_pad_nd(flat[-rest:], (0, _ROW - rest))]
+
+
+def _chunks(parts: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    chunk: list[Tensor] = []
+    room = _CHUNK
+    for part in parts:
+        if part.numel() > room:
+            yield chunk
+            chunk, room = [], _CHUNK
+        chunk.append(part)
+        room -= part.numel()
+    yield chunk

@@ -1,0 +1,138 @@
+"""Clips with the arguments of torch's, over parameters of any number of engines, and of none."""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsdecouple import activation, arguments
+from dsdecouple.activation.patches import Patch, WrapInside
+from dsdecouple.engine import gradient_access as access
+from dsdecouple.engine import update
+from dsdecouple.engine.api import Engine
+from dsdecouple.gradients.ledger import clip_coefficient
+from dsdecouple.overrides import Stock
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.state.values import Activity, Mode
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: object,
+    max_norm: object,
+    norm_type: object = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    threshold, order = arguments.at_least_zero("max_norm", max_norm), arguments.norm_type(norm_type)
+    held, grads = _split(parameters, "clip_grad_norm_()")
+    selections = {controller: access.select(controller, params) for controller, params in held.items()}
+    if len(held) == 1 and not grads and not error_if_nonfinite:
+        [(controller, selection)] = selections.items()
+        norm = update.clip(controller, threshold, order, selection)
+        controller.phase_called()
+        return access.as_tensor(controller, norm)
+
+    norms = {each: each.ledger.norm(order, selection) for each, selection in selections.items()}
+    others = [torch.nn.utils.get_total_norm(grads, order).item()] if grads else []
+    norm = torch.tensor([0.0, *norms.values(), *others], dtype=torch.float64).norm(order).item()
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"The total norm of order {order} of the gradients of parameters is non-finite.")
+    coefficient = clip_coefficient(threshold, norm)
+    for controller, selection in selections.items():
+        controller.ledger.scale(coefficient, selection)
+        is_total = selection is None and order == 2.0
+        update.note_clip(controller, threshold, norms[controller], is_total=is_total)
+        controller.phase_called()
+    for grad in grads:
+        grad.mul_(coefficient)
+    devices = [*(controller.engine.device for controller in held), *(grad.device for grad in grads), None]
+    return torch.tensor(norm, dtype=torch.float32, device=devices[0])
+
+
+@torch.no_grad()
+def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | None = None) -> None:
+    bound = arguments.at_least_zero("clip_value", clip_value)
+    held, grads = _split(parameters, "clip_grad_value_()")
+    for controller, params in held.items():
+        Engine.clip_grad_value_(controller.engine, bound, params=params)
+    for grad in grads:
+        grad.clamp_(-bound, bound)
+
+
+def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:
+    """The parameters whose gradients each engine holds, and the `.grad` of the others."""
+    remaining = {id(tensor): tensor for tensor, _ in arguments.tensors("parameters", parameters)}
+    if not remaining:
+        raise ValueError(
+            "parameters is empty, as optimizer.param_groups is under ZeRO-3 and a generator that has been "
+            "used is. Pass model.parameters(), anew for each call."
+        )
+    held = {}
+    for controller in registry.controllers():
+        if controller.activity is not Activity.GATHERED_GRADS and (params := _among(controller, remaining)):
+            controller.require_ready(call, is_phase=True)
+            held[controller] = params
+            for tensor in [*params, *(master.tensor for master in controller.store.masters)]:
+                remaining.pop(id(tensor), None)
+    return held, [tensor.grad for tensor in remaining.values() if tensor.grad is not None]
+
+
+def _among(controller: Controller, ids: Container[int]) -> list[Tensor]:
+    """The engine's parameters among these tensors, and those whose master weights are.
+
+    The latter are what `optimizer.param_groups` has once DeepSpeed has wrapped the optimizer.
+    """
+    params = [param for key, param in controller.trained.items() if key in ids]
+    for master in controller.store.masters if controller.backend.has_store else ():
+        if id(master.tensor) in ids:
+            params += [controller.store.params[index] for index in master.indices]
+    return params
+
+
+def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Patch:
+    """torch's function of this name finds no `.grad` under ZeRO. It clips through the engines, or warns."""
+    name = through_engines.__name__
+
+    def wrapper(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
+        alive = registry.controllers()
+        if not alive or not (args or "parameters" in kwargs):
+            return stock(*args, **kwargs)
+        kwargs = dict(kwargs)
+        given, *others = args or [kwargs.pop("parameters")]
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        ids = {id(param) for param in parameters}
+        reached = [each for each in alive if _among(each, ids)]
+        if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
+            reached = [each for each in alive if each.partitioning and each.window.had_backward]
+        holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
+        if holders and all(each.is_driven and _clips_through_engine(each) for each in holders):
+            return through_engines(parameters, *others, **kwargs)
+        result = stock(parameters, *others, **kwargs)
+        for controller in reached:
+            if controller not in holders:
+                controller.clipped(float(others[0] if others else kwargs[threshold_name]))
+            elif controller.engine.zero_optimization() or _has_loss_scale(controller):
+                controller.warn_once(
+                    f"torch.nn.utils.{name}() sees no gradient under ZeRO, and a scaled one under a loss "
+                    f"scale. Call engine.{name}() instead."
+                )
+        return result
+
+    return WrapInside("torch.nn.utils.clip_grad", name, wrapper)
+
+
+def _has_loss_scale(controller: Controller) -> bool:
+    return controller.is_driven and controller.store.loss_scale.active
+
+
+def _clips_through_engine(controller: Controller) -> bool:
+    # On ZeRO-0, `.grad` may be unreduced, and in fp16 it is the layer that has put the loss scale in.
+    is_ours = controller.mode is Mode.PHASES or controller.engine.fp16_enabled()
+    return activation.is_integrating() or (controller.store.uses_dot_grad and is_ours)
+
+
+PATCHES = [_torch_patch(clip_grad_norm_, "max_norm"), _torch_patch(clip_grad_value_, "clip_value")]

@@ -1,0 +1,112 @@
+"""What the import does to DeepSpeed: the patches on its classes, and the hooks on each engine."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from dsdecouple.activation.patches import Add, Describe, Patch, method
+from dsdecouple.backend import lifetime, support
+from dsdecouple.backend import patch_points as points
+from dsdecouple.backend.accessors import watch_accessors
+from dsdecouple.backend.patch_points import of_engine
+from dsdecouple.backprop import backward, hooks, zero3
+from dsdecouple.engine import joint_clips, stock_methods, weight_calls
+from dsdecouple.engine.api import Engine
+from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.overrides import Stock
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.state.values import Activity, Mode
+
+
+def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        stock(*args, **kwargs)
+    except (RuntimeError, AssertionError) as error:
+        model = inspect.signature(stock).bind(*args, **kwargs).arguments["model"]
+        if refusal := support.explain_failed_start(model, error):
+            raise UnsupportedError(refusal.message("deepspeed.initialize()")) from error
+        raise
+    _attach(engine)
+
+
+def _attach(engine: Engine) -> None:
+    controller = Controller(engine)
+    registry.add(controller)
+    zero3.watch(controller)
+    if controller.backend.has_store:
+        hooks.watch_parameters(controller)
+        controller.store.watch()
+        stock_methods.watch_optimizers(controller)
+        watch_accessors(controller, controller.cleanup)
+
+
+def _destroy(stock: Stock, engine: Engine) -> None:
+    if (controller := registry.find(engine)) is not None:
+        registry.remove(controller)
+    lifetime.mark_destroyed(engine)
+    stock()
+
+
+_WRAPPED: dict[str, Callable[..., Any]] = {
+    "backward": backward.engine_backward,
+    "step": stock_methods.engine_step,
+    "zero_grad": stock_methods.engine_zero_grad,
+}
+_ADDED = [name for name in vars(Engine) if not name.startswith("_") and name not in _WRAPPED]
+_HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
+    (of_engine("__init__"), _init),
+    (of_engine("destroy"), _destroy),
+    (of_engine("set_train_batch_size"), stock_methods.set_train_batch_size),
+    ([("torch.nn.modules.module", "Module.zero_grad")], stock_methods.module_zero_grad),
+    (points.BACKWARD_PROLOGUE, hooks.prologue),
+    (points.OUTPUT_GRADIENT, hooks.output_gradient),
+    (points.BACKWARD_EPILOGUE, hooks.epilogue),
+    (points.REDUCTION, hooks.reduction),
+    (points.LINEAR_BACKWARD, zero3.linear_backward),
+    (points.SAVE, weight_calls.save),
+    (of_engine("load_checkpoint"), weight_calls.load),
+    (of_engine("empty_partition_cache"), weight_calls.release),
+    (of_engine("offload_states", "reload_states"), weight_calls.move_states),
+    (points.LEAVE_GATHERED, weight_calls.leave_gathered),
+]
+
+PATCHES: list[Patch] = [
+    *(Add(*of_engine(name)[0], getattr(Engine, name)) for name in _ADDED),
+    *(Describe(*of_engine(name)[0], getattr(Engine, name)) for name in _WRAPPED),
+    *(method(*of_engine(name)[0], handler) for name, handler in _WRAPPED.items()),
+    *(method(*point, handler) for where, handler in _HANDLERS for point in where),
+    *joint_clips.PATCHES,
+]
+
+
+def started() -> None:
+    """Take on the engines that were made before the layer was switched on."""
+    for engine in lifetime.existing_engines():
+        if registry.find(engine) is None:
+            _attach(engine)
+
+
+def stopping() -> None:
+    """Leave every engine as stock expects it."""
+    alive = registry.controllers()
+    if any(controller.activity is not Activity.IDLE for controller in alive):
+        raise PhaseOrderError(
+            "dsdecouple.disable() cannot be called inside gathered_grads() or a backward. "
+            "Call it between updates."
+        )
+    if any(each.is_driven and each.window.had_backward and _has_intervened(each) for each in alive):
+        raise PhaseOrderError(
+            "dsdecouple.disable() would leave DeepSpeed a gradient that it cannot finish. Call it between "
+            "updates, or call zero_grad() first."
+        )
+    for controller in alive:
+        controller.weight_edits.keep()
+        if controller.mode is Mode.PHASES:
+            controller.zero_grad()  # What is left has been applied, and stock would apply it again.
+        registry.remove(controller)
+
+
+def _has_intervened(controller: Controller) -> bool:
+    loop, store = controller.stock_loop, controller.store
+    return loop is None or loop.is_edited or store.has_been_read or store.loss_scale.active

@@ -1,0 +1,158 @@
+"""Sends `step()` and `zero_grad()` of engines, optimizers and modules to the phases or the stock loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from dsdecouple import arguments
+from dsdecouple.engine import update
+from dsdecouple.engine.api import Engine
+from dsdecouple.errors import cannot_add_group
+from dsdecouple.overrides import Stock, intercept, while_alive
+from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.state.values import Activity, Mode
+
+
+def engine_step(stock: Stock, engine: Engine, lr_kwargs: dict[str, Any] | None = None) -> None:
+    controller = registry.find(engine)
+    if controller is None or _passes_through(controller):
+        stock(lr_kwargs)
+    elif controller.stock_loop is None:
+        update.step(controller, lr_kwargs)
+    else:
+        controller.require_outside_gathered_grads("step()")
+        controller.stock_loop.step(partial(stock, lr_kwargs), partial(update.step, controller, lr_kwargs))
+
+
+def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -> None:
+    controller, set_to_none = registry.find(engine), arguments.flag("set_to_none", set_to_none)
+    if controller is None or _passes_through(controller):
+        stock()
+    else:
+        _zero_grad(controller, stock, set_to_none, of_optimizer=False)
+        update.drop_untrained_gradients(controller)
+
+
+def module_zero_grad(stock: Stock, module: torch.nn.Module, set_to_none: object = True) -> None:
+    """Of any module, since under ZeRO the gradients are not in its parameters' `.grad`."""
+    driven = [each for each in registry.controllers() if each.is_driven]
+    ids = {id(param) for param in module.parameters()} if driven else set()
+    for controller in (each for each in driven if each.activity is not Activity.GATHERED_GRADS):
+        if indices := sorted(controller.store.index_of[key] for key in ids & controller.trained.keys()):
+            _zero_part(controller, indices, set_to_none=arguments.flag("set_to_none", set_to_none))
+    stock(set_to_none)
+
+
+def set_train_batch_size(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
+    """Boundaries are found by a count modulo the accumulation steps, and this changes the steps."""
+    controller = registry.find(engine)
+    was_aligned = controller is not None and controller.backend.is_between_windows()
+    stock(*args, **kwargs)
+    if controller is not None and was_aligned and controller.mode is Mode.PHASES:
+        controller.backend.align_count()
+
+
+def watch_optimizers(controller: Controller) -> None:
+    def redirect(optimizer: object, name: str, handler: Stock) -> None:
+        def if_driven(alive: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+            # Stock's `engine.step()` reaches the stock loop through the returned optimizer.
+            is_awaited = handler is _optimizer_step and alive.stock_loop and alive.stock_loop.is_in_step
+            if _passes_through(alive) and not is_awaited:
+                return stock(*args, **kwargs)
+            return handler(alive, stock, *args, **kwargs)
+
+        controller.cleanup.callback(intercept(optimizer, name, while_alive(controller, if_driven)))
+
+    returned, inner = controller.store.optimizer, controller.store.inner_optimizer
+    redirect(returned, "step", _optimizer_step)
+    redirect(returned, "zero_grad", _optimizer_zero_grad)
+    if inner is not returned:
+        redirect(returned, "state_dict", _optimizer_state_dict)
+        for each in {inner, controller.engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
+            redirect(each, "step", _inner_step)
+            redirect(each, "zero_grad", _inner_zero_grad)
+            redirect(each, "add_param_group", _inner_add_param_group)
+
+
+def _passes_through(controller: Controller) -> bool:
+    return controller.backend.is_delegating or not controller.is_driven
+
+
+# Of the optimizer that `deepspeed.initialize` returned.
+
+
+def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    loop = controller.stock_loop
+    if loop is not None and (loop.is_in_step or not loop.is_edited):
+        return loop.optimizer_step(partial(stock, *args, **kwargs))
+    return _step_with_closure(controller.engine, *args, **kwargs)
+
+
+def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    _zero_grad(controller, partial(stock, *args, **kwargs), _set_to_none(*args, **kwargs), of_optimizer=True)
+
+
+def _optimizer_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    controller.require_complete_update("optimizer.state_dict()")
+    controller.weight_edits.keep()
+    return stock(*args, **kwargs)
+
+
+# Of the optimizer inside DeepSpeed's wrapper, which sees only master weights and finds no gradient.
+
+
+def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    if controller.stock_loop is not None and not controller.stock_loop.is_edited:
+        return stock(*args, **kwargs)
+    return _step_with_closure(controller.engine, *args, **kwargs)
+
+
+def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    if controller.stock_loop is None:
+        controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
+    else:
+        controller.stock_loop.zero_grad_ignored()
+        stock(*args, **kwargs)
+
+
+def _inner_add_param_group(controller: Controller, stock: Stock, param_group: Any) -> None:
+    if controller.stock_loop is None:
+        raise cannot_add_group()
+    controller.warn_once(str(cannot_add_group()))
+    stock(param_group)
+
+
+def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None) -> Any:
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    applied = Engine.optimizer_step(engine, step_scheduler=False)
+    return applied if closure is None else loss
+
+
+def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, of_optimizer: bool) -> None:
+    if controller.stock_loop is None:
+        controller.zero_grad(set_to_none=set_to_none)
+    else:
+        controller.stock_loop.zero_grad(stock, set_to_none=set_to_none, of_optimizer=of_optimizer)
+
+
+def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool) -> None:
+    store = controller.store
+    if controller.stock_loop is not None:
+        controller.stock_loop.before_module_zero_grad(indices)
+    elif set(indices).issuperset(range(len(store.params)) if store.uses_dot_grad else store.with_gradient):
+        controller.zero_grad(set_to_none=set_to_none)
+    elif store.uses_dot_grad or not store.with_gradient.isdisjoint(indices):
+        controller.require_idle("zero_grad() on a part of the model")
+        store.collect()
+        had_gradient = store.with_gradient.intersection(indices)
+        controller.ledger.drop(indices)
+        if not set_to_none:
+            store.ensure_gradients(had_gradient)
+
+
+def _set_to_none(set_to_none: object = True) -> bool:
+    return arguments.flag("set_to_none", set_to_none)

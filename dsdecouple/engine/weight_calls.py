@@ -1,0 +1,54 @@
+"""DeepSpeed's calls that save, load, release or move weights, and would lose what the loop has done."""
+
+import inspect
+from typing import Any
+
+from dsdecouple.overrides import Stock
+from dsdecouple.state import registry
+
+
+def save(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if (controller := registry.find(engine)) is not None:
+        controller.require_complete_update("This save")
+    return release(stock, engine, *args, **kwargs)
+
+
+def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if (controller := registry.find(engine)) is None:
+        return stock(*args, **kwargs)
+    controller.weight_edits.keep()
+    result = stock(*args, **kwargs)
+    if controller.partitioning is not None:
+        controller.partitioning.gather_held()
+    return result
+
+
+def load(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    path, client_state = stock(*args, **kwargs)
+    if (controller := registry.find(engine)) is not None and path is not None:
+        controller.weight_edits.after_load(engine.module.parameters())
+        options = inspect.signature(stock).bind(*args, **kwargs).arguments
+        if options.get("load_optimizer_states", True) and not options.get("load_module_only", False):
+            controller.optimizer_loaded()
+    return path, client_state
+
+
+def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
+    controller = registry.find(engine)
+    if controller is None or not controller.backend.has_store:
+        stock(*args, **kwargs)
+        return
+    controller.weight_edits.keep_gathered()
+    stock(*args, **kwargs)
+    controller.store.follow_buffers()
+
+
+def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
+    """At the end of `deepspeed.zero.GatheredParameters`."""
+    alive = registry.controllers() if block.enabled else []
+    for controller in alive:
+        controller.weight_edits.keep_gathered(block.params)
+    result = stock(*exception)
+    for partitioning in filter(None, (controller.partitioning for controller in alive)):
+        partitioning.gather_held()
+    return result

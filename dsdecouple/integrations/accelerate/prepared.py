@@ -1,0 +1,92 @@
+"""A model that Accelerate has prepared. It has one engine."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from dsdecouple import activation
+from dsdecouple.backend import checkpoints
+from dsdecouple.integrations.accelerate import training_arguments
+from dsdecouple.integrations.core.model import ManagedModel
+from dsdecouple.overrides import Stock, intercept
+from dsdecouple.state import registry
+
+
+class Prepared(ManagedModel):
+    opt_in = "accelerate"
+
+    def __init__(self, accelerator: Any, engine: Any) -> None:
+        super().__init__(engine, [] if engine.basic_optimizer is None else [engine])
+        self.has_lost_optimizer = False
+        """The config names an optimizer, but no `DummyOptim` stands for it."""
+        self.windows_without_step = 0
+        self.training_arguments = training_arguments.of(accelerator)
+        self._trainer_fills_clipping = training_arguments.has_filled_clipping(accelerator)
+        self._gradient_state = accelerator.gradient_state
+        handlers: dict[str, Any] = {"no_sync": self._no_sync, "train": self._set_mode, "eval": self._set_mode}
+        if self.engines and engine.zero_optimization_partition_weights():
+            handlers |= {"save_checkpoint": self._save_checkpoint, "load_checkpoint": self._load_checkpoint}
+        for name, handler in handlers.items():
+            intercept(engine, name, _while_on(handler))
+        if self.engines and getattr(accelerator.ddp_handler, "broadcast_buffers", True):
+            self.share_buffers(lambda: is_on() and self.module.training and torch.is_grad_enabled())
+
+    @property
+    def syncs(self) -> bool:
+        state = self._gradient_state
+        return super().syncs and bool(state.sync_gradients or state.plugin_kwargs.get("sync_each_batch"))
+
+    def start_phases(self) -> None:
+        super().start_phases()
+        if self.engines and "gradient_clipping" not in self.front.config:
+            arguments = self.training_arguments
+            registry.controller_of(self.front).default_clip_replaced(
+                lambda: 0.0 if arguments is None else float(arguments.max_grad_norm),
+                warns=not self._trainer_fills_clipping,
+            )
+
+    def announce(self, accelerator: Any) -> None:
+        arguments, clipping = self.training_arguments, None
+        loss = f"accelerator.backward() divides it by {accelerator.gradient_accumulation_steps}"
+        scheduler = "the loop steps it"
+        if arguments is not None:
+            loss, scheduler = "the Trainer divides it", "the Trainer steps it"
+            if arguments.max_grad_norm > 0:
+                clipping = f"the Trainer's max_grad_norm of {arguments.max_grad_norm:g}"
+        if self.front.lr_scheduler is not None:
+            scheduler = "the engine steps it, once per update"
+        self.log_start(clipping=clipping, loss=loss, scheduler=scheduler)
+
+    def _no_sync(self, _stock: object) -> AbstractContextManager[None]:
+        return self.no_sync()
+
+    def _set_mode(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """The engine's `train()` and `eval()` return None, and leave its `training` as it is."""
+        stock(*args, **kwargs)
+        self.front.training = self.module.training
+        return self.front
+
+    def _save_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        excludes_frozen = bool(kwargs.get("exclude_frozen_parameters"))
+        with checkpoints.saving_untrained(self.front, self.trained(), excludes_frozen=excludes_frozen):
+            return stock(*args, **kwargs)
+
+    def _load_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        path, loaded = stock(*args, **kwargs)
+        checkpoints.restore_untrained(self.front, self.trained(), loaded or {})
+        return path, loaded
+
+
+def is_on() -> bool:
+    return activation.is_enabled("accelerate")
+
+
+def models_of(accelerator: Any) -> list[Prepared]:
+    return list(filter(None, map(Prepared.find, accelerator._models)))
+
+
+def _while_on(handler: Stock) -> Callable[..., Any]:
+    return lambda stock, *args, **kwargs: (partial(handler, stock) if is_on() else stock)(*args, **kwargs)

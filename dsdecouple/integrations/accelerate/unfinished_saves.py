@@ -1,0 +1,88 @@
+"""Keeps `load_state()` from a folder that a failed `save_state()` has left a mixture of two saves.
+
+Accelerate writes in place, and gives the folder to the program's hooks, so a save cannot be made elsewhere.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from dsdecouple.backend.checkpoints import wait_for_background_writer, writes_in_background
+from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.errors import incomplete_checkpoint
+from dsdecouple.integrations.core import failed_saves
+from dsdecouple.overrides import Stock, overridden
+
+_MARKER = "dsdecouple_unfinished"
+_WRITTEN_BY_TORCH = (
+    *("pytorch_model*/*.pt", "dsdecouple_*.pt", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
+    *("scheduler*.bin", "sampler*.bin", "dl_state_dict*.bin"),
+)
+
+
+@contextmanager
+def marking(accelerator: Any) -> Iterator[None]:
+    """The marker is there from any rank's first write until all ranks have made their last."""
+    prepared = list(filter(is_engine, accelerator._models))
+    failed_saves.require_complete_updates(prepared)
+    markers: list[Path] = []
+    overwrites = False
+
+    def note(folder: Path) -> None:
+        nonlocal overwrites
+        markers.append(folder / _MARKER)
+        overwrites = any(folder.glob("random_states_*.pkl"))
+
+    def mark() -> None:
+        for marker in markers:
+            marker.touch()
+
+    with (
+        _on_folder(accelerator, "save_checkpoint", accelerator.register_save_state_pre_hook, note),
+        failed_saves.failing_together(prepared, lambda path: any(map(path.match, _WRITTEN_BY_TORCH)), mark),
+    ):
+        yield
+        if any(map(writes_in_background, prepared)) and any(gather_object([overwrites])):
+            for engine in prepared:
+                wait_for_background_writer(engine)
+    failed_saves.on_some_ranks(accelerator.is_local_main_process, lambda: markers[0].unlink(missing_ok=True))
+
+
+def checking(accelerator: Any) -> AbstractContextManager[None]:
+    """Refuse the folder before anything is loaded from it."""
+    return _on_folder(accelerator, "load_checkpoint", accelerator.register_load_state_pre_hook, _check)
+
+
+def _check(folder: Path) -> None:
+    if (folder / _MARKER).exists():
+        fault = f"the last save_state() to it did not finish, as the file {_MARKER} in it shows"
+        raise incomplete_checkpoint(folder, [fault])
+    failed_saves.check_none_cut_short(folder, _WRITTEN_BY_TORCH)
+
+
+@contextmanager
+def _on_folder(
+    accelerator: Any, method: str, register_hook: Callable[..., Any], callback: Callable[[Path], None]
+) -> Iterator[None]:
+    """Call back once, as soon as Accelerate names the folder, which it may have picked by itself."""
+    is_due = True
+
+    def notice(folder: str) -> None:
+        nonlocal is_due
+        if is_due:
+            is_due = False
+            callback(Path(folder))
+
+    def noticing(stock: Stock, folder: str, *args: Any, **kwargs: Any) -> Any:
+        notice(folder)
+        return stock(folder, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for model in accelerator._models:
+            stack.enter_context(overridden(model, **{method: partial(noticing, getattr(model, method))}))
+        stack.enter_context(register_hook(lambda *args: notice(args[-1])))
+        yield

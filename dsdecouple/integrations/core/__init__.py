@@ -1,0 +1,1 @@
+"""What the opt-ins share. Programs without DeepSpeed load it too, so it imports DeepSpeed late."""

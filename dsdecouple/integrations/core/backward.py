@@ -1,0 +1,114 @@
+"""A backward as torch makes it on DDP: into all that the loss reaches, and divided by nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import dsdecouple
+from dsdecouple.backend.params import fill_missing_grads
+from dsdecouple.integrations.core.model import ManagedModel
+from dsdecouple.state import registry
+
+
+def backward(
+    kind: type[ManagedModel],
+    loss: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+    *,
+    scale_wrt_gas: bool = False,
+) -> None:
+    """It has the arguments of `Tensor.backward`."""
+    if create_graph:
+        raise kind.refusal(
+            "A backward cannot take create_graph=True under DeepSpeed, whose gradients keep no graph. Use "
+            "torch.autograd.grad(..., create_graph=True) for the inner gradient."
+        )
+    loss = _weighted(loss, gradient)
+    if torch.is_tensor(loss) and loss.requires_grad and loss.grad_fn is None:
+        loss = loss.clone()  # A loop's stand-in for a batch with nothing to learn from.
+    models = kind.alive()
+    for model in models:
+        model.before_backward()
+    with _averaging_untrained([model for model in models if model.syncs and dist.get_world_size() > 1]):
+        dsdecouple.backward(loss, inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=scale_wrt_gas)
+
+
+class AutogradCall(NamedTuple):
+    """The arguments of `torch.autograd.backward`."""
+
+    tensors: Any
+    grad_tensors: Any = None
+    retain_graph: bool | None = None
+    create_graph: bool = False
+    grad_variables: Any = None
+    inputs: Any = None
+
+    @property
+    def roots(self) -> list[Any]:
+        return _listed(self.tensors)
+
+    def run(self, kind: type[ManagedModel]) -> None:
+        given = self.grad_variables if self.grad_tensors is None else self.grad_tensors
+        gradients = [None] * len(self.roots) if given is None else _listed(given)
+        first, *others = (_weighted(*pair) for pair in zip(self.roots, gradients, strict=True))
+        with torch.enable_grad():
+            loss = sum(others, first)
+        backward(kind, loss, None, self.retain_graph, self.create_graph, self.inputs)
+
+
+@contextmanager
+def _averaging_untrained(models: Sequence[ManagedModel]) -> Iterator[None]:
+    """DeepSpeed averages only what an optimizer has, but a clip over `model.parameters()` sees the rest too.
+
+    Only of the models that the backward reaches, since one that was dropped may linger on some ranks.
+    """
+
+    def count_backwards(model: ManagedModel) -> int:
+        return sum(registry.controller_of(engine).window.backwards for engine in model.engines)
+
+    trained = {key for controller in registry.controllers() for key in controller.trained}
+    untrained = {
+        model: [each for each in model.front.param_names if each.requires_grad and id(each) not in trained]
+        for model in models
+    }
+    before = {model: count_backwards(model) for model in models if untrained[model]}
+    reached: set[ManagedModel] = set()
+    with ExitStack() as stack:
+        for model in before:
+            for param in untrained[model]:
+                stack.callback(param.register_hook(partial(lambda each, _: reached.add(each), model)).remove)
+        yield
+    for model, backwards in before.items():
+        if model in reached or count_backwards(model) > backwards:
+            _average(untrained[model], model.front.device)
+
+
+def _average(params: Sequence[nn.Parameter], device: torch.device) -> None:
+    """What is averaged already stays as it is."""
+    counts = torch.tensor([int(param.grad is not None) for param in params], device=device)
+    dist.all_reduce(counts)
+    used = [param for param, ranks in zip(params, counts.tolist(), strict=True) if ranks]
+    fill_missing_grads(used)
+    for grad in (param.grad for param in used if param.grad is not None):
+        dist.all_reduce(grad.div_(dist.get_world_size()))
+
+
+def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:
+    if gradient is None:
+        return loss
+    if gradient.shape != loss.shape:
+        raise ValueError(f"gradient has the shape {tuple(gradient.shape)}, and the loss {tuple(loss.shape)}.")
+    with torch.enable_grad():
+        return (loss * gradient.detach()).sum()
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]

@@ -1,0 +1,163 @@
+"""A model that a framework trains through DeepSpeed, from its start to its release."""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from numbers import Real
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dsdecouple.backend import lifetime
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.core import state_dicts
+from dsdecouple.integrations.core.buffers import broadcast_buffers
+from dsdecouple.optimizers.user_optimizer import UserOptimizer
+from dsdecouple.state import registry
+from dsdecouple.state.values import Mode
+
+_Kind = TypeVar("_Kind", bound="ManagedModel")
+_ATTRIBUTE = "_dsdecouple_model"
+_log = logging.getLogger("dsdecouple")
+_numbers = count()
+_models: weakref.WeakValueDictionary[int, "ManagedModel"] = weakref.WeakValueDictionary()
+
+
+class ManagedModel:
+    """A module, the `front` engine that runs its forward, and one of `engines` for each optimizer.
+
+    With one optimizer the front is that optimizer's engine, as in stock. This object lives on the front.
+    """
+
+    opt_in: ClassVar[str]
+
+    def __init__(self, front: Any, engines: Sequence[Any]) -> None:
+        self.front, self.engines = front, list(engines)
+        self.module: nn.Module = front.module
+        self.threshold = written_threshold(front.config)
+        self.optimizers: dict[Any, UserOptimizer] = {}
+        """By engine, where the program has passed one."""
+        self.buffers_are_due = False
+        self._no_sync_depth = 0
+        self._trained = {engine: registry.controller_of(engine).named_trained() for engine in engines}
+        vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
+        state_dicts.refuse_empty_parameters(front)
+
+    @classmethod
+    def find(cls: type[_Kind], front: object) -> _Kind | None:
+        # Not getattr: an engine forwards unknown attributes to its module.
+        model = vars(front).get(_ATTRIBUTE) if lifetime.is_engine(front) else None
+        return model if isinstance(model, cls) and not lifetime.is_destroyed(front) else None
+
+    @classmethod
+    def alive(cls: type[_Kind]) -> list[_Kind]:
+        """In the order of their creation. One that the program has dropped may linger on some ranks only."""
+        return [found for model in list(_models.values()) if (found := cls.find(model.front)) is model]
+
+    @classmethod
+    def refusal(cls, reason: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{reason} To run as stock {cls.opt_in.title()} does, leave the {cls.opt_in} opt-in out: unset "
+            "DSDECOUPLE or set DSDECOUPLE=engine, and do not name it in dsdecouple.enable()."
+        )
+
+    def start_phases(self) -> None:
+        """The layer forgets an engine's phase calls when it is switched off, so this may be needed again."""
+        for controller in map(registry.controller_of, self.engines):
+            if (refusal := controller.refusal) is not None:
+                raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
+            if controller.mode is not Mode.PHASES:
+                controller.engine.start_phases()
+
+    def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
+        """For new engines, which are destroyed if the opt-in cannot drive them."""
+        self.optimizers.update(optimizers)
+        try:
+            self.start_phases()
+            for engine, optimizer in optimizers.items():
+                optimizer.finish(engine)
+        except BaseException:
+            self.release()
+            raise
+
+    def log_start(self, *, loss: str, scheduler: str, clipping: str | None = None) -> None:
+        """Say on rank 0 which threshold applies, who divides the loss and who steps the scheduler."""
+        if clipping is None and self.threshold is None:
+            clipping = "only the loop's own call clips, since no threshold is written in the DeepSpeed config"
+        elif clipping is None:
+            clipping = f"the loop's own call, or else the DeepSpeed config's threshold of {self.threshold:g}"
+        if self.front.global_rank == 0:
+            line = "dsdecouple (%s) drives %s. Clipping: %s. Loss: %s. Scheduler: %s."
+            _log.warning(line, self.opt_in, type(self.module).__name__, clipping, loss, scheduler)
+
+    def trained_by(self, engine: Any) -> dict[str, nn.Parameter]:
+        """By name. Only an unwrapped optimizer follows `add_param_group()` and later unfreezing."""
+        controller = registry.controller_of(engine)
+        return self._trained[engine] if lifetime.has_wrapper(engine) else controller.named_trained()
+
+    def trained(self) -> dict[nn.Parameter, str]:
+        return {param: name for engine in self.engines for name, param in self.trained_by(engine).items()}
+
+    @property
+    def syncs(self) -> bool:
+        """Whether a backward communicates. Whatever needs the gradient reduces it first in any case."""
+        return not self._no_sync_depth
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The engine's own refuses ZeRO-2 and 3, nesting, and any look at the gradient."""
+        self._no_sync_depth += 1
+        try:
+            yield
+        finally:
+            self._no_sync_depth -= 1
+
+    def before_backward(self) -> None:
+        self.start_phases()
+        for engine in self.engines:
+            if engine.managed_gradient_accumulation():
+                engine.set_gradient_accumulation_boundary(self.syncs)
+
+    def update(self, engine: Any, **options: Any) -> None:
+        """A written threshold applies, unless the loop's own clip has won."""
+        if self.threshold is not None and not engine.was_clipped():
+            engine.clip_grad_norm_(self.threshold)
+        engine.optimizer_step(**options)
+
+    def share_buffers(self, when: Callable[[], bool], *, every_update: bool = True) -> None:
+        """Give all ranks rank 0's buffers now, and as DDP does before the forwards where `when()` holds."""
+
+        def before_forward(_engine: object, _inputs: object) -> None:
+            if when():
+                self.broadcast_due_buffers()
+                self.buffers_are_due = every_update and self.syncs and torch.is_grad_enabled()
+
+        if dist.get_world_size() > 1:
+            broadcast_buffers(self.module)
+            self.front.register_forward_pre_hook(before_forward)
+
+    def broadcast_due_buffers(self) -> None:
+        if self.buffers_are_due:
+            broadcast_buffers(self.module)
+
+    def release(self) -> None:
+        destroy(self.front, [engine for engine in self.engines if engine is not self.front])
+
+
+def destroy(front: Any, others: Sequence[Any] = ()) -> None:
+    """Destroy a module's engines, and leave it fit for new ones."""
+    lifetime.release_gathered(front)
+    for engine in (*others, front):
+        engine.destroy()
+    in_use = {module for each in registry.controllers() for module in each.engine.module.modules()}
+    lifetime.forget_module_hooks(front, but=in_use)
+
+
+def written_threshold(config: Mapping[str, object]) -> float | None:
+    """A `gradient_clipping` above 0. The opt-ins keep frameworks from filling in one that nobody wrote."""
+    value = config.get("gradient_clipping")
+    return None if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 else float(value)

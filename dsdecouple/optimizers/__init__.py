@@ -1,0 +1,1 @@
+"""What the user's optimizer is shown under DeepSpeed."""

@@ -1,0 +1,118 @@
+"""This rank's share of each gradient, and where it sits in the optimizer's master weights."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+_FP16_MAX = torch.finfo(torch.float16).max
+# Under this largest value, fp16 rounds much of a tensor to subnormals or zero.
+_FP16_SMALL = 2.0**-6
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-64, 2.0**8
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Elements `start` to `start + numel` of a flattened parameter, at `offset` in a master tensor."""
+
+    index: int
+    start: int
+    numel: int
+    offset: int
+
+
+@dataclass(eq=False)
+class Master:
+    """A tensor that the inner optimizer updates."""
+
+    tensor: Tensor
+    indices: list[int]
+    """The parameters that it stands for, on this rank or another."""
+    slots: list[Slot] = field(default_factory=list)
+
+    def shards_among(self, shards: "Shards") -> "list[Shard]":
+        return [shards[slot.index] for slot in self.slots if slot.index in shards]
+
+    def views_of(self, flat: Tensor) -> list[Tensor]:
+        """Each slot's part of a tensor that is laid out as this one."""
+        return [flat.narrow(0, slot.offset, slot.numel) for slot in self.slots]
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """How the ranks hold one parameter's reduced gradient."""
+
+    sharded_over: ProcessGroup | None
+    """None where each rank holds it whole."""
+    counted: bool = True
+    """False for a copy that another rank adds to norms."""
+
+
+@dataclass(eq=False)
+class Shard:
+    """A run of one gradient, worth `data * factor`.
+
+    The factor holds the inverse loss scale and any clip. It is applied when the gradient is cast for
+    the optimizer, which saves a pass and keeps a clip from rounding or overflowing 16-bit data.
+    """
+
+    slot: Slot
+    data: Tensor
+    factor: float
+    data_norm: Tensor | None = None
+    """The 2-norm of `data`, where DeepSpeed has taken it on the way and nothing has changed since."""
+
+    def read(self) -> Tensor:
+        """The true values, as a flat copy in at least fp32."""
+        values = self.data.reshape(-1).to(torch.promote_types(self.data.dtype, torch.float32), copy=True)
+        return values if self.factor == 1.0 else values.mul_(self.factor)
+
+    def write(self, values: Tensor, factor: float, *, strict: bool) -> None:
+        """Store true values under `factor`, or under another where fp16 would lose them.
+
+        With `strict`, only an overflow is reason enough for another factor.
+        """
+        if self.data.dtype == torch.float16:
+            largest = values.abs().max().item()
+            stored = largest / factor
+            if math.isfinite(largest) and (stored > _FP16_MAX or (not strict and 0 < stored < _FP16_SMALL)):
+                factor = 2.0 ** (math.ceil(math.log2(largest)) - 14)
+        self.data.copy_((values if factor == 1.0 else values / factor).reshape(self.data.shape))
+        self.factor, self.data_norm = factor, None
+
+    def rebase(self, factor: float) -> None:
+        """Keep the value, but under another factor."""
+        if self.factor != factor:
+            self.data.mul_(self.factor / factor)
+            self.factor, self.data_norm = factor, None
+
+    def bound_factor(self) -> None:
+        """Move an extreme factor's power of two into the data, which changes no digit.
+
+        Norms square the data, which underflows for tiny data under a huge factor, and a tiny factor is
+        itself 0 in fp32. fp16 data has no room for either, and its squares fit fp32.
+        """
+        is_extreme = 0 < abs(self.factor) < _SMALLEST_FACTOR or _LARGEST_FACTOR < abs(self.factor) < math.inf
+        if is_extreme and self.data.dtype != torch.float16:
+            exponent = math.floor(math.log2(abs(self.factor)))
+            self.rebase(math.ldexp(self.factor, -min(max(exponent, -126), 127)))
+
+    def clamp_(self, bound: float) -> None:
+        self.data.clamp_(-bound / self.factor, bound / self.factor)
+        self.data_norm = None
+
+    def slice_of(self, full: Tensor) -> Tensor:
+        return full.reshape(-1).narrow(0, self.slot.start, self.slot.numel)
+
+
+Shards: TypeAlias = dict[int, Shard]
+"""By the index of the parameter."""
+
+
+def unscale_in_place(shards: Iterable[Shard]) -> None:
+    for shard in shards:
+        shard.rebase(1.0)

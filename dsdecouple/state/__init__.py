@@ -1,0 +1,1 @@
+"""Each engine's state, and its one owner."""

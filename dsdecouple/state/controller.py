@@ -1,0 +1,297 @@
+"""The one owner of an engine's state. Others read its attributes, and change them only through its events."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsdecouple.backend.engine import Backend
+from dsdecouple.backend.support import Refusal
+from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.gradients.ledger import Ledger
+from dsdecouple.state.stock_loop import StockLoop
+from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
+from dsdecouple.weights.edits import WeightEdits
+
+
+class Controller:
+    """It lives on its engine, and dies with it. `store` and `ledger` exist only if `backend.has_store`."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self.backend = Backend(engine)
+        self.partitioning = self.backend.partitioning
+        self.weight_edits = WeightEdits(self.backend)
+        self.cleanup = ExitStack()
+        """Takes the layer's hooks off the engine."""
+        params = [param for param in engine.param_names if param.requires_grad and self.backend.has_optimizer]
+        if self.backend.has_store:
+            self.store = self.backend.store
+            self.ledger = Ledger(self.store)
+            self.cleanup.push(self.store.cleanup)
+            params = self.store.params
+        self.trained = {id(param): param for param in params}
+        self.frozen_at_start = [param for param in engine.param_names if not param.requires_grad]
+
+        self.stock_loop: StockLoop | None = StockLoop(self)
+        """None after the first phase call."""
+        self.activity = Activity.IDLE
+        self.progress = Progress.OPEN
+        self.window = Window()
+        self.fault: Fault | None = None
+        self.updates = 0
+        self.holds_applied_gradient = False
+        self.default_threshold: Callable[[], float] | None = None
+        """Under an opt-in, what `step()` clips to in place of DeepSpeed's default."""
+        self.warns_of_missing_clip = False
+        self._faulty_name = ""
+        self._is_half_updated = False
+        self._rivals: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
+        self._topics: set[str] = set()
+
+    # Questions.
+
+    @property
+    def mode(self) -> Mode:
+        if self.is_driven:
+            return Mode.PHASES if self.stock_loop is None else Mode.STOCK_LOOP
+        return Mode.NO_OPTIMIZER if self.refusal is None else Mode.REFUSED
+
+    @property
+    def is_driven(self) -> bool:
+        return self.backend.has_store and not self._rivals
+
+    @property
+    def refusal(self) -> Refusal | None:
+        if self.backend.refusal is not None or not self._rivals:
+            return self.backend.refusal
+        return Refusal(
+            f"a parameter that two engines both optimize, as they do {next(iter(self._rivals.values()))}: "
+            "each keeps a master copy of its own",
+            "Give it to one optimizer only, or call destroy() on the engine that is no longer used.",
+        )
+
+    def is_at_rest(self) -> bool:
+        is_busy = self.activity is Activity.BACKWARD or self.backend.is_delegating or self.backend.in_no_sync
+        return self.is_driven and not is_busy
+
+    def name_of(self, param: Tensor) -> str:
+        return str(self.engine.param_names.get(param, "a parameter outside the model"))
+
+    def named_trained(self) -> dict[str, nn.Parameter]:
+        """As in `named_parameters()`. An optimizer may also hold some that have been frozen all along."""
+        if self.is_at_rest() and self.activity is Activity.IDLE:
+            self._follow_new_groups()
+        frozen = {id(param) for param in self.frozen_at_start if not param.requires_grad}
+        named = self.engine.module.named_parameters()
+        return {name: param for name, param in named if id(param) in self.trained and id(param) not in frozen}
+
+    def is_first(self, topic: str) -> bool:
+        is_new = topic not in self._topics
+        self._topics.add(topic)
+        return is_new
+
+    def warn_once(self, message: str) -> None:
+        if self.is_first(message):
+            warnings.warn(message, stacklevel=2)
+
+    # Checks. Each names the refused `call`.
+
+    def require_driven(self, call: str) -> None:
+        if (refusal := self.refusal) is not None:
+            raise UnsupportedError(refusal.message(call))
+        if not self.is_driven:
+            raise UnsupportedError(
+                f"{call} needs an engine with an optimizer. Give one to deepspeed.initialize()."
+            )
+
+    def require_outside_gathered_grads(self, call: str) -> None:
+        if self.activity is Activity.GATHERED_GRADS:
+            raise PhaseOrderError(
+                f"{call} cannot be called inside gathered_grads(). Use p.grad there, or leave the block."
+            )
+
+    def require_idle(self, call: str) -> None:
+        self.require_driven(call)
+        self.require_outside_gathered_grads(call)
+        if self.activity is Activity.BACKWARD:
+            remedy = Fault.INTERRUPTED_BACKWARD.value
+            raise PhaseOrderError(f"{call} cannot be called during a backward. {remedy}")
+
+    def require_ready(self, call: str, *, is_phase: bool = False) -> None:
+        """Before any look at the gradient. A stock loop may read one that is not PyTorch's."""
+        self.require_idle(call)
+        if self.backend.in_no_sync:
+            raise PhaseOrderError(
+                f"{call} cannot be called inside no_sync() or coalesce_grad_reduction(). Leave the block."
+            )
+        if self.fault and (is_phase or self.stock_loop is None or self.fault is Fault.INTERRUPTED_BACKWARD):
+            raise PhaseOrderError(f"{call} cannot go on. {self.fault.value.format(name=self._faulty_name)}")
+        self._follow_new_groups()
+
+    def require_complete_update(self, call: str) -> None:
+        if self._is_half_updated:
+            raise PhaseOrderError(
+                f"{call} cannot go on, because an exception interrupted an update, and only a part of the "
+                "weights and of the optimizer's state has moved. Load a checkpoint, with its optimizer "
+                "states, on every rank."
+            )
+
+    def require_not_withheld(self) -> None:
+        if self.window.is_withheld and not self.window.had_backward:
+            raise PhaseOrderError(
+                "This engine has no gradient to apply, because the isolate opt-in kept it from the only "
+                "backward that reached it. Name the engine there: engine.backward(loss, inputs=[a, b])."
+            )
+
+    # Events of the set-up.
+
+    def rival_found(self, other: "Controller", param: Tensor) -> None:
+        """Another engine updates this parameter too, in a way that conflicts."""
+        self._rivals[other] = self.name_of(param)
+
+    def rival_gone(self, other: "Controller") -> None:
+        self._rivals.pop(other, None)
+
+    def default_clip_replaced(self, threshold: Callable[[], float] | None, *, warns: bool) -> None:
+        """An opt-in does without the threshold at which DeepSpeed would clip each update by default."""
+        self.default_threshold, self.warns_of_missing_clip = threshold, warns
+
+    def phase_called(self) -> None:
+        self.stock_loop = None
+        self.store.start_phases()
+        self.weight_edits.switch_on()
+
+    def optimizer_loaded(self) -> None:
+        self._is_half_updated = False
+
+    # Events of a backward.
+
+    def backward_called(self, *, with_inputs: bool) -> None:
+        """On any engine. This one catches up with what the loop may have done past the layer."""
+        if with_inputs:
+            self.weight_edits.switch_on()
+            if self.stock_loop:
+                self.stock_loop.inputs_seen()
+        if self.is_driven and self.activity is not Activity.GATHERED_GRADS:
+            self._follow_new_groups()
+            if self.store.uses_dot_grad and not self.store.has_gradient():  # Each `.grad` was set to None.
+                self.ledger.clear()
+
+    def backward_began(self, indices: Iterable[int] | None) -> None:
+        """It gives a gradient to these parameters, or with None to all that are not frozen."""
+        if self.activity is Activity.BACKWARD:
+            return
+        self.require_outside_gathered_grads("A backward")
+        if self.backend.accepts_backward:  # Otherwise the prologue raises, and nothing may have changed.
+            self.gradient_expected(indices)
+        self.backend.run_prologue()
+        self.activity = Activity.BACKWARD
+
+    def gradient_expected(self, indices: Iterable[int] | None) -> None:
+        """Also from a backward for which DeepSpeed runs neither prologue nor epilogue."""
+        self.store.open()
+        self.store.with_gradient.update(self.store.trainable() if indices is None else indices)
+        self.ledger.note_backward()
+        self.progress = Progress.OPEN
+        self.window = self.window._replace(backwards=self.window.backwards + 1)
+        if self.stock_loop:
+            self.stock_loop.backward_began()
+
+    def backward_ended(self) -> None:
+        self.backend.run_epilogue()
+        self.activity = Activity.IDLE
+        if self.stock_loop:
+            self.stock_loop.backward_ended()
+
+    def backward_interrupted(self) -> None:
+        self.fault = Fault.INTERRUPTED_BACKWARD
+        self.backend.abandon_backward()
+        self.activity = Activity.IDLE
+
+    def gradient_withheld(self) -> None:
+        self.window = self.window._replace(is_withheld=True)
+
+    def fault_found(self, fault: Fault, param: Tensor | None = None) -> None:
+        self.fault, self._faulty_name = fault, "" if param is None else self.name_of(param)
+
+    # Events between the backward and the update.
+
+    def micro_batch_ended(self, progress: Progress) -> None:
+        micro_batches = self.window.micro_batches + bool(self.window.backwards)
+        self.window, self.progress = self.window._replace(micro_batches=micro_batches, backwards=0), progress
+
+    def clipped(self, threshold: float) -> None:
+        self.window = self.window._replace(is_clipped=self.window.is_clipped or threshold != math.inf)
+
+    def gradient_edited(self, *, is_assigned: bool = False) -> None:
+        """By an edit, or by `inputs=`, it has become one that stock's update knows nothing of."""
+        if self.stock_loop:
+            self.stock_loop.gradient_edited(is_assigned=is_assigned)
+
+    def gradient_set_by_accessor(self) -> None:
+        self.ledger.note_edit()
+
+    @contextmanager
+    def in_gathered_grads(self) -> Iterator[None]:
+        before, self.activity = self.window, Activity.GATHERED_GRADS
+        try:
+            yield
+        except BaseException:
+            self.window = before  # A clip in the block is lost with its other edits.
+            raise
+        finally:
+            self.activity = Activity.IDLE
+
+    # Events of the update and after it.
+
+    def updated(self, *, had_gradient: bool, applied: bool) -> None:
+        self._start_window()
+        self.progress = Progress.UPDATED
+        self.updates += had_gradient
+        self.holds_applied_gradient |= applied
+
+    def half_updated(self) -> None:
+        """Updates and saves are refused until `optimizer_loaded()`."""
+        self._is_half_updated = True
+        self.zero_grad()
+
+    def update_failed(self) -> None:
+        """A wrapper takes the gradient apart as it prepares its step, so the phases cannot try that again."""
+        if not (self.store.updates_in_place or self._is_half_updated):
+            self.zero_grad()
+            self.fault = Fault.INTERRUPTED_UPDATE
+
+    def step_returned(self, *, used_gradient: bool) -> None:
+        self.progress = Progress.STEPPED if used_gradient else Progress.OPEN
+
+    def stock_updated(self) -> None:
+        """Stock's update has used the gradient up."""
+        self.store.forget()
+        self.ledger.forget()
+        self._start_window()
+        self.fault = None
+
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        """Drop the gradient, wherever it is. The engine's count of micro-batches stays."""
+        self.require_outside_gathered_grads("zero_grad()")
+        if self.activity is Activity.BACKWARD:
+            self.backward_interrupted()
+        self.store.discard(set_to_none=set_to_none)
+        self.backend.forget_backwards()
+        self._start_window()
+        self.fault, self.holds_applied_gradient = None, False
+        self.ledger.clear()
+
+    def _start_window(self) -> None:
+        self.window = Window()
+        if self.stock_loop:
+            self.stock_loop.window_started()
+
+    def _follow_new_groups(self) -> None:
+        if self.store.follow_new_groups():
+            self.trained = {id(param): param for param in self.store.params}
