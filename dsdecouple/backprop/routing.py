@@ -8,11 +8,12 @@ import torch
 import wrapt
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple.backend.engine import CHECKPOINT_INPUTS
+from dsdecouple.backend.params import assign_grad
 from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import Graph, node_of
-from dsdecouple.backprop.outside import OutsideGradients
 from dsdecouple.backprop.targets import Targets
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
@@ -39,7 +40,7 @@ class Router:
         self._trained_ids = targets.trained_ids()
         self._tensor_ids = {id(tensor) for tensor in targets.tensors}
         self._interior = [tensor for tensor in targets.tensors if not tensor.is_leaf]
-        self._outside = OutsideGradients()
+        self._outside = _OutsideGradients()
         for tensor in self._interior:
             self._outside.watch(tensor, outside_factor)
         for tensor in other_tensors:  # Once it retains its gradient, it gets one from every pass.
@@ -110,3 +111,32 @@ class Router:
         if is_target or may_be_checkpoint_input:
             self._outside.watch(leaf, self._outside_factor if is_target else None)
         return is_target or may_be_checkpoint_input
+
+
+class _OutsideGradients:
+    """Of tensors that no engine trains. Each `.grad` is set aside, and the new one added to it unscaled.
+
+    It holds the tensors weakly. Inside a reentrant checkpoint, the stand-ins for the checkpoint's
+    inputs look like any other leaf and need their gradient as it comes, but they are gone by the end.
+    """
+
+    def __init__(self) -> None:
+        self._earlier = WeakIdKeyDictionary()
+
+    def watch(self, tensor: Tensor, factor: float | None) -> None:
+        """With no factor, the tensor is to get nothing."""
+        if factor != 1.0 and tensor not in self._earlier:
+            if not tensor.is_leaf:
+                tensor.retain_grad()
+            self._earlier[tensor] = (tensor.grad, factor)
+            tensor.grad = None
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        for tensor, (earlier, factor) in list(self._earlier.items()):
+            grad = earlier
+            if tensor.grad is not None and factor is not None:
+                # Not in place: autograd may have handed the same tensor to another leaf.
+                grad = tensor.grad * factor
+                grad = grad if earlier is None else earlier.add_(grad)
+            assign_grad(tensor, grad)
