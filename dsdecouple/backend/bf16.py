@@ -55,9 +55,6 @@ class BF16Store(FlatGroupStore):
         # The prologue erases what a backward has left in `.grad` without going through the engine.
         self.optimizer.update_hp_grads()
 
-    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
-        return not of_optimizer
-
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
         unscale_in_place(shards.values())

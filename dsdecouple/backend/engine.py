@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.engine import is_functorch_transforming
@@ -146,7 +147,10 @@ class Backend:
             self.store.optimizer.overflow = not applied
 
     def report_norm(self, norm: float) -> None:
-        reported = self.engine._global_grad_norm = self.store.reported_norm(norm)
+        """In the type that stock's `get_global_grad_norm()` has: a float on ZeRO-0, or else a tensor."""
+        engine, is_float = self.engine, self.store.uses_dot_grad
+        reported = norm if is_float else torch.tensor(norm, dtype=torch.float32, device=engine.device)
+        engine._global_grad_norm = reported
         if hasattr(self.store.optimizer, "_global_grad_norm"):
             self.store.optimizer._global_grad_norm = reported
 

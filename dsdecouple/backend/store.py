@@ -277,11 +277,7 @@ class Store(ABC):
         """After an update, point any parameter that was given new `.data` at the updated weights."""
 
     def threshold_in_stock_step(self) -> float:
-        return float(self.engine.gradient_clipping())
-
-    def reported_norm(self, norm: float) -> float | Tensor:
-        """A norm in the type that stock's `get_global_grad_norm()` has for this wrapper."""
-        return torch.tensor(norm, dtype=torch.float32, device=self.engine.device)
+        return float(self.engine.gradient_clipping() if self.updates_in_place else self.optimizer.clip_grad)
 
     def in_stock_update(self) -> AbstractContextManager[None]:
         """Around the wrapper's step in a loop that makes no phase call."""
@@ -306,9 +302,9 @@ class Store(ABC):
     def before_prologue(self) -> None:
         """DeepSpeed's backward prologue is about to run."""
 
-    @abstractmethod
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
         """Whether stock's `zero_grad()`, the engine's or the optimizer's, keeps the gradient now."""
+        return not self.uses_dot_grad and not of_optimizer
 
     @abstractmethod
     def applying(self, shards: Shards) -> AbstractContextManager[None]:
@@ -339,7 +335,7 @@ class Store(ABC):
         """Renew whatever DeepSpeed has derived from the gradient."""
 
     def _offloaded(self) -> set[str]:
-        return set()
+        return {kind.name for kind in getattr(self.optimizer, "offloaded_states", ())}
 
     def _held(self) -> Shards:
         return self._shards if self._shards is not None else {}

@@ -16,14 +16,8 @@ from dsdecouple.shards import Shards
 class ZeroStore(Store):
     uses = "clip_grad set_gradient_accumulation_boundary"
 
-    def threshold_in_stock_step(self) -> float:
-        return float(self.optimizer.clip_grad)
-
     def _tell_boundary(self, boundary: bool) -> None:
         self.optimizer.set_gradient_accumulation_boundary(boundary)
-
-    def _offloaded(self) -> set[str]:
-        return {kind.name for kind in getattr(self.optimizer, "offloaded_states", ())}
 
     def _with_offload_norms(self, shards: Shards) -> Shards:
         """DeepSpeed takes each shard's norm before it copies it to the host, which saves a pass there."""

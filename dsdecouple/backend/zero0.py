@@ -77,12 +77,6 @@ class GradStore(Store):
         if not set_to_none:
             self.ensure_gradients(had_gradient)
 
-    def reported_norm(self, norm: float) -> float | Tensor:
-        return norm
-
-    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
-        return False
-
     def _held(self) -> Shards:
         known = self._shards or {}
         if not known and not self._deepspeed_owns and not self.with_gradient:

@@ -43,9 +43,6 @@ class _LowPrecisionStore(GradStore):
         self._dummy_step_stands |= load_optimizer_states
         stock(state_dict, load_optimizer_states)
 
-    def threshold_in_stock_step(self) -> float:
-        return float(self.optimizer.clip_grad)
-
     def undo_dummy_step(self) -> None:
         if self._dummy_step_stands and (self._masters_are_loaded or self._is_untrained()):
             for master in self.masters:

@@ -63,9 +63,6 @@ class Zero3Store(ZeroStore):
     def has_several_groups(self) -> bool:
         return len(self.masters) > 1  # Sub-groups count too.
 
-    def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
-        return not of_optimizer
-
     def copied_weights(self) -> dict[int, Tensor]:
         weights = {}
         for master in self.masters:

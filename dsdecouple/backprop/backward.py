@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,35 +27,45 @@ def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = N
     if caller is None or (inputs is None and not isolated and not caller.is_driven):
         return stock(*args, **kwargs)
 
-    loss, retain_graph, divides = _start(*args, with_inputs=inputs is not None, **kwargs)
+    call = _start(*args, with_inputs=inputs is not None, **kwargs)
     if inputs is not None:
         if caller.mode is Mode.REFUSED:
             caller.require_driven("backward(inputs=)")
-        _run(loss, Targets.from_inputs(inputs), caller, None, retain_graph, divides)
-    elif isolated and isolation.may_reach_another_engine(caller, graph := Graph.behind([loss.grad_fn])):
+        _run(call, Targets.from_inputs(inputs), caller)
+    elif isolated and isolation.may_reach_another_engine(caller, call.graph):
         caller.require_driven("An isolated backward()")
-        _run(loss, Targets.of_engine(caller), caller, graph, retain_graph, divides, isolated=True)
+        _run(call, Targets.of_engine(caller), caller, isolated=True)
     else:
-        with _around_stock(caller, loss, retain_graph) if caller.is_driven else nullcontext():
+        with _around_stock(call, caller) if caller.is_driven else nullcontext():
             return stock(*args, **kwargs)
-    return loss / caller.backend.accumulation_steps if divides else loss
+    return call.loss / call.divisor_of(caller) if call.divides else call.loss
 
 
 def backward(loss: Tensor, *, inputs: object, retain_graph: bool, scale_wrt_gas: bool) -> None:
-    loss, retain_graph, divides = _start(loss, retain_graph, scale_wrt_gas, with_inputs=inputs is not None)
-    graph = Graph.behind([loss.grad_fn])
-    targets = Targets.everything_in(graph) if inputs is None else Targets.from_inputs(inputs)
-    _run(loss, targets, None, graph, retain_graph, divides)
+    call = _start(loss, retain_graph, scale_wrt_gas, with_inputs=inputs is not None)
+    _run(call, Targets.everything_in(call.graph) if inputs is None else Targets.from_inputs(inputs), None)
 
 
-def _start(
-    loss: object, retain_graph: object = False, scale_wrt_gas: object = True, *, with_inputs: bool
-) -> tuple[Tensor, bool, bool]:
+@dataclass
+class _Call:
+    loss: Tensor
+    retain_graph: bool
+    divides: bool
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.behind([self.loss.grad_fn])
+
+    def divisor_of(self, controller: Controller | None) -> int:
+        return controller.backend.accumulation_steps if controller is not None and self.divides else 1
+
+
+def _start(loss: object, retain_graph: Any = False, scale_wrt_gas: Any = True, *, with_inputs: bool) -> _Call:
     flags = arguments.flag("retain_graph", retain_graph), arguments.flag("scale_wrt_gas", scale_wrt_gas)
-    checked = arguments.loss(loss)
+    call = _Call(arguments.loss(loss), *flags)
     for controller in registry.controllers():
         controller.backward_called(with_inputs=with_inputs)
-    return checked, *flags
+    return call
 
 
 def _check_ready(controller: Controller) -> None:
@@ -65,45 +76,29 @@ def _check_ready(controller: Controller) -> None:
 
 
 @contextmanager
-def _around_stock(caller: Controller, loss: Tensor, retain_graph: bool) -> Iterator[None]:
+def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
     """Stock's backward runs autograd, and any engine that it reaches joins."""
     _check_ready(caller)
     targets = Targets.of_engine(caller)
     targets.optional = [other for other in registry.controllers() if other.is_driven and other is not caller]
-    scale = caller.store.loss_scale.value()
-    run = Pass(targets, scale, retains_graph=retain_graph, stock_caller=caller)
+    loss_scale = caller.store.loss_scale
+    scale = loss_scale.value()
+    run = Pass(targets, scale, retains_graph=call.retain_graph, stock_caller=caller)
     steering: Any = nullcontext()
-    if scale != 1.0 or retain_graph:
-        router = Router(targets, Graph.behind([loss.grad_fn]), outside_factor=1.0 / scale, restricted=False)
-        steering = router.steering(run, retains_graph=retain_graph)
-    with (
-        steering,
-        empty_parameters.explained(loss),
-        run.running(),
-        caller.store.loss_scale.in_stock_backward(),
-    ):
+    if scale != 1.0 or call.retain_graph:
+        router = Router(targets, call.graph, outside_factor=1.0 / scale, restricted=False)
+        steering = router.steering(run, retains_graph=call.retain_graph)
+    with steering, empty_parameters.explained(call.loss), run.running(), loss_scale.in_stock_backward():
         yield
 
 
-def _run(
-    loss: Tensor,
-    targets: Targets,
-    caller: Controller | None,
-    graph: Graph | None,
-    retain_graph: bool,
-    divides: bool,
-    *,
-    isolated: bool = False,
-) -> None:
-    def divisor_of(controller: Controller | None) -> int:
-        return controller.backend.accumulation_steps if controller is not None and divides else 1
-
+def _run(call: _Call, targets: Targets, caller: Controller | None, *, isolated: bool = False) -> None:
+    loss, divisor_of = call.loss, call.divisor_of
     for controller in targets.named:
         _check_ready(controller)
-    if divides:
+    if call.divides:
         targets.check_shared_parameters()
     targets.check_ranks_agree()
-    graph = graph or Graph.behind([loss.grad_fn])
 
     # A pass for each loss scale: under another engine's, a gradient could overflow or vanish.
     by_scale: dict[float, list[Controller]] = {}
@@ -116,13 +111,13 @@ def _run(
         part = targets.among(engines, with_tensors=number == 0)
         router = Router(
             part,
-            graph,
+            call.graph,
             outside_factor=divisor / divisor_of(caller) / scale,
             restricted=restricted,
             other_tensors=targets.tensors if number else (),
             on_withheld=isolation.note_withheld if isolated else None,
         )
-        retains = retain_graph or number < len(passes) - 1 or router.forces_checkpoints
+        retains = call.retain_graph or number < len(passes) - 1 or router.forces_checkpoints
         run = Pass(part, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains)
         with router.steering(run, retains_graph=retains), empty_parameters.explained(loss), run.running():
             if router.inputs or not restricted:

@@ -1,5 +1,6 @@
 """Where the gradients of one call of backward are to go."""
 
+import itertools
 import zlib
 from dataclasses import dataclass, field
 
@@ -90,11 +91,7 @@ class Targets:
 
     def check_ranks_agree(self) -> None:
         """Ranks that reduce different parameters would corrupt each other's gradients."""
-        parts = [
-            (controller, indices)
-            for controller, indices in self.named.items()
-            if not indices.issuperset(controller.store.trainable())
-        ]
+        parts = [(each, part) for each, part in self.named.items() if set(each.store.trainable()) - part]
         if not parts:
             return
         engine = parts[0][0].engine
@@ -110,13 +107,11 @@ class Targets:
 
     def check_shared_parameters(self) -> None:
         """One `.grad` cannot be divided by two engines' accumulation steps."""
-        engines = self.engines
-        for position, controller in enumerate(engines):
-            for other in engines[:position]:
-                shared = controller.trained.keys() & other.trained.keys()
-                if shared and controller.backend.accumulation_steps != other.backend.accumulation_steps:
-                    name = min(controller.name_of(controller.trained[key]) for key in shared)
-                    raise UnsupportedError(
-                        f"Two engines with different gradient_accumulation_steps both optimize {name}. "
-                        "Give them the same, or give the parameter to one optimizer only."
-                    )
+        for first, second in itertools.combinations(self.engines, 2):
+            shared = first.trained.keys() & second.trained.keys()
+            if shared and first.backend.accumulation_steps != second.backend.accumulation_steps:
+                name = min(second.name_of(second.trained[key]) for key in shared)
+                raise UnsupportedError(
+                    f"Two engines with different gradient_accumulation_steps both optimize {name}. "
+                    "Give them the same, or give the parameter to one optimizer only."
+                )

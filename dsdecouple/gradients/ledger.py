@@ -192,14 +192,8 @@ class Ledger:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
         shards = _select(self.store.collect(), covered)
-        measurement = measure(
-            self.store,
-            shards,
-            norm_type,
-            selected=selection,
-            per_param=per_param,
-            checksums=(_checksum(self.store.reduction_checksum), self._history, _checksum(call)),
-        )
+        checksums = _checksum(self.store.reduction_checksum), self._history, _checksum(call)
+        measurement = measure(self.store, shards, norm_type, selection, checksums, per_param=per_param)
         reductions_agreed, history_agreed, call_agreed = measurement.agreed
         if not reductions_agreed:
             raise RankMismatchError(

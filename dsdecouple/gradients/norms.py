@@ -29,10 +29,10 @@ def measure(
     store: Store,
     shards: Sequence[Shard],
     norm_type: float,
+    selected: Collection[int] | None,
+    checksums: Sequence[int],
     *,
-    selected: Collection[int] | None = None,
-    per_param: bool = False,
-    checksums: Sequence[int] = (),
+    per_param: bool,
 ) -> Measurement:
     """The total norm of the selected shards, or the norm of each parameter."""
     shards = [shard for shard in shards if store.placements[shard.slot.index].counted]

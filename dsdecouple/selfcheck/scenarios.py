@@ -40,8 +40,17 @@ class Loop:
             self.engine.backward(self.loss(number) * (math.nan if number == spoiled else 1.0))
             yield number
 
-    def ends_window(self, number: int) -> bool:
-        return (number + 1) % self.steps == 0
+    def windows(self, spoiled: int | None = None) -> Iterator[int]:
+        """Give the number of each window once its gradient is there."""
+        numbers = self.backwards(spoiled)
+        return (number // self.steps for number in numbers if self.engine.accumulation_boundary())
+
+    def stock_windows(self) -> Iterator[int]:
+        """Likewise, just before the `step()` that ends it."""
+        for number in self.backwards():
+            if (number + 1) % self.steps == 0:
+                yield number // self.steps
+            self.engine.step()
 
     def update(self, engine: Any, *, threshold: float = math.inf, apply: bool = True) -> None:
         engine.clip_grad_norm_(min(threshold, self.threshold))
@@ -51,9 +60,8 @@ class Loop:
 
 
 def _accumulate(loop: Loop, spoiled: int | None = None) -> None:
-    for _ in loop.backwards(spoiled):
-        if loop.engine.accumulation_boundary():
-            loop.update(loop.engine)
+    for _ in loop.windows(spoiled):
+        loop.update(loop.engine)
 
 
 def _accumulate_in_stock(loop: Loop, spoiled: int | None = None) -> None:
@@ -62,46 +70,38 @@ def _accumulate_in_stock(loop: Loop, spoiled: int | None = None) -> None:
 
 
 def _clip(loop: Loop) -> None:
-    for number in loop.backwards():
-        if loop.engine.accumulation_boundary():
-            loop.update(loop.engine, threshold=_TIGHT * (1 + number // loop.steps))
+    for window in loop.windows():
+        loop.update(loop.engine, threshold=_TIGHT * (1 + window))
 
 
 def _clip_in_stock(loop: Loop) -> None:
-    for number in loop.backwards():
-        if loop.ends_window(number):
-            torch.nn.utils.clip_grad_norm_(loop.engine.parameters(), _TIGHT * (1 + number // loop.steps))
-        loop.engine.step()
+    for window in loop.stock_windows():
+        torch.nn.utils.clip_grad_norm_(loop.engine.parameters(), _TIGHT * (1 + window))
 
 
 def _edit(loop: Loop) -> None:
-    for _ in loop.backwards():
-        if loop.engine.accumulation_boundary():
-            loop.engine.scale_grads_(0.5)
-            loop.update(loop.engine)
+    for _ in loop.windows():
+        loop.engine.scale_grads_(0.5)
+        loop.update(loop.engine)
 
 
 def _edit_in_stock(loop: Loop) -> None:
-    for number in loop.backwards():
+    for _ in loop.stock_windows():
         for param in loop.engine.parameters():
-            if loop.ends_window(number) and param.grad is not None:
+            if param.grad is not None:
                 param.grad *= 0.5
-        loop.engine.step()
 
 
 def _clamp(loop: Loop) -> None:
-    for _ in loop.backwards():
-        if loop.engine.accumulation_boundary():
-            with loop.engine.keep_gathered():
-                _clamp_weights(loop)
-            loop.update(loop.engine)
+    for _ in loop.windows():
+        with loop.engine.keep_gathered():
+            _clamp_weights(loop)
+        loop.update(loop.engine)
 
 
 def _clamp_in_stock(loop: Loop) -> None:
-    for number in loop.backwards():
-        if loop.ends_window(number):
-            _clamp_weights(loop)
-        loop.engine.step()
+    for _ in loop.stock_windows():
+        _clamp_weights(loop)
 
 
 def _clamp_weights(loop: Loop) -> None:
@@ -110,9 +110,8 @@ def _clamp_weights(loop: Loop) -> None:
 
 
 def _skip(loop: Loop) -> None:
-    for number in loop.backwards():
-        if loop.engine.accumulation_boundary():
-            loop.update(loop.engine, apply=number >= loop.steps)
+    for window in loop.windows():
+        loop.update(loop.engine, apply=window > 0)
 
 
 def _skip_in_stock(loop: Loop) -> None:

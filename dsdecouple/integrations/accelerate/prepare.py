@@ -187,11 +187,8 @@ class _Call:
         accelerator = self._accelerator
         extras, user = [], None
         if training is not None:
-            given = (
-                training.parts[training.modules.index(module)].optimizer
-                if training.parts
-                else training.source
-            )
+            position = training.modules.index(module)
+            given = training.parts[position].optimizer if training.parts else training.source
             if isinstance(given, Optimizer):
                 user = UserOptimizer(given, self._config)
             extras = [user.optimizer if user else given]

@@ -18,7 +18,6 @@ from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.core.buffers import broadcast_buffers
 from dsdecouple.optimizers.user_optimizer import UserOptimizer
 from dsdecouple.state import registry
-from dsdecouple.state.values import Mode
 
 _Kind = TypeVar("_Kind", bound="ManagedModel")
 _ATTRIBUTE = "_dsdecouple_model"
@@ -68,9 +67,9 @@ class ManagedModel:
     def start_phases(self) -> None:
         """The layer forgets an engine's phase calls when it is switched off, so this may be needed again."""
         for controller in map(registry.controller_of, self.engines):
-            if (refusal := controller.refusal) is not None:
-                raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
-            if controller.mode is not Mode.PHASES:
+            if controller.stock_loop is not None:
+                if (refusal := controller.refusal) is not None:
+                    raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
