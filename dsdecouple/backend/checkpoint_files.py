@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsdecouple.errors import incomplete_checkpoint
+from dsdecouple.errors import UnsupportedError, incomplete_checkpoint
 
 ALL_FILES = "*_states.pt"
 _MODEL = "mp_rank_00_model_states.pt"
@@ -46,6 +46,11 @@ def check_partitions(folder: Path) -> None:
 def weights(folder: Path) -> dict[str, Any]:
     """The model's state dict, with the master weights of a ZeRO stage above 0. Some values are lazy."""
     is_unpartitioned = (folder / _MODEL).exists()
+    if any(folder.glob("*expert_*_model_states.pt")) and not has_partitions(folder):
+        raise UnsupportedError(
+            f"The checkpoint {folder.parent} keeps its MoE experts in files of their own, which only an "
+            "engine reads. Load it into the model under DeepSpeed, and take the weights from there."
+        )
     found = dict(client_state(folder)["module"]) if is_unpartitioned else {}
     return found | zero_masters(folder) if has_partitions(folder) or not is_unpartitioned else found
 

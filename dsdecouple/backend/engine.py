@@ -159,7 +159,7 @@ class Backend:
         self.engine.micro_steps += in_micro_batch
         self.align_count()
 
-    def already_reduced(self) -> ExitStack:
+    def skipping_reduction(self) -> ExitStack:
         """Without managed accumulation, stock's step would reduce a collected gradient again."""
         stack = ExitStack()
         if self.store.has_been_read and not self.engine.managed_gradient_accumulation():

@@ -12,9 +12,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
 from dsdecouple.overrides import overridden
-from dsdecouple.requirements import require, uses
-
-uses("engine", "torch_autocast_z0_gradscaler")
+from dsdecouple.requirements import require
 
 
 class LossScale:

@@ -101,7 +101,7 @@ class Partitioning:
             if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
                 param.all_gather()
 
-    def resident(self, among: Iterable[Any] | None = None) -> list[Tensor]:
+    def always_gathered(self, among: Iterable[Any] | None = None) -> list[Tensor]:
         """The parameters that stay gathered between forwards, and so can be edited."""
         return [
             param

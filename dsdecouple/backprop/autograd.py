@@ -60,9 +60,9 @@ def accumulates_into(leaf: Tensor) -> bool:
 
 
 @contextmanager
-def carrying(value: object) -> Iterator[None]:
-    """Make `carried()` give this here and on the device threads of a backward started within."""
-    outer = carried()
+def in_pass(value: object) -> Iterator[None]:
+    """Make `current_pass()` give this here and on the device threads of a backward started within."""
+    outer = current_pass()
     _stash(value)
     try:
         yield
@@ -73,7 +73,7 @@ def carrying(value: object) -> Iterator[None]:
             _stash(outer)
 
 
-def carried() -> Any:
+def current_pass() -> Any:
     return torch._C._get_obj_in_tls(_KEY)[0] if torch._C._is_key_in_tls(_KEY) else None
 
 

@@ -88,7 +88,12 @@ def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
     if scale != 1.0 or call.retain_graph:
         router = Router(targets, call.graph, outside_factor=1.0 / scale, restricted=False)
         steering = router.steering(run, retains_graph=call.retain_graph)
-    with steering, empty_parameters.explained(call.loss), run.running(), loss_scale.in_stock_backward():
+    with (
+        steering,
+        empty_parameters.explaining_errors(call.loss),
+        run.running(),
+        loss_scale.in_stock_backward(),
+    ):
         yield
 
 
@@ -119,7 +124,11 @@ def _run(call: _Call, targets: Targets, caller: Controller | None, *, isolated: 
         )
         retains = call.retain_graph or number < len(passes) - 1 or router.forces_checkpoints
         run = Pass(part, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains)
-        with router.steering(run, retains_graph=retains), empty_parameters.explained(loss), run.running():
+        with (
+            router.steering(run, retains_graph=retains),
+            empty_parameters.explaining_errors(loss),
+            run.running(),
+        ):
             if router.inputs or not restricted:
                 with torch.enable_grad():
                     divided = loss if divisor == 1 else loss / divisor
@@ -157,7 +166,7 @@ class Pass:
             try:
                 for controller in self.targets.named:
                     self._join(controller)
-                with self.until_autograd_ends, autograd.carrying(self):
+                with self.until_autograd_ends, autograd.in_pass(self):
                     yield
                 for controller in registry.controllers():  # This order is the same on every rank.
                     if controller in self.factors:
@@ -218,5 +227,5 @@ class Pass:
 
 
 def current_pass() -> Pass | None:
-    running: Pass | None = autograd.carried()
+    running: Pass | None = autograd.current_pass()
     return running

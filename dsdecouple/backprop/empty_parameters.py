@@ -28,7 +28,7 @@ class _EmptyGradientError(UnsupportedError):
 
 
 @contextmanager
-def explained(loss: Tensor) -> Iterator[None]:
+def explaining_errors(loss: Tensor) -> Iterator[None]:
     """Explain the size errors that such a backward ends in, and find the one that ends in none."""
     zero3 = {each: each.partitioning for each in registry.controllers() if each.partitioning is not None}
     try:

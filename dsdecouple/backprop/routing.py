@@ -49,13 +49,13 @@ class Router:
 
         self.inputs, forced = self._inputs_of(graph, hidden=False)
         self.forces_checkpoints = bool(forced)
-        """One that only may hold a target runs to find out, and must stay for the backward it belongs to."""
+        """Some checkpoints run only in case they hide a target, so the graph has to be retained."""
 
     @contextmanager
     def steering(self, run: object, *, retains_graph: bool) -> Iterator[None]:
         def patch(name: str, handler: Stock) -> None:
             def within_run(stock: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
-                is_ours = autograd.carried() is run and autograd.current_task() != -1
+                is_ours = autograd.current_pass() is run and autograd.current_task() != -1
                 return handler(stock, *args, **kwargs) if is_ours else stock(*args, **kwargs)
 
             stack.enter_context(wrapt.scoped_function_wrapper(torch.autograd, name, within_run))

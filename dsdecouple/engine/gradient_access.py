@@ -73,7 +73,7 @@ def gathered_grads(controller: Controller, params: Tensors | None) -> Iterator[N
     versions = {index: grad._version for index, grad in gathered.items()}
 
     with ExitStack() as stack:
-        stack.enter_context(controller.weight_edits.keeping_those_to(indices))
+        stack.enter_context(controller.weight_edits.tracking_edits_of(indices))
         stack.enter_context(controller.weight_edits.holding(listed))
         for index, param in chosen.items():
             stack.enter_context(_with_fp32_grad(param, gathered.get(index)))

@@ -32,13 +32,16 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
 
 def _attach(engine: Engine) -> None:
     controller = Controller(engine)
+    with controller.cleanup:  # A missing name leaves no hook behind, and the engine unregistered.
+        zero3.watch(controller)
+        if controller.backend.has_store:
+            hooks.watch_parameters(controller)
+            controller.store.watch()
+            stock_methods.watch_optimizers(controller)
+            watch_accessors(controller, controller.cleanup)
+        hooks_in_place = controller.cleanup.pop_all()
+    controller.cleanup.push(hooks_in_place)
     registry.add(controller)
-    zero3.watch(controller)
-    if controller.backend.has_store:
-        hooks.watch_parameters(controller)
-        controller.store.watch()
-        stock_methods.watch_optimizers(controller)
-        watch_accessors(controller, controller.cleanup)
 
 
 def _destroy(stock: Stock, engine: Engine) -> None:
@@ -101,7 +104,7 @@ def stopping() -> None:
             "updates, or call zero_grad() first."
         )
     for controller in alive:
-        controller.weight_edits.keep()
+        controller.weight_edits.sync_masters()
         if controller.mode is Mode.PHASES:
             controller.zero_grad()  # What is left has been applied, and stock would apply it again.
         registry.remove(controller)

@@ -16,15 +16,16 @@ from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity, Mode
 
 
-def engine_step(stock: Stock, engine: Engine, lr_kwargs: dict[str, Any] | None = None) -> None:
+def engine_step(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
     controller = registry.find(engine)
     if controller is None or _passes_through(controller):
-        stock(lr_kwargs)
+        stock(*args, **kwargs)
     elif controller.stock_loop is None:
-        update.step(controller, lr_kwargs)
+        update.step(controller, *args, **kwargs)
     else:
         controller.require_outside_gathered_grads("step()")
-        controller.stock_loop.step(partial(stock, lr_kwargs), partial(update.step, controller, lr_kwargs))
+        phases = partial(update.step, controller, *args, **kwargs)
+        controller.stock_loop.step(partial(stock, *args, **kwargs), phases)
 
 
 def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -> None:
@@ -36,14 +37,14 @@ def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -
         update.drop_untrained_gradients(controller)
 
 
-def module_zero_grad(stock: Stock, module: torch.nn.Module, set_to_none: object = True) -> None:
+def module_zero_grad(stock: Stock, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
     """Of any module, since under ZeRO the gradients are not in its parameters' `.grad`."""
     driven = [each for each in registry.controllers() if each.is_driven]
     ids = {id(param) for param in module.parameters()} if driven else set()
     for controller in (each for each in driven if each.activity is not Activity.GATHERED_GRADS):
         if indices := sorted(controller.store.index_of[key] for key in ids & controller.trained.keys()):
-            _zero_part(controller, indices, set_to_none=arguments.flag("set_to_none", set_to_none))
-    stock(set_to_none)
+            _zero_part(controller, indices, set_to_none=_set_to_none(*args, **kwargs))
+    stock(*args, **kwargs)
 
 
 def set_train_batch_size(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +98,7 @@ def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwa
 
 def _optimizer_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     controller.require_complete_update("optimizer.state_dict()")
-    controller.weight_edits.keep()
+    controller.weight_edits.sync_masters()
     return stock(*args, **kwargs)
 
 

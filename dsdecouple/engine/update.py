@@ -9,7 +9,7 @@ import torch
 
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
-from dsdecouple.optimizers.unused import sparing_unused
+from dsdecouple.optimizers.unused import skipping_unused
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Progress
@@ -65,13 +65,13 @@ def _move_weights(
     """Returns an exception from the scheduler or a monitor, which comes after all weights have moved."""
     backend, store, weight_edits = controller.backend, controller.store, controller.weight_edits
     weight_edits.switch_on()
-    weight_edits.keep()
+    weight_edits.sync_masters()
     try:
         with backend.guarding_update(controller.half_updated):
             with (
                 store.loss_scale.in_unscaled_update(),
                 store.applying(store.collect()),
-                sparing_unused(store),
+                skipping_unused(store),
             ):
                 late_error = backend.apply_update(micro_batches, step_scheduler, lr_kwargs)
             weight_edits.after_update()

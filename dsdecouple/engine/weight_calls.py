@@ -16,7 +16,7 @@ def save(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
 def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if (controller := registry.find(engine)) is None:
         return stock(*args, **kwargs)
-    controller.weight_edits.keep()
+    controller.weight_edits.sync_masters()
     result = stock(*args, **kwargs)
     if controller.partitioning is not None:
         controller.partitioning.gather_held()
@@ -38,7 +38,7 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.backend.has_store:
         stock(*args, **kwargs)
         return
-    controller.weight_edits.keep_gathered()
+    controller.weight_edits.write_back_gathered()
     stock(*args, **kwargs)
     controller.store.follow_buffers()
 
@@ -47,7 +47,7 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
     """At the end of `deepspeed.zero.GatheredParameters`."""
     alive = registry.controllers() if block.enabled else []
     for controller in alive:
-        controller.weight_edits.keep_gathered(block.params)
+        controller.weight_edits.write_back_gathered(block.params)
     result = stock(*exception)
     for partitioning in filter(None, (controller.partitioning for controller in alive)):
         partitioning.gather_held()

@@ -13,7 +13,7 @@ from dsdecouple.shards import Master
 
 
 @contextmanager
-def sparing_unused(store: Store) -> Iterator[None]:
+def skipping_unused(store: Store) -> Iterator[None]:
     """Within this, the inner optimizer's step leaves their values and moments as they are."""
     affected = {
         id(master.tensor): master
@@ -23,14 +23,14 @@ def sparing_unused(store: Store) -> Iterator[None]:
     with ExitStack() as stack:
         if affected and not store.updates_in_place:
             for optimizer in store.inner_optimizers:
-                stack.enter_context(_sparing(optimizer, affected, store.with_gradient))
+                stack.enter_context(_skipping(optimizer, affected, store.with_gradient))
         yield
     if affected:
         store.relink_moments()
 
 
 @contextmanager
-def _sparing(optimizer: Any, affected: dict[int, Master], used: set[int]) -> Iterator[None]:
+def _skipping(optimizer: Any, affected: dict[int, Master], used: set[int]) -> Iterator[None]:
     original = optimizer.step
 
     def step(*args: Any, **kwargs: Any) -> Any:

@@ -50,7 +50,7 @@ class Controller:
         self.warns_of_missing_clip = False
         self._faulty_name = ""
         self._is_half_updated = False
-        self._rivals: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
+        self._conflicts: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
         self._topics: set[str] = set()
 
     # Questions.
@@ -63,14 +63,14 @@ class Controller:
 
     @property
     def is_driven(self) -> bool:
-        return self.backend.has_store and not self._rivals
+        return self.backend.has_store and not self._conflicts
 
     @property
     def refusal(self) -> Refusal | None:
-        if self.backend.refusal is not None or not self._rivals:
+        if self.backend.refusal is not None or not self._conflicts:
             return self.backend.refusal
         return Refusal(
-            f"a parameter that two engines both optimize, as they do {next(iter(self._rivals.values()))}: "
+            f"a parameter that two engines both optimize, as they do {next(iter(self._conflicts.values()))}: "
             "each keeps a master copy of its own",
             "Give it to one optimizer only, or call destroy() on the engine that is no longer used.",
         )
@@ -150,12 +150,12 @@ class Controller:
 
     # Events of the set-up.
 
-    def rival_found(self, other: "Controller", param: Tensor) -> None:
+    def conflict_found(self, other: "Controller", param: Tensor) -> None:
         """Another engine updates this parameter too, in a way that conflicts."""
-        self._rivals[other] = self.name_of(param)
+        self._conflicts[other] = self.name_of(param)
 
-    def rival_gone(self, other: "Controller") -> None:
-        self._rivals.pop(other, None)
+    def conflict_ended(self, other: "Controller") -> None:
+        self._conflicts.pop(other, None)
 
     def default_clip_replaced(self, threshold: Callable[[], float] | None, *, warns: bool) -> None:
         """An opt-in does without the threshold at which DeepSpeed would clip each update by default."""
@@ -229,7 +229,7 @@ class Controller:
         self.window = self.window._replace(is_clipped=self.window.is_clipped or threshold != math.inf)
 
     def gradient_edited(self, *, is_assigned: bool = False) -> None:
-        """By an edit, or by `inputs=`, it has become one that stock's update knows nothing of."""
+        """After an edit or `inputs=`, stock's update would not apply the gradient as it now is."""
         if self.stock_loop:
             self.stock_loop.gradient_edited(is_assigned=is_assigned)
 

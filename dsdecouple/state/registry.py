@@ -39,8 +39,8 @@ def add(controller: Controller) -> None:
     for other in controllers():
         shared = next((param for key, param in controller.trained.items() if key in other.trained), None)
         if shared is not None and not (_can_share(controller) and _can_share(other)):
-            controller.rival_found(other, shared)
-            other.rival_found(controller, shared)
+            controller.conflict_found(other, shared)
+            other.conflict_found(controller, shared)
     _set([*controllers(), controller])
 
 
@@ -49,7 +49,7 @@ def remove(controller: Controller) -> None:
     del vars(controller.engine)[_ATTRIBUTE]
     _set([other for other in controllers() if other is not controller])
     for other in controllers():
-        other.rival_gone(controller)
+        other.conflict_ended(controller)
 
 
 def trainers_of(tensor: Tensor) -> list[Controller]:

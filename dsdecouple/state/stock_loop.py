@@ -66,7 +66,7 @@ class StockLoop:
             controller.require_not_withheld()
             self._prepare_update()
         with (
-            backend.already_reduced() if updates else nullcontext(),
+            backend.skipping_reduction() if updates else nullcontext(),
             backend.delegating(),
             overridden(self, is_in_step=True),
         ):
@@ -137,7 +137,7 @@ class StockLoop:
         steps_locally = self._is_unreduced and store.uses_dot_grad and not store.has_been_read
         if controller.activity is not Activity.BACKWARD and not steps_locally:
             store.restore_for_stock()
-        controller.weight_edits.keep()
+        controller.weight_edits.sync_masters()
 
     @contextmanager
     def _in_update(self) -> Iterator[None]:

@@ -32,21 +32,21 @@ class WeightEdits:
         if self._lost_track:
             self._start_afresh()
 
-    def keep(self) -> None:
-        self.keep_gathered()
+    def sync_masters(self) -> None:
+        self.write_back_gathered()
         if self._is_on:
             weights = self._weights()
             edited = weights if self._masters_may_be_stale else self._of_weights.changed(weights)
             self._write_masters(weights, edited)
             self._masters_may_be_stale = False
 
-    def keep_gathered(self, among: Iterable[Tensor] | None = None) -> None:
+    def write_back_gathered(self, among: Iterable[Tensor] | None = None) -> None:
         """Before ZeRO-3 releases parameters, which writes nothing back."""
         if (partitioning := self._partitioning) is None:
             return
         params = {
             id(param): param
-            for param in partitioning.resident(among)
+            for param in partitioning.always_gathered(among)
             if is_gathered(param) and (self._is_on or partitioning.is_held(param))
         }
         parts = {key: partitioning.own_part(param) for key, param in params.items()}
@@ -62,16 +62,16 @@ class WeightEdits:
         if self._partitioning is None:
             yield
             return
-        self.keep_gathered(params)
+        self.write_back_gathered(params)
         with self._partitioning.holding(params):
             self._note_gathered(params)
             try:
                 yield
             finally:
-                self.keep_gathered(params)
+                self.write_back_gathered(params)
 
     @contextmanager
-    def keeping_those_to(self, indices: Iterable[int]) -> Iterator[None]:
+    def tracking_edits_of(self, indices: Iterable[int]) -> Iterator[None]:
         """Keep the edits made within, even before `switch_on()`."""
         if self._is_on:
             yield
@@ -111,7 +111,7 @@ class WeightEdits:
 
     def _note_gathered(self, among: Iterable[Tensor] | None = None) -> None:
         if (partitioning := self._partitioning) is not None:
-            parts = {id(param): partitioning.own_part(param) for param in partitioning.resident(among)}
+            parts = {id(param): partitioning.own_part(param) for param in partitioning.always_gathered(among)}
             self._of_gathered.note(parts)
 
     def _write_masters(self, weights: dict[int, Tensor], indices: Iterable[int]) -> None:

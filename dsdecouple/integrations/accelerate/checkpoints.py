@@ -50,7 +50,7 @@ def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any
 
 def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock goes by the stage of the last model that was prepared."""
-    if not is_engine(model):
+    if not is_engine(model) or "zero_optimization" not in model.config:
         return stock(model, *args, **kwargs)
     failed_saves.require_complete_updates([model])
     with added(accelerator, deepspeed_config=model.config):

@@ -1,7 +1,6 @@
 """A model that Accelerate has prepared. It has one engine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -26,7 +25,8 @@ class Prepared(ManagedModel):
         self.training_arguments = training_arguments.of(accelerator)
         self._trainer_fills_clipping = training_arguments.has_filled_clipping(accelerator)
         self._gradient_state = accelerator.gradient_state
-        handlers: dict[str, Any] = {"no_sync": self._no_sync, "train": self._set_mode, "eval": self._set_mode}
+        handlers: dict[str, Any] = {"train": self._set_mode, "eval": self._set_mode}
+        handlers["no_sync"] = lambda _stock: self.no_sync()
         if self.engines and engine.zero_optimization_partition_weights():
             handlers |= {"save_checkpoint": self._save_checkpoint, "load_checkpoint": self._load_checkpoint}
         for name, handler in handlers.items():
@@ -41,9 +41,9 @@ class Prepared(ManagedModel):
 
     def start_phases(self) -> None:
         super().start_phases()
-        if self.engines and "gradient_clipping" not in self.front.config:
-            arguments = self.training_arguments
-            registry.controller_of(self.front).default_clip_replaced(
+        controller, arguments = registry.find(self.front), self.training_arguments
+        if controller is not None and "gradient_clipping" not in self.front.config:
+            controller.default_clip_replaced(
                 lambda: 0.0 if arguments is None else float(arguments.max_grad_norm),
                 warns=not self._trainer_fills_clipping,
             )
@@ -59,9 +59,6 @@ class Prepared(ManagedModel):
         if self.front.lr_scheduler is not None:
             scheduler = "the engine steps it, once per update"
         self.log_start(clipping=clipping, loss=loss, scheduler=scheduler)
-
-    def _no_sync(self, _stock: object) -> AbstractContextManager[None]:
-        return self.no_sync()
 
     def _set_mode(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """The engine's `train()` and `eval()` return None, and leave its `training` as it is."""

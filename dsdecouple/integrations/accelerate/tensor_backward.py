@@ -25,7 +25,7 @@ def _autograd_backward(stock: Stock, _instance: None, *args: Any, **kwargs: Any)
 def _reaches_a_prepared_engine(roots: list[Any]) -> bool:
     engines = [model.front for model in Prepared.alive()]
     is_scaled_by_hand = any(controller_of(engine).backend.is_scaled_by_hand for engine in engines)
-    is_part_of_another = autograd.carried() is not None or autograd.current_task() != -1
+    is_part_of_another = autograd.current_pass() is not None or autograd.current_task() != -1
     if not engines or is_scaled_by_hand or is_part_of_another or not all(map(torch.is_tensor, roots)):
         return False
     behind = Graph.behind(root.grad_fn for root in roots)

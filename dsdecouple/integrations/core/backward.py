@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +36,7 @@ def backward(
     models = kind.alive()
     for model in models:
         model.before_backward()
-    with _averaging_untrained([model for model in models if model.syncs and dist.get_world_size() > 1]):
+    with _averaging_untrained(models):
         dsdecouple.backward(loss, inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=scale_wrt_gas)
 
 
@@ -74,21 +73,17 @@ def _averaging_untrained(models: Sequence[ManagedModel]) -> Iterator[None]:
     def count_backwards(model: ManagedModel) -> int:
         return sum(registry.controller_of(engine).window.backwards for engine in model.engines)
 
-    trained = {key for controller in registry.controllers() for key in controller.trained}
-    untrained = {
-        model: [each for each in model.front.param_names if each.requires_grad and id(each) not in trained]
-        for model in models
-    }
-    before = {model: count_backwards(model) for model in models if untrained[model]}
-    reached: set[ManagedModel] = set()
+    untrained = {model: params for model in models if (params := model.untrained_to_average())}
+    before = {model: count_backwards(model) for model in untrained}
     with ExitStack() as stack:
-        for model in before:
-            for param in untrained[model]:
-                stack.callback(param.register_hook(partial(lambda each, _: reached.add(each), model)).remove)
+        for model in models:
+            stack.callback(setattr, model, "is_reached", False)
+            for param in untrained.get(model, ()):
+                stack.callback(param.register_hook(model.note_reached).remove)
         yield
-    for model, backwards in before.items():
-        if model in reached or count_backwards(model) > backwards:
-            _average(untrained[model], model.front.device)
+        for model, params in untrained.items():
+            if model.is_reached or count_backwards(model) > before[model]:
+                _average(params, model.front.device)
 
 
 def _average(params: Sequence[nn.Parameter], device: torch.device) -> None:

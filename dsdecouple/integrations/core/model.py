@@ -37,10 +37,11 @@ class ManagedModel:
     def __init__(self, front: Any, engines: Sequence[Any]) -> None:
         self.front, self.engines = front, list(engines)
         self.module: nn.Module = front.module
-        self.threshold = written_threshold(front.config)
         self.optimizers: dict[Any, UserOptimizer] = {}
         """By engine, where the program has passed one."""
         self.buffers_are_due = False
+        self.is_reached = False
+        """The running backward goes through this module."""
         self._no_sync_depth = 0
         self._trained = {engine: registry.controller_of(engine).named_trained() for engine in engines}
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
@@ -66,7 +67,7 @@ class ManagedModel:
 
     def start_phases(self) -> None:
         """The layer forgets an engine's phase calls when it is switched off, so this may be needed again."""
-        for controller in map(registry.controller_of, self.engines):
+        for controller in filter(None, map(registry.find, self.engines)):
             if controller.stock_loop is not None:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
@@ -100,6 +101,21 @@ class ManagedModel:
 
     def trained(self) -> dict[nn.Parameter, str]:
         return {param: name for engine in self.engines for name, param in self.trained_by(engine).items()}
+
+    def untrained_to_average(self) -> list[nn.Parameter]:
+        """On ZeRO-0, an engine with an optimizer averages all of its module's gradients itself."""
+        is_left_to_us = self.front.zero_optimization() or self.front not in self.engines
+        if not (is_left_to_us and self.syncs and self.front.world_size > 1):
+            return []
+        trained = {key for controller in registry.controllers() for key in controller.trained}
+        return [each for each in self.module.parameters() if each.requires_grad and id(each) not in trained]
+
+    def note_reached(self, _gradient: object = None) -> None:
+        self.is_reached = True
+
+    @property
+    def threshold(self) -> float | None:
+        return written_threshold(self.front.config)
 
     @property
     def syncs(self) -> bool:

@@ -1,5 +1,6 @@
 """State dicts of modules whose parameters ZeRO-3 may have partitioned."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,8 +21,10 @@ def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
     partitioned = [name for name, value in own.items() if name in weights and has_partition(value)]
     for name in partitioned:
         write_full(own[name], materialized(weights[name]))
-    others = weights.keys() - partitioned
-    module.load_state_dict({name: materialized(weights[name]) for name in others}, strict=False)
+    others = OrderedDict((name, materialized(weights[name])) for name in weights.keys() - partitioned)
+    # Without its modules' versions, torch takes a state dict for an old one and migrates it.
+    vars(others)["_metadata"] = getattr(weights, "_metadata", getattr(own, "_metadata", None))
+    module.load_state_dict(others, strict=False)
 
 
 def refuse_empty_parameters(engine: Any) -> None:

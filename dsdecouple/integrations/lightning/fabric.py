@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 import dsdecouple
@@ -112,6 +113,16 @@ def _install(strategy: Any, assembly: Assembly) -> None:
     strategy._deepspeed_engine = assembly.front
     # A loop may evaluate on one rank only, which a broadcast would turn into a hang.
     assembly.share_buffers(torch.is_grad_enabled)
+
+    # The backward does not say which models it is for, and a rank may have used none of their parameters.
+    def watch(output: Tensor) -> None:
+        if output.grad_fn is not None:
+            output.register_hook(assembly.note_reached)
+
+    def after_forward(_engine: object, _inputs: object, outputs: object) -> None:
+        apply_to_collection(outputs, Tensor, watch, allow_frozen=True)
+
+    assembly.front.register_forward_hook(after_forward)
 
 
 def _backward_of_any(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:

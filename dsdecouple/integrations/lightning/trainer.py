@@ -147,9 +147,11 @@ def _backward(
         finally:
             is_running = False
 
-    if assembly_training(model) is None:
+    if (assembly := assembly_training(model)) is None:
         stock(tensor, model, optimizer, *args, **kwargs)
-    elif getattr(model.backward, "__module__", None) == f"{package}.core.module":
+        return
+    assembly.note_reached()
+    if getattr(model.backward, "__module__", None) == f"{package}.core.module":
         backward(Assembly, tensor, *args, **kwargs)
     else:  # The module has a backward hook of its own, which calls torch.
         with wrapt.scoped_function_wrapper(torch.autograd, "backward", through_engines):
