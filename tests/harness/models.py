@@ -27,7 +27,8 @@ class Net(nn.Module):
 
 def seeded(make_model, seed=0):
     """A model whose weights every precision holds exactly."""
-    torch.manual_seed(seed)
+    # torch.manual_seed() formats a stack trace for each kind of device that is missing.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
     model = make_model()
     for param in model.parameters():
         param.data = (param.data * 128).round() / 128

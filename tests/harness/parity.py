@@ -13,6 +13,8 @@ from tests.harness import models
 from tests.harness.reference import Reference
 from tests.harness.setups import config_for, device, tolerance_of
 
+_shared_runs = {}
+
 
 def make_engine(setup, model=models.Net, optimizer=models.sgd, scheduler=None, seed=0, **config):
     module = models.seeded(model, seed).to(device())
@@ -165,13 +167,32 @@ def assert_as_stock(loop, setup, **options):
     return engine
 
 
+def _in_pytorch(loop, specs):
+    """The references after the loop, their weights before it, and its result.
+
+    A function of a `loops` module depends on its arguments alone, so one run serves every setup.
+    """
+    is_shared = getattr(loop, "__module__", "").endswith(".loops") and not loop.__closure__
+    key = (loop, *(_reference_key(setup, **options) for setup, options in specs)) if is_shared else None
+    if key in _shared_runs:
+        return _shared_runs[key]
+    references = [make_reference(setup, **options) for setup, options in specs]
+    starts = [weights_of(reference) for reference in references]
+    run = references, starts, loop(*references)
+    if is_shared:
+        _shared_runs[key] = run
+    return run
+
+
+def _reference_key(setup, model=None, optimizer=models.sgd, scheduler=None, seed=0, **config):
+    return model, optimizer, scheduler, seed, Reference.settings_in(config_for(setup, **config))
+
+
 def check_many(loop, *specs):
     """Run `loop(*engines)` both ways. Each spec is a setup's name, or one with options for it."""
     specs = [(spec, {}) if isinstance(spec, str) else spec for spec in specs]
     tolerance = tolerance_of(*(setup for setup, _ in specs))
-    references = [make_reference(setup, **options) for setup, options in specs]
-    starts = [weights_of(reference) for reference in references]
-    expected = loop(*references)
+    references, starts, expected = _in_pytorch(loop, specs)
     moved = [weights_of(reference) for reference in references]
     assert any(not torch.equal(a[name], b[name]) for a, b in zip(starts, moved, strict=True) for name in a)
 

@@ -19,11 +19,15 @@ class Reference(nn.Module):
     def __init__(self, module, optimizer, scheduler, config):
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, scheduler
-        self.gas = config["gradient_accumulation_steps"]
-        self.threshold = config.get("gradient_clipping")
+        self.gas, self.threshold = self.settings_in(config)
         self.count = 0
         self.clipped = False
         self.ended = None
+
+    @staticmethod
+    def settings_in(config):
+        """All that a reference takes from a DeepSpeed config."""
+        return config["gradient_accumulation_steps"], config.get("gradient_clipping")
 
     def forward(self, *args, **kwargs):
         return self.module(*args, **kwargs)
