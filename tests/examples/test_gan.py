@@ -4,12 +4,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 from matplotlib.image import imread
 
-CHECKOUT = Path(__file__).parents[2]
-TIMEOUT = 120  # seconds: only for a hang, so it leaves room for a busy machine
+from tests.activation.processes import CHECKOUT, STARTUP
+
+TIMEOUT = 300  # seconds: only for a hang, so it leaves room for a busy machine
 
 
 def torchrun(script, *arguments):
@@ -17,7 +17,7 @@ def torchrun(script, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", CHECKOUT / "examples" / script, *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": STARTUP}
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as job:
