@@ -5,6 +5,7 @@ BENCH_TIMEOUT ?= 3600
 RANKS ?= 2
 EXAMPLES ?= 200
 SEED ?= 1
+WORKERS ?= auto
 DEEPSPEED ?= 0.20.3
 
 VENV := .venv
@@ -17,6 +18,8 @@ FORK_SOURCE := $(FORK)/deepspeed-$(DEEPSPEED)
 # DeepSpeed's op builder looks for ninja on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS)
+
 # Like coreutils' timeout, which macOS lacks: the alarm outlives the exec, and its signal ends the command.
 # torchrun is told to treat that signal as it does SIGTERM, so that it takes its ranks with it.
 WITH_TIMEOUT := $(BIN)/python -c \
@@ -27,13 +30,16 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
 	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test soak lint demo bench compat newest fork fork-test venv
+.PHONY: test quick soak lint demo bench compat newest oldest fork fork-test venv
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST) -m '$(MARKED)'
+
+quick: $(INSTALLED)
+	$(PYTEST) -m quick
 
 soak: $(INSTALLED)
-	SOAK_EXAMPLES=$(EXAMPLES) SOAK_SEED=$(SEED) $(BIN)/pytest tests/gradients/test_random_orders.py
+	SOAK_EXAMPLES=$(EXAMPLES) SOAK_SEED=$(SEED) $(PYTEST) tests/gradients/test_random_orders.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -46,8 +52,12 @@ demo: $(INSTALLED)
 bench: $(INSTALLED)
 	$(call torchrun,$(BENCH_TIMEOUT),$(RANKS)) -m benchmarks $(BENCH)
 
-compat: newest test
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+compat: newest test oldest
+
+# `make oldest MARKED=` runs the whole suite.
+oldest: MARKED = oldest
+oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt MARKED='$(MARKED)'
 
 newest: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint $(CONSTRAINTS) --upgrade \
@@ -64,9 +74,10 @@ fork: $(INSTALLED)
 	DS_BUILD_STRING=+dsdecouple $(BIN)/python -m build --wheel --no-isolation --outdir $(FORK)/dist $(FORK_SOURCE)
 
 # In an environment that has nothing but the wheel and what it requires.
+# It runs once and imports little of that, so compiling it all to bytecode would be most of the time.
 fork-test: fork
 	$(PYTHON) -m venv $(FORK)/venv
-	$(FORK)/venv/bin/python -m pip install --constraint constraints.txt $(FORK)/dist/*.whl
+	$(FORK)/venv/bin/python -m pip install --no-compile --constraint constraints.txt $(FORK)/dist/*.whl
 	$(call torchrun,$(DEMO_TIMEOUT),2) --no-python $(FORK)/venv/bin/python patches/train_with_the_fork.py
 
 venv: $(INSTALLED)

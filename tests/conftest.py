@@ -1,22 +1,39 @@
 """Runs each test that is marked `ranks`, or has a `world` parameter, on that many real ranks."""
 
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.harness import ops  # noqa: E402
-from tests.harness.ranks import Pools  # noqa: E402
+from tests.harness import cores  # noqa: E402
+from tests.harness.ranks import Pools, importing  # noqa: E402
+from tests.harness.selections import SELECTIONS, chosen  # noqa: E402
 
 _pools = Pools()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _ops_compiled_ahead(request):
-    needed = any(item.path.name == "test_compiled_optimizers.py" for item in request.session.items)
-    job = ops.start_compiling() if needed and ops.CAN_COMPILE else None
-    yield
-    if job is not None:
-        job.wait(timeout=400)  # Killing it would leave torch's lock behind.
+def pytest_xdist_auto_num_workers():
+    return 0 if torch.accelerator.is_available() else cores.worker_count()
+
+
+def pytest_configure(config):
+    if worker := getattr(config, "workerinput", None):
+        cores.take_share(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m deselects.
+def pytest_collection_modifyitems(items):
+    for name, selection in SELECTIONS.items():
+        test_ids = chosen(selection, [item.nodeid for item in items])
+        for item in items:
+            if item.nodeid in test_ids:
+                item.add_marker(name)
 
 
 @pytest.hookimpl(tryfirst=True)

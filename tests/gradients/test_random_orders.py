@@ -158,7 +158,7 @@ class Loop(RuleBasedStateMachine):
             self.pair[0].destroy()
 
 
-@pytest.mark.ranks(2, timeout=45 + 5 * SOAK)
+@pytest.mark.ranks(2, timeout=120 + 10 * SOAK)
 @pytest.mark.parametrize("setup", EVERY if SOAK else QUICK)
 def test_random_orders(setup):
     machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (Loop,), {"setup": setup}))

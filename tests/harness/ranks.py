@@ -3,11 +3,11 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -15,10 +15,13 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import ephemeral_port_reserve
 import pytest
 import torch
 
-TIMEOUT = 45
+from tests.harness import cores
+
+TIMEOUT = 120
 GRACE = 2  # For the other ranks, once one has failed and they may be waiting for it.
 
 
@@ -49,6 +52,7 @@ class _Pool:
     def __init__(self, world):
         # A fork starts in milliseconds and keeps pytest's assertion messages, but cannot use a GPU.
         context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
+        _import_ahead()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         port = free_port()
@@ -96,31 +100,25 @@ class _Pool:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def take_one_core(rank):
-    """Keep gloo's threads from preempting each other, which on few cores costs a time slice a collective."""
-    if hasattr(os, "sched_setaffinity") and not torch.accelerator.is_available():
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[rank % len(cores)]})
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    """The system gives it to no one else for a minute, so another worker cannot take it first."""
+    return ephemeral_port_reserve.reserve()
 
 
 @contextlib.contextmanager
-def all_cores():
-    """For a rank that starts processes, which would inherit its one core."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    own = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+def importing():
+    """Imports make millions of objects that stay, and which the collector would go through many times."""
+    gc.disable()
     try:
         yield
     finally:
-        os.sched_setaffinity(0, own)
+        gc.freeze()
+        gc.enable()
+
+
+def _import_ahead():
+    """Each rank's first ZeRO engine would import this, and torch's compiler with it, which takes seconds."""
+    with importing(), contextlib.suppress(ImportError):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def _serve(rank, world, port, pipe, log):
@@ -156,7 +154,8 @@ def _join(rank, world, port):
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)
-    take_one_core(rank)
+    if not torch.accelerator.is_available():
+        cores.take_one(rank)
     import deepspeed
 
     accelerator = deepspeed.get_accelerator()
@@ -164,6 +163,7 @@ def _join(rank, world, port):
         # Training never uses this op, and building it takes minutes.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         type(accelerator).is_fp16_supported = lambda _self: True
+        deepspeed.utils.nvtx.enable_nvtx = False  # A CPU has no profiler ranges to mark.
     else:
         accelerator.set_device(rank)
     deepspeed.utils.logger.setLevel(logging.ERROR)

@@ -1,0 +1,83 @@
+"""The tests of `make quick` and `make oldest`. Each takes a fixed sample, so new tests join by themselves.
+
+The lists hold the beginnings of test ids. A test can also carry the marker `quick` or `oldest` itself.
+"""
+
+import math
+import zlib
+from collections import defaultdict
+from typing import NamedTuple
+
+
+class Selection(NamedTuple):
+    one_in: int
+    of_each: str  # "file" or "function", which keeps at least one case.
+    always: tuple[str, ...]
+    never: tuple[str, ...]  # Unless it is in `always`.
+
+
+SELECTIONS = {
+    "quick": Selection(
+        one_in=30,
+        of_each="file",
+        always=(
+            "tests/activation/test_flag.py",
+            "tests/activation/test_install.py::test_editable",
+            "tests/activation/test_patches.py",
+            "tests/activation/test_processes.py::test_dsdecouple_first",
+            "tests/activation/test_switchboard.py",
+            "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
+            "tests/examples/test_gan.py",
+            "tests/test_manual.py::test_every_link_leads_somewhere",
+        ),
+        never=(  # They start programs, compile, or take seconds a case.
+            "tests/accelerate_opt_in/test_processes.py",
+            "tests/activation/test_install.py",
+            "tests/activation/test_launchers.py",
+            "tests/activation/test_processes.py",
+            "tests/command/test_check.py",
+            "tests/engines/test_deep_graphs.py",
+            "tests/examples/",
+            "tests/gradients/test_compiled_optimizers.py",
+            "tests/gradients/test_configurations.py::test_orders",
+            "tests/gradients/test_piecewise.py::test_orders_reads_and_edits",
+            "tests/lightning_opt_in/test_packages.py",
+        ),
+    ),
+    "oldest": Selection(
+        one_in=4,
+        of_each="function",
+        always=(  # The test, or the layer beneath it, takes another path on an old release.
+            "tests/activation/test_launchers.py",
+            "tests/activation/test_releases.py",
+            "tests/gradients/test_checkpoints.py",
+            "tests/gradients/test_configurations.py::test_orders[z2-offload]",
+            "tests/gradients/test_configurations.py::test_orders[z3-offload]",
+            "tests/gradients/test_configurations.py::test_reads_and_edits[z2-offload]",
+            "tests/gradients/test_configurations.py::test_reads_and_edits[z3-offload]",
+            "tests/phases/test_orders.py",
+            "tests/phases/test_stock_programs.py",
+            "tests/phases/test_unfit_models.py::test_channels_last_weights",
+        ),
+        never=(  # No release of DeepSpeed, Accelerate or Lightning bears on them.
+            "tests/activation/test_flag.py",
+            "tests/activation/test_install.py",
+            "tests/activation/test_patches.py",
+            "tests/activation/test_switchboard.py",
+            "tests/engines/test_deep_graphs.py",
+        ),
+    ),
+}
+
+
+def chosen(selection, test_ids):
+    groups = defaultdict(list)
+    for test_id in test_ids:
+        if not test_id.startswith(selection.never + selection.always):
+            groups[test_id.partition("::" if selection.of_each == "file" else "[")[0]].append(test_id)
+    found = {test_id for test_id in test_ids if test_id.startswith(selection.always)}
+    for group in groups.values():
+        # Not every n-th, which could be the same stage each time.
+        group.sort(key=lambda test_id: zlib.crc32(test_id.encode()))
+        found.update(group[: math.ceil(len(group) / selection.one_in)])
+    return found
