@@ -6,6 +6,7 @@ RANKS ?= 2
 EXAMPLES ?= 200
 SEED ?= 1
 WORKERS ?= auto
+MARKED ?=
 DEEPSPEED ?= 0.20.3
 
 VENV := .venv
