@@ -28,6 +28,9 @@ SELECTIONS = {
             "tests/activation/test_switchboard.py",
             "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
             "tests/examples/test_gan.py",
+            "tests/test_boundaries.py::test_each_private_name_is_declared",
+            "tests/test_boundaries.py::test_imports_point_one_way",
+            "tests/test_boundaries.py::test_only_the_",
             "tests/test_manual.py::test_every_link_leads_somewhere",
         ),
         never=(  # They start programs, compile, or take seconds a case.
@@ -42,6 +45,7 @@ SELECTIONS = {
             "tests/gradients/test_configurations.py::test_orders",
             "tests/gradients/test_piecewise.py::test_orders_reads_and_edits",
             "tests/lightning_opt_in/test_packages.py",
+            "tests/test_engine_type.py::test_mypy",
         ),
     ),
     "oldest": Selection(
@@ -58,6 +62,7 @@ SELECTIONS = {
             "tests/phases/test_orders.py",
             "tests/phases/test_stock_programs.py",
             "tests/phases/test_unfit_models.py::test_channels_last_weights",
+            "tests/test_boundaries.py::test_a_missing_name",
         ),
         never=(  # No release of DeepSpeed, Accelerate or Lightning bears on them.
             "tests/activation/test_flag.py",
@@ -65,6 +70,7 @@ SELECTIONS = {
             "tests/activation/test_patches.py",
             "tests/activation/test_switchboard.py",
             "tests/engines/test_deep_graphs.py",
+            "tests/test_engine_type.py::test_mypy",
         ),
     ),
 }
