@@ -33,7 +33,7 @@ def read_config(path: Path) -> Config:
         .replace("\r\n", "\n")
         .replace("\r", "\n")
     )
-    if "\0" in text:
+    if "\0" in text or encoding.endswith(("-le", "-be")):  # A mere guess, from NUL bytes.
         raise ConfigError("is not text. Save it as UTF-8.")
     # Without this, the reader takes almost any text, YAML too, for an object with the braces left out.
     if not _without_leading_comments(text).startswith("{"):

@@ -30,7 +30,8 @@ SELECTIONS = {
             "tests/examples/test_gan.py",
             "tests/test_boundaries.py::test_each_private_name_is_declared",
             "tests/test_boundaries.py::test_imports_point_one_way",
-            "tests/test_boundaries.py::test_only_the_",
+            "tests/test_boundaries.py::test_only_the_backend_knows_deepspeeds_insides",
+            "tests/test_boundaries.py::test_only_the_controller_writes_its_state",
             "tests/test_manual.py::test_every_link_leads_somewhere",
         ),
         never=(  # They start programs, compile, or take seconds a case.
@@ -45,7 +46,7 @@ SELECTIONS = {
             "tests/gradients/test_configurations.py::test_orders",
             "tests/gradients/test_piecewise.py::test_orders_reads_and_edits",
             "tests/lightning_opt_in/test_packages.py",
-            "tests/test_engine_type.py::test_mypy",
+            "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
     "oldest": Selection(
@@ -62,7 +63,7 @@ SELECTIONS = {
             "tests/phases/test_orders.py",
             "tests/phases/test_stock_programs.py",
             "tests/phases/test_unfit_models.py::test_channels_last_weights",
-            "tests/test_boundaries.py::test_a_missing_name",
+            "tests/test_boundaries.py::test_a_missing_name_is_named_when_the_engine_is_made",
         ),
         never=(  # No release of DeepSpeed, Accelerate or Lightning bears on them.
             "tests/activation/test_flag.py",
@@ -70,7 +71,7 @@ SELECTIONS = {
             "tests/activation/test_patches.py",
             "tests/activation/test_switchboard.py",
             "tests/engines/test_deep_graphs.py",
-            "tests/test_engine_type.py::test_mypy",
+            "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
 }
