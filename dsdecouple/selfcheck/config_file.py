@@ -28,12 +28,9 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"cannot be read: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise ConfigError("is larger than 1 MB, which no DeepSpeed config is. Check the path.")
-    text = (
-        content.decode(json.detect_encoding(content), errors="replace")
-        .replace("\r\n", "\n")
-        .replace("\r", "\n")
-    )
-    if "\0" in text or encoding.endswith(("-le", "-be")):  # A mere guess, from NUL bytes.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
         raise ConfigError("is not text. Save it as UTF-8.")
     # Without this, the reader takes almost any text, YAML too, for an object with the braces left out.
     if not _without_leading_comments(text).startswith("{"):

@@ -28,10 +28,11 @@ COMMENTED = "// mine\n/* two\nlines */ " + TEXT.replace('"stage": 3,', '"stage":
         TEXT.replace("\n", "\r\n").encode(),
         COMMENTED.replace("\n", "\r").encode(),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         COMMENTED.encode(),
         COMMENTED.encode("cp1252"),
     ],
-    ids=["mark", "crlf", "cr", "utf-16", "comments", "cp1252"],
+    ids=["mark", "crlf", "cr", "utf-16", "utf-16 without a mark", "comments", "cp1252"],
 )
 def test_ways_to_save_a_config(content, tmp_path):
     (tmp_path / "config.json").write_bytes(content)
@@ -48,7 +49,7 @@ BAD_FILES = {
     "not a JSON object": "zero_stage: 2\n",
     "twice": '{"steps_per_print": 1, "steps_per_print": 2}',
     "larger than 1 MB": "{" + " " * 1_000_000 + "}",
-    "not text": "{\0\1}",
+    "not text": "{\1\0}",
     "recursion": '{"a": ' + "[" * 100_000,
     "describes a model": '{"architectures": ["QWenLMHeadModel"], "bf16": false, "hidden_size": 8}',
     "none of DeepSpeed's keys": '{"hidden_size": 8}',
