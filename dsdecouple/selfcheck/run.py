@@ -146,13 +146,14 @@ class _Trial:
         model, config = self._model(seed), copy.deepcopy(self._fitted.config)
         optimizer = None if "optimizer" in config else _adamw(model)
         try:
-            return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=_decay, config=config)[
-                0
-            ]
+            engine, *_ = deepspeed.initialize(
+                model=model, optimizer=optimizer, lr_scheduler=_decay, config=config
+            )
         except dsdecouple.DecoupleError:
             raise
         except Exception as error:
             raise ConfigError(f"DeepSpeed cannot make an engine from it here: {_one_line(error)}") from error
+        return engine
 
     def _plain_engine(self, seed: int) -> PlainEngine:
         model = self._model(seed)
