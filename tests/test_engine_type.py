@@ -35,12 +35,23 @@ def train(engine: dsdecouple.Engine, loss: torch.Tensor, head: torch.nn.Module) 
     engine.get_grad(loss).abs()  # wrong
     return norm.item()
 """
+# Of torch's 1,500 modules, only those that define Tensor and Module bear on the program.
+SETTINGS = """
+[mypy]
+[mypy-torch.*,numpy.*]
+follow_imports = skip
+follow_imports_for_stubs = true
+[mypy-torch,torch._C,torch._tensor,torch.nn,torch.nn.modules,torch.nn.modules.module,torch.types]
+follow_imports = silent
+"""
 
 
 def test_mypy_rejects_the_wrong_calls_and_no_others(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(SETTINGS)
     # As for an installed package, whose own files mypy does not report on.
-    options = ["--strict", "--follow-imports=silent", "--config-file=", "--cache-dir=.mypy_cache/user"]
+    options = ["--strict", "--follow-imports=silent", "--cache-dir=.mypy_cache/user"]
+    options.append(f"--config-file={tmp_path / 'mypy.ini'}")
     command = [sys.executable, "-m", "mypy", *options, str(tmp_path / "train.py")]
     result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=600, check=False)
     rejected = {int(line) for line in re.findall(r"train\.py:(\d+): error", result.stdout)}

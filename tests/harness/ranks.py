@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
 import logging
@@ -14,6 +15,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import ephemeral_port_reserve
 import pytest
@@ -52,7 +54,7 @@ class _Pool:
     def __init__(self, world):
         # A fork starts in milliseconds and keeps pytest's assertion messages, but cannot use a GPU.
         context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
-        _import_ahead()
+        _warm_up()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         port = free_port()
@@ -115,10 +117,13 @@ def importing():
         gc.enable()
 
 
-def _import_ahead():
-    """Each rank's first ZeRO engine would import this, and torch's compiler with it, which takes seconds."""
-    with importing(), contextlib.suppress(ImportError):
+@functools.cache
+def _warm_up():
+    """Once before the forks, what would take each rank seconds."""
+    with importing(), contextlib.suppress(ImportError):  # A ZeRO engine imports it, and torch's compiler.
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    if not torch.accelerator.is_available():
+        importlib.import_module("deepspeed").ops.__compatible_ops__.keys()  # The first read probes each op.
 
 
 def _serve(rank, world, port, pipe, log):
@@ -130,7 +135,7 @@ def _serve(rank, world, port, pipe, log):
     faulthandler.register(signal.SIGUSR1, output)
     _join(rank, world, port)
     while True:
-        gc.freeze()  # DeepSpeed collects garbage when it makes an engine, and need not look at all this.
+        gc.freeze()  # The collection after the test need not look at all this.
         function, arguments = pipe.recv()
         output.truncate(0)
         try:
@@ -164,9 +169,14 @@ def _join(rank, world, port):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         type(accelerator).is_fp16_supported = lambda _self: True
         deepspeed.utils.nvtx.enable_nvtx = False  # A CPU has no profiler ranges to mark.
+        type(accelerator).get_rss = lambda _self: 1  # Only logged, and read from /proc at each step.
     else:
         accelerator.set_device(rank)
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.DeepSpeedConfig.print = lambda *_: None  # It formats every setting for that silent logger.
+    # Garbage is collected after each test, and need not be for each ZeRO-3 engine and in between too.
+    deepspeed.runtime.zero.utils.gc = SimpleNamespace(collect=lambda: 0)
+    gc.set_threshold(200_000)
     deepspeed.init_distributed(dist_backend="gloo" if accelerator.device_name() == "cpu" else None)
 
 
@@ -174,13 +184,14 @@ def _tidy_up():
     from deepspeed.runtime import torch_autocast
 
     import dsdecouple
+    from dsdecouple import activation
     from dsdecouple.state import registry
 
     # DeepSpeed 0.19.9 keeps one engine's autocast settings for all later ones.
     vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)
     for controller in registry.controllers():
         controller.engine.destroy()
-    if dsdecouple.status().opt_ins or not dsdecouple.status().enabled:
+    if not activation.is_enabled("engine") or any(map(activation.is_enabled, activation.flag.OPT_INS)):
         dsdecouple.disable()
         dsdecouple.enable("engine")
     gc.collect()
