@@ -71,6 +71,7 @@ SELECTIONS = {
             "tests/activation/test_patches.py",
             "tests/activation/test_switchboard.py",
             "tests/engines/test_deep_graphs.py",
+            "tests/examples/",  # Their loops are in tests/engines/, and `make fork-test` starts a program.
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
