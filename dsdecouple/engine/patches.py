@@ -32,15 +32,16 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
 
 def _attach(engine: Engine) -> None:
     controller = Controller(engine)
-    with controller.cleanup:  # A missing name leaves no hook behind, and the engine unregistered.
+    try:
         zero3.watch(controller)
         if controller.backend.has_store:
             hooks.watch_parameters(controller)
             controller.store.watch()
             stock_methods.watch_optimizers(controller)
             watch_accessors(controller, controller.cleanup)
-        hooks_in_place = controller.cleanup.pop_all()
-    controller.cleanup.push(hooks_in_place)
+    except BaseException:  # A missing name leaves no hook behind, and the engine unregistered.
+        controller.cleanup.close()
+        raise
     registry.add(controller)
 
 
