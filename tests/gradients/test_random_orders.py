@@ -147,9 +147,8 @@ class Loop(RuleBasedStateMachine):
                 [(weight - self.weights[name]).flatten() for name, weight in weights_of(engine).items()]
             )
 
-        registry.controller_of(
-            self.pair[0]
-        ).weight_edits.sync_masters()  # For edits that no update has followed.
+        # For edits that no update has followed.
+        registry.controller_of(self.pair[0]).weight_edits.sync_masters()
         self.both(changes, floor=0.1)
 
     def teardown(self):

@@ -179,6 +179,8 @@ def _in_pytorch(loop, specs):
     references = [make_reference(setup, **options) for setup, options in specs]
     starts = [weights_of(reference) for reference in references]
     run = references, starts, loop(*references)
+    moved = [weights_of(reference) for reference in references]
+    assert any(not torch.equal(a[name], b[name]) for a, b in zip(starts, moved, strict=True) for name in a)
     if is_shared:
         _shared_runs[key] = run
     return run
@@ -193,8 +195,6 @@ def check_many(loop, *specs):
     specs = [(spec, {}) if isinstance(spec, str) else spec for spec in specs]
     tolerance = tolerance_of(*(setup for setup, _ in specs))
     references, starts, expected = _in_pytorch(loop, specs)
-    moved = [weights_of(reference) for reference in references]
-    assert any(not torch.equal(a[name], b[name]) for a, b in zip(starts, moved, strict=True) for name in a)
 
     engines = [make_engine(setup, **options) for setup, options in specs]
     assert_close(loop(*engines), expected, tolerance, "the loop's result")
