@@ -31,10 +31,14 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
 	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test quick soak lint demo bench compat newest oldest fork fork-test venv
+.PHONY: test gpu quick soak lint demo bench compat newest oldest fork fork-test venv
 
 test: $(INSTALLED)
 	$(PYTEST) -m '$(MARKED)'
+
+# The tests that it leaves out install and type-check the package, and never touch a device.
+gpu: $(INSTALLED)
+	$(PYTEST) --gpu --ignore tests/activation --ignore tests/test_engine_type.py -m '$(MARKED)'
 
 quick: $(INSTALLED)
 	$(PYTEST) -m quick

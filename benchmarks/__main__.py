@@ -5,17 +5,16 @@ import gc
 import itertools
 import logging
 import os
+import warnings
 from collections.abc import Iterable
 
-from examples import cpu_startup  # noqa: F401 (has to come before deepspeed)
-
-# isort: split
 import cpuinfo
 import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import features, models, update
+from benchmarks import features, growth, models, update
+from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
     "usual": [
@@ -34,6 +33,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="turns of each contender; 2 or more")
     parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
     parser.add_argument("--no-features", action="store_true", help="time the update only")
+    parser.add_argument("--tensors", nargs="*", type=int, default=[300, 3000], help="counts of small tensors")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -51,6 +51,8 @@ def main() -> None:
         _say(f"\n{count / 1e6:.0f}M parameters")
         names = args.configurations or CONFIGURATIONS[size]
         _table(update.HEADER, (row for name in names for row in update.rows(size, name, tokens, args.rounds)))
+    if args.tensors:
+        _table(growth.HEADER, growth.rows(args.tensors, args.rounds))
     if not args.no_features:
         shrink = 8 if args.sizes == ["tiny"] else 1
         norms = (features.per_parameter_norms(256 // shrink, stage, args.rounds) for stage in (2, 3))
@@ -61,9 +63,10 @@ def main() -> None:
 def _join() -> tuple[torch.device, str]:
     accelerator, rank = deepspeed.get_accelerator(), int(os.environ["LOCAL_RANK"])
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would print into the tables.
     if accelerator.device_name() == "cpu":
-        type(accelerator).is_fp16_supported = lambda _self: True
+        lifetime.prepare_cpu()
         torch.set_num_threads(1)
         if hasattr(os, "sched_setaffinity"):
             # Otherwise gloo's threads preempt each other, and every collective costs a time slice.
@@ -72,9 +75,12 @@ def _join() -> tuple[torch.device, str]:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         hardware = f"one core each of {cpuinfo.get_cpu_info()['brand_raw']}"
     else:
+        if accelerator.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+            lifetime.share_devices()
         accelerator.set_device(rank)
-        hardware = torch.get_device_module().get_device_name()
+        hardware = f"{accelerator.device_count()} x {torch.get_device_module().get_device_name()}"
     deepspeed.init_distributed()
+    hardware += f", over {dist.get_backend()}"
     gc.freeze()  # Switching the layer on looks through all objects for engines.
     return torch.device(accelerator.current_device_name()), hardware
 

@@ -1,6 +1,5 @@
 """What `inputs=` and `grad_norms()` save."""
 
-import statistics
 from collections.abc import Iterator
 
 import torch
@@ -80,7 +79,7 @@ def _rows(work: str, contenders: list[Contender], rounds: int) -> Iterator[list[
         yield [
             work if contender is stock else "",
             contender.name,
-            f"{statistics.median(contender.work_times) * 1000:.0f}",
+            measure.milliseconds(contender.work_times),
             "1" if contender is stock else measure.ratio(contender.work_times, stock.work_times),
             str(contender.collectives),
             f"{contender.collective_bytes / 1e6:.1f}",

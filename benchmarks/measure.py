@@ -19,6 +19,8 @@ import dsdecouple
 WARM_UP = 3  # ZeRO-3 records the order of its modules first, and Adam allocates its moments.
 _BYTES = {"c10::BFloat16": 2, "c10::Half": 2, "float": 4, "double": 8, "long int": 8, "unsigned char": 1}
 
+Work = Callable[[], object]
+
 
 def nothing() -> None:
     return None
@@ -29,20 +31,24 @@ class Contender:
     """`before` and `work` make one iteration. `work` is also timed by itself, and `after` not at all."""
 
     name: str
-    before: Callable[[], object]
-    work: Callable[[], object]
-    after: Callable[[], object] = nothing
+    before: Work
+    work: Work
+    after: Work = nothing
     layer: bool = False
     resident_bytes: int = 0
     work_times: list[float] = field(default_factory=list)
-    iteration_times: list[float] = field(default_factory=list)
+    before_times: list[float] = field(default_factory=list)
     collectives: int = 0
     collective_bytes: int = 0
     peak_bytes: int = 0
 
+    @property
+    def iteration_times(self) -> list[float]:
+        return [before + work for before, work in zip(self.before_times, self.work_times, strict=True)]
 
-def take_turns(contenders: Sequence[Contender], rounds: int) -> None:
-    for number in range(-WARM_UP, rounds):
+
+def take_turns(contenders: Sequence[Contender], rounds: int, warm_up: int = WARM_UP) -> None:
+    for number in range(-warm_up, rounds):
         # The order rotates, so that no contender always follows the same one.
         shift = number % len(contenders)
         for contender in [*contenders[shift:], *contenders[:shift]]:
@@ -54,7 +60,7 @@ def take_turns(contenders: Sequence[Contender], rounds: int) -> None:
                 end = _now()
             if number >= 0:
                 contender.work_times.append(end - middle)
-                contender.iteration_times.append(end - start)
+                contender.before_times.append(middle - start)
 
 
 def profile_once(contender: Contender) -> None:
@@ -96,6 +102,11 @@ def tensor_bytes() -> int:
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_cpu)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def milliseconds(times: Sequence[float]) -> str:
+    median = statistics.median(times) * 1000
+    return f"{median:.{2 if median < 1 else 1 if median < 20 else 0}f}"
 
 
 def ratio(times: Sequence[float], stock_times: Sequence[float]) -> str:

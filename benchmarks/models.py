@@ -38,6 +38,22 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
+class Adapter(nn.Module):
+    """LoRA of rank 8 beside a layer that is left out, since it would only add time to the forward."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(width, 8, bias=False), nn.Linear(8, width, bias=False)
+        nn.init.normal_(self.up.weight, std=1e-3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.up(self.down(x))
+
+
+def adapters(tensors: int, width: int) -> nn.Module:
+    return nn.Sequential(*(Adapter(width) for _ in range(tensors // 2)))
+
+
 def mlp(width: int, depth: int) -> nn.Module:
     return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
 
@@ -46,9 +62,12 @@ def adamw(params: object) -> torch.optim.Optimizer:
     return torch.optim.AdamW(params, lr=1e-5, fused=True)
 
 
-def engine_for(model: nn.Module, stage: int, precision: str, max_norm: float, **zero: object) -> object:
+def engine_for(
+    model: nn.Module, stage: int, precision: str, max_norm: float, accumulation: int = 1, **zero: object
+) -> object:
     config = {
         "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": accumulation,
         "gradient_clipping": max_norm,
         "zero_force_ds_cpu_optimizer": False,
         # A bucket of the default size would dwarf these models, and hide any change in memory.

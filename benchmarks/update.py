@@ -1,6 +1,5 @@
 """The update, alone and within an iteration of a GPT-style model."""
 
-import statistics
 from collections.abc import Callable, Iterator
 
 import torch
@@ -31,7 +30,11 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
     """`configuration` is such as "z2-bf16" or "z3-bf16-offload"."""
     stage_name, precision, *options = configuration.split("-")
     stage = int(stage_name[1])
-    offload = {"offload_optimizer": {"device": "cpu"}} if "offload" in options else {}
+    offload = (
+        {"offload_optimizer": {"device": "cpu", "pin_memory": not tokens.is_cpu}}
+        if "offload" in options
+        else {}
+    )
     held_before = measure.tensor_bytes()
     torch.manual_seed(0)
     engine = models.engine_for(models.GPT(size), stage, precision, MAX_NORM, **offload)
@@ -66,7 +69,7 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
         yield [
             configuration if contender is stock else "",
             contender.name,
-            f"{statistics.median(contender.work_times) * 1000:.0f}",
+            measure.milliseconds(contender.work_times),
             "1" if contender is stock else measure.ratio(contender.work_times, stock.work_times),
             "1"
             if contender is stock

@@ -12,11 +12,18 @@ from tests.harness.selections import SELECTIONS, chosen  # noqa: E402
 _pools = Pools()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail if there is no GPU")
+
+
 def pytest_xdist_auto_num_workers():
-    return 0 if torch.accelerator.is_available() else cores.worker_count()
+    # Several GPUs mean NCCL, whose kernels would spin while another worker's ranks have their turn.
+    return 0 if torch.accelerator.device_count() > 1 else cores.worker_count()
 
 
 def pytest_configure(config):
+    if config.getoption("gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("torch finds no GPU. Check the driver, and that torch is a CUDA build.")
     if worker := getattr(config, "workerinput", None):
         cores.take_share(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
 

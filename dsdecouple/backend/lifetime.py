@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from dsdecouple.backend.params import has_partition
-from dsdecouple.overrides import overridden
+from dsdecouple.overrides import Stock, intercept, overridden
 from dsdecouple.requirements import uses
 
 uses("engine", "_compile_kwargs")
@@ -92,3 +92,16 @@ def prepare_cpu() -> None:
     deepspeed = sys.modules["deepspeed"]
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def share_devices() -> None:
+    """Let a node have more ranks than GPUs. DeepSpeed would give each the GPU of its local rank."""
+    accelerator = sys.modules["deepspeed"].get_accelerator()
+    count = accelerator.device_count()
+
+    def wrapped_around(stock: Stock, index: Any = None) -> Any:
+        return stock(int(index) % count if isinstance(index, int | str) else index)
+
+    for name in ("device", "device_name", "set_device"):
+        intercept(accelerator, name, wrapped_around)
+    accelerator.communication_backend_name = lambda: "gloo"  # NCCL wants a GPU for each rank.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.activation.processes import run_python
-from tests.examples.test_gan import torchrun
+from tests.examples.test_gan import RANKS, torchrun
 
 
 def test_the_flag_alone_reaches_a_script_under_a_launcher(monkeypatch):
@@ -11,7 +11,7 @@ def test_the_flag_alone_reaches_a_script_under_a_launcher(monkeypatch):
     assert "dsdecouple" not in script.read_text()
     monkeypatch.setenv("DSDECOUPLE", "1")
     output = torchrun(script)
-    assert "DeepSpeedEngine on 2: 0.0100" in output
+    assert f"DeepSpeedEngine on {RANKS}: 0.0100" in output
     assert output.count("dsdecouple (accelerate) drives Linear") == 1
 
 

@@ -1,21 +1,23 @@
-"""Runs the GAN example as a user would, on two ranks."""
+"""Runs the GAN example as a user would."""
 
 import os
 import re
 import subprocess
 import sys
 
+import torch
 from matplotlib.image import imread
 
 from tests.activation.processes import CHECKOUT, STARTUP
 
 TIMEOUT = 300  # seconds: only for a hang, so it leaves room for a busy machine
+RANKS = 1 if torch.accelerator.device_count() == 1 else 2  # With too few GPUs, an example takes the CPU.
 
 
 def torchrun(script, *arguments):
     """Run an example that must succeed, and return all that it printed."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", CHECKOUT / "examples" / script, *arguments]
+    command = [*launcher, f"--nproc-per-node={RANKS}", CHECKOUT / "examples" / script, *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": STARTUP}
     with subprocess.Popen(

@@ -32,8 +32,6 @@ class Pools:
         self._pools = {}
 
     def run(self, world, function, arguments, timeout=TIMEOUT):
-        if 0 < torch.accelerator.device_count() < world:
-            pytest.skip(f"needs {world} devices")
         if world not in self._pools:
             self._pools[world] = _Pool(world)
         try:
@@ -52,9 +50,7 @@ class Pools:
 
 class _Pool:
     def __init__(self, world):
-        # A fork starts in milliseconds and keeps pytest's assertion messages, but cannot use a GPU.
-        context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
-        _warm_up()
+        context = _context()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         port = free_port()
@@ -118,12 +114,17 @@ def importing():
 
 
 @functools.cache
-def _warm_up():
-    """Once before the forks, what would take each rank seconds."""
+def _context():
+    """Ranks are forks of a process that has done once what would take each of them seconds."""
+    if torch.accelerator.is_available():
+        # Not of this one, which may have used the GPU. They then lack pytest's assertion messages.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking for a GPU does not count as using it.
+        multiprocessing.set_forkserver_preload(["torch._dynamo", "deepspeed", "lightning", __name__])
+        return multiprocessing.get_context("forkserver")
     with importing(), contextlib.suppress(ImportError):  # A ZeRO engine imports it, and torch's compiler.
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    if not torch.accelerator.is_available():
-        importlib.import_module("deepspeed").ops.__compatible_ops__.keys()  # The first read probes each op.
+    importlib.import_module("deepspeed").ops.__compatible_ops__.keys()  # The first read probes each op.
+    return multiprocessing.get_context("fork")
 
 
 def _serve(rank, world, port, pipe, log):
@@ -163,21 +164,25 @@ def _join(rank, world, port):
         cores.take_one(rank)
     import deepspeed
 
+    from dsdecouple.backend import lifetime
+
     accelerator = deepspeed.get_accelerator()
     if accelerator.device_name() == "cpu":
-        # Training never uses this op, and building it takes minutes.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        type(accelerator).is_fp16_supported = lambda _self: True
+        lifetime.prepare_cpu()
         deepspeed.utils.nvtx.enable_nvtx = False  # A CPU has no profiler ranges to mark.
         type(accelerator).get_rss = lambda _self: 1  # Only logged, and read from /proc at each step.
     else:
+        if accelerator.device_count() < world:
+            lifetime.share_devices()
+            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # Its DDP would go by the local rank too.
         accelerator.set_device(rank)
+        torch.backends.cudnn.allow_tf32 = False  # The tolerances are fp32's.
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.DeepSpeedConfig.print = lambda *_: None  # It formats every setting for that silent logger.
     # Garbage is collected after each test, and need not be for each ZeRO-3 engine and in between too.
     deepspeed.runtime.zero.utils.gc = SimpleNamespace(collect=lambda: 0)
     gc.set_threshold(200_000)
-    deepspeed.init_distributed(dist_backend="gloo" if accelerator.device_name() == "cpu" else None)
+    deepspeed.init_distributed("gloo" if accelerator.device_name() == "cpu" else None)
 
 
 def _tidy_up():

@@ -65,12 +65,21 @@ def config_for(setup, gas=1, zero=None, **overrides):
     }
     for option in options:
         if option in _ZERO_OPTIONS:
-            config["zero_optimization"].update(_ZERO_OPTIONS[option])
+            config["zero_optimization"].update(copy.deepcopy(_ZERO_OPTIONS[option]))
         else:
             config.update(_OPTIONS[option])
+    if deepspeed.get_accelerator().device_name() != "cpu":
+        _use_streams(config["zero_optimization"])
     config["zero_optimization"].update(zero or {})
     config.update(overrides)
     return copy.deepcopy({key: value for key, value in config.items() if value is not None})
+
+
+def _use_streams(zero):
+    """As people run on a device: reductions and copies go on beside the computation."""
+    zero["overlap_comm"] |= zero["stage"] > 1
+    for offload in {"offload_optimizer", "offload_param"}.intersection(zero):
+        zero[offload]["pin_memory"] = True
 
 
 def dtype_of(setup):

@@ -28,10 +28,22 @@ def strategy_for(setup, package, strategy_options=None, **config):
     warnings.filterwarnings("ignore", module=".*lightning.*")
     # This one neither launches processes nor clears the pool's variables.
     options = {"cluster_environment": environments.TorchElasticEnvironment(), **(strategy_options or {})}
-    if setup == "ddp":
-        return strategies.DDPStrategy(find_unused_parameters=True, **options)
+    options["parallel_devices"] = [torch.device(device().type, i) for i in range(dist.get_world_size())]
 
-    class Averaging(strategies.DDPStrategy):
+    class OnOurDevice:
+        """Ranks may share a GPU."""
+
+        @property
+        def root_device(self):
+            return super().root_device if device().type == "cpu" else device()
+
+    class Ddp(OnOurDevice, strategies.DDPStrategy):
+        pass
+
+    if setup == "ddp":
+        return Ddp(find_unused_parameters=True, **options)
+
+    class Averaging(Ddp):
         """DDP's result for `inputs=`, at which its own reducer waits for the gradients that were left out."""
 
         def configure_ddp(self):
@@ -45,9 +57,8 @@ def strategy_for(setup, package, strategy_options=None, **config):
     if setup == "averaging":
         return Averaging(**options)
 
-    class AnyDevice(strategies.DeepSpeedStrategy):
+    class AnyDevice(OnOurDevice, strategies.DeepSpeedStrategy):
         def setup_environment(self):
-            self.parallel_devices = [torch.device(device().type, i) for i in range(dist.get_world_size())]
             strategies.DDPStrategy.setup_environment(self)
 
     config = config_for(setup, **{"gas": None, "gradient_clipping": None, **config})
@@ -56,7 +67,7 @@ def strategy_for(setup, package, strategy_options=None, **config):
 
 def _placement(setup):
     precision = "bf16-mixed" if "-bf16" in setup else "16-mixed" if "-fp16" in setup else "32-true"
-    return {"accelerator": device().type, "devices": dist.get_world_size(), "precision": precision}
+    return {"accelerator": device().type, "precision": precision}
 
 
 def trainer_for(setup, package="lightning.pytorch", config=None, strategy_options=None, **options):
