@@ -5,7 +5,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.harness import cores  # noqa: E402
+from tests.harness import cores, simulated  # noqa: E402
 from tests.harness.ranks import Pools, importing  # noqa: E402
 from tests.harness.selections import SELECTIONS, chosen  # noqa: E402
 
@@ -14,6 +14,7 @@ _pools = Pools()
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail if there is no GPU")
+    parser.addoption("--simulated", action="store_true", help="give all ranks the simulated device")
 
 
 def pytest_xdist_auto_num_workers():
@@ -24,6 +25,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_configure(config):
     if config.getoption("gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("torch finds no GPU. Check the driver, and that torch is a CUDA build.")
+    if config.getoption("simulated"):
+        simulated.install()
     if worker := getattr(config, "workerinput", None):
         cores.take_share(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
 
@@ -35,7 +38,9 @@ def pytest_collection():
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m deselects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simulated"):
+        items[:] = filter(_runs_on_ranks, items)
     for name, selection in SELECTIONS.items():
         test_ids = chosen(selection, [item.nodeid for item in items])
         for item in items:
@@ -47,11 +52,18 @@ def pytest_collection_modifyitems(items):
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     marker = pyfuncitem.get_closest_marker("ranks")
-    if "world" not in arguments and marker is None:
+    simulate = pyfuncitem.get_closest_marker("simulated") is not None
+    if not _runs_on_ranks(pyfuncitem):
         return None
-    world = arguments.get("world") or marker.args[0]
-    _pools.run(world, pyfuncitem.obj, arguments, **(marker.kwargs if marker else {}))
+    if simulate and not simulated.build.compiler():
+        pytest.skip("needs a C++ compiler")  # CI also runs `make simulated`, which fails without one.
+    world = arguments.get("world") or (marker.args[0] if marker else 2)
+    _pools.run(world, pyfuncitem.obj, arguments, simulate=simulate, **(marker.kwargs if marker else {}))
     return True
+
+
+def _runs_on_ranks(item):
+    return "world" in item._fixtureinfo.argnames or any(map(item.get_closest_marker, ("ranks", "simulated")))
 
 
 def pytest_sessionfinish():

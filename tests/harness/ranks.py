@@ -21,7 +21,7 @@ import ephemeral_port_reserve
 import pytest
 import torch
 
-from tests.harness import cores
+from tests.harness import cores, simulated
 
 TIMEOUT = 120
 GRACE = 2  # For the other ranks, once one has failed and they may be waiting for it.
@@ -31,16 +31,17 @@ class Pools:
     def __init__(self):
         self._pools = {}
 
-    def run(self, world, function, arguments, timeout=TIMEOUT):
-        if world not in self._pools:
-            self._pools[world] = _Pool(world)
+    def run(self, world, function, arguments, timeout=TIMEOUT, simulate=False):
+        key = world, simulate or simulated.is_installed()
+        if key not in self._pools:
+            self._pools[key] = _Pool(*key)
         try:
-            failures = self._pools[world].run(function, arguments, timeout)
+            failures = self._pools[key].run(function, arguments, timeout)
         except BaseException:
-            self._pools.pop(world).close()
+            self._pools.pop(key).close()
             raise
         if failures:
-            self._pools.pop(world).close()  # Its ranks may be halfway through a collective.
+            self._pools.pop(key).close()  # Its ranks may be halfway through a collective.
             pytest.fail("\n".join(failures), pytrace=False)
 
     def close(self):
@@ -49,14 +50,14 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, world):
-        context = _context()
+    def __init__(self, world, simulate):
+        context = _simulating_context() if simulate and not simulated.is_installed() else _context()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         port = free_port()
         for rank in range(world):
             ours, theirs = context.Pipe()
-            arguments = (rank, world, port, theirs, self._log(rank))
+            arguments = (rank, world, port, theirs, self._log(rank), simulate)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -116,7 +117,7 @@ def importing():
 @functools.cache
 def _context():
     """Ranks are forks of a process that has done once what would take each of them seconds."""
-    if torch.accelerator.is_available():
+    if torch.accelerator.is_available() and not simulated.is_installed():
         # Not of this one, which may have used the GPU. They then lack pytest's assertion messages.
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking for a GPU does not count as using it.
         multiprocessing.set_forkserver_preload(["torch._dynamo", "deepspeed", "lightning", __name__])
@@ -127,20 +128,33 @@ def _context():
     return multiprocessing.get_context("fork")
 
 
-def _serve(rank, world, port, pipe, log):
+def _simulating_context():
+    """In this process DeepSpeed has already chosen another accelerator."""
+    simulated.build.library()  # Here, a compiler's error reaches the test.
+    if torch.accelerator.is_available():
+        return multiprocessing.get_context("spawn")  # The one fork server is the GPU's.
+    multiprocessing.set_forkserver_preload(["tests.harness.simulated.preload", __name__])
+    return multiprocessing.get_context("forkserver")
+
+
+def _serve(rank, world, port, pipe, log, simulate):
     output = log.open("a", buffering=1)
     sys.stdout = sys.stderr = output
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     faulthandler.enable(output)
     faulthandler.register(signal.SIGUSR1, output)
+    if simulate:
+        simulated.install()
+        simulated.take_device(rank)
     _join(rank, world, port)
     while True:
         gc.freeze()  # The collection after the test need not look at all this.
         function, arguments = pipe.recv()
         output.truncate(0)
         try:
-            function(**arguments)
+            with simulated.refusing_races() if simulate else contextlib.nullcontext():
+                function(**arguments)
             _tidy_up()
         except BaseException:
             pipe.send(f"failed:\n{traceback.format_exc()}")
@@ -160,14 +174,14 @@ def _join(rank, world, port):
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)
-    if not torch.accelerator.is_available():
+    if not torch.accelerator.is_available() or simulated.is_installed():
         cores.take_one(rank)
     import deepspeed
 
     from dsdecouple.backend import lifetime
 
     accelerator = deepspeed.get_accelerator()
-    if accelerator.device_name() == "cpu":
+    if accelerator.device_name() in ("cpu", simulated.NAME):
         lifetime.prepare_cpu()
         deepspeed.utils.nvtx.enable_nvtx = False  # A CPU has no profiler ranges to mark.
         type(accelerator).get_rss = lambda _self: 1  # Only logged, and read from /proc at each step.
