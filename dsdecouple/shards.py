@@ -1,13 +1,18 @@
 """This rank's share of each gradient, and where it sits in the optimizer's master weights."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from dsdecouple.requirements import uses
+
+uses("torch", "_foreach_clamp_max_ _foreach_clamp_min_ _foreach_mul_")
 
 _FP16_MAX = torch.finfo(torch.float16).max
 # Under this largest value, fp16 rounds much of a tensor to subnormals or zero.
@@ -23,6 +28,17 @@ class Slot:
     start: int
     numel: int
     offset: int
+
+
+class Run(NamedTuple):
+    """Elements `start` to `start + numel` of a flattened tensor."""
+
+    tensor: Tensor
+    start: int
+    numel: int
+
+    def flat(self) -> Tensor:
+        return self.tensor.detach().contiguous().view(-1).narrow(0, self.start, self.numel)
 
 
 @dataclass(eq=False)
@@ -101,10 +117,6 @@ class Shard:
             exponent = math.floor(math.log2(abs(self.factor)))
             self.rebase(math.ldexp(self.factor, -min(max(exponent, -126), 127)))
 
-    def clamp_(self, bound: float) -> None:
-        self.data.clamp_(-bound / self.factor, bound / self.factor)
-        self.data_norm = None
-
     def slice_of(self, full: Tensor) -> Tensor:
         return full.reshape(-1).narrow(0, self.slot.start, self.slot.numel)
 
@@ -113,6 +125,27 @@ Shards: TypeAlias = dict[int, Shard]
 """By the index of the parameter."""
 
 
-def unscale_in_place(shards: Iterable[Shard]) -> None:
+def rebase_all(shards: Iterable[Shard], factor: float = 1.0) -> None:
+    """`Shard.rebase()`, in one operation for all that have the same factor now."""
+    by_ratio = defaultdict(list)
     for shard in shards:
-        shard.rebase(1.0)
+        if shard.factor != factor:
+            by_ratio[shard.factor / factor].append(shard.data)
+            shard.factor, shard.data_norm = factor, None
+    multiply(by_ratio)
+
+
+def clamp_all(shards: Sequence[Shard], bound: float) -> None:
+    """The bound is for the data, whatever its factor."""
+    if tensors := [shard.data for shard in shards]:
+        torch._foreach_clamp_min_(tensors, -bound)
+        torch._foreach_clamp_max_(tensors, bound)
+    for shard in shards:
+        shard.data_norm = None
+
+
+def multiply(by_factor: Mapping[float, list[Tensor]]) -> None:
+    for factor, tensors in by_factor.items():
+        if factor != 1.0:
+            # Given a plain number, a CPU would first round it to the tensors' dtype.
+            torch._foreach_mul_(tensors, torch.tensor(factor, dtype=torch.float64, device="cpu"))

@@ -11,7 +11,7 @@ from dsdecouple.backend.replicated import ReplicaGroups
 from dsdecouple.backend.zero import FlatGroupStore
 from dsdecouple.overrides import do_nothing, overridden
 from dsdecouple.requirements import require_in_code
-from dsdecouple.shards import Master, Shard, Shards, Slot, unscale_in_place
+from dsdecouple.shards import Master, Shard, Shards, Slot, rebase_all
 
 
 class BF16Store(FlatGroupStore):
@@ -57,7 +57,7 @@ class BF16Store(FlatGroupStore):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
-        unscale_in_place(shards.values())
+        rebase_all(shards.values())
         with (
             overridden(
                 self.optimizer,
@@ -71,8 +71,7 @@ class BF16Store(FlatGroupStore):
             yield
 
     def _resume(self, held: Shards) -> None:
-        for shard in held.values():
-            self._replicas.ready_for_another_reduction(shard, self.inverse_scale)
+        self._replicas.ready_for_another_reduction(held.values(), self.inverse_scale)
 
     def _close_late(self, *, unfinished: bool) -> None:
         if unfinished:

@@ -17,6 +17,7 @@ from torch import Tensor
 from dsdecouple.backend import support
 from dsdecouple.backend.partitioning import Partitioning
 from dsdecouple.backend.store import Store
+from dsdecouple.devices.transfers import upload
 from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden, overridden_if_present
 from dsdecouple.requirements import require, require_declared, require_in_code, uses
 
@@ -149,7 +150,7 @@ class Backend:
     def report_norm(self, norm: float) -> None:
         """In the type that stock's `get_global_grad_norm()` has: a float on ZeRO-0, or else a tensor."""
         engine, is_float = self.engine, self.store.uses_dot_grad
-        reported = norm if is_float else torch.tensor(norm, dtype=torch.float32, device=engine.device)
+        reported = norm if is_float else upload(norm, torch.float32, engine.device)
         engine._global_grad_norm = reported
         if hasattr(self.store.optimizer, "_global_grad_norm"):
             self.store.optimizer._global_grad_norm = reported

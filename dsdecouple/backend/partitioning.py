@@ -1,14 +1,16 @@
 """When ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
 
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import z3_leaf_module
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.overrides import intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
+from dsdecouple.shards import Run
 
 ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
 """`(stock, module)`"""
@@ -31,6 +34,7 @@ class Partitioning:
         require(
             offload,
             """
+            _DeepSpeedZeRoOffload__allgather_stream
             param_coordinator._PartitionedParameterCoordinator__active_backward_submodules
             param_coordinator._PartitionedParameterCoordinator__inflight_param_registry
             param_coordinator._clean_inflight_param_registry partition_all_parameters persistent_parameters
@@ -53,7 +57,7 @@ class Partitioning:
         )
         self._offload = _all[id(offload)] = offload
         self._coordinator = offload.param_coordinator
-        self._persistent = dict.fromkeys(offload.persistent_parameters)
+        self._persistent = {id(param): param for param in offload.persistent_parameters}
         self._holds: Counter[Any] = Counter()
         self.scalars = [
             param
@@ -101,22 +105,26 @@ class Partitioning:
             if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
                 param.all_gather()
 
-    def always_gathered(self, among: Iterable[Any] | None = None) -> list[Tensor]:
-        """The parameters that stay gathered between forwards, and so can be edited."""
-        return [
-            param
-            for param in ([*self._persistent, *self._holds] if among is None else among)
-            if (param in self._persistent or param in self._holds)
-            and param.ds_tensor.dtype == param.dtype  # A frozen one may be quantized.
-        ]
+    def always_gathered(self, among: Iterable[Any] | None = None) -> dict[int, Any]:
+        """The parameters that stay gathered between forwards, and so can be edited, by their `id`."""
+        if among is None:
+            params = self._persistent | {id(param): param for param in self._holds}
+        else:
+            params = {id(each): each for each in among if id(each) in self._persistent or each in self._holds}
+        # A frozen one may be quantized.
+        return {key: param for key, param in params.items() if param.ds_tensor.dtype == param.dtype}
 
     @staticmethod
-    def own_part(param: Any) -> Tensor:
-        """This rank's part of a parameter, without padding: of the gathered tensor, where that is there."""
-        size = param.ds_tensor.ds_numel
-        start = min(size * dist.get_rank(param.ds_process_group), param.ds_numel)
-        part: Tensor = param.detach().reshape(-1)[start:] if is_gathered(param) else param.ds_tensor.detach()
-        return part[: min(size, param.ds_numel - start)]
+    def own_parts(params: Mapping[int, Any]) -> dict[int, Run]:
+        """This rank's part of each, without padding: of the gathered tensor, where that is there."""
+        rank_in, parts = functools.cache(dist.get_rank), {}
+        for key, param in params.items():
+            size = param.ds_tensor.ds_numel
+            start = size * rank_in(param.ds_process_group)
+            if (numel := min(size, param.ds_numel - start)) > 0:
+                is_whole = param.ds_status is ZeroParamStatus.AVAILABLE
+                parts[key] = Run(param, start, numel) if is_whole else Run(param.ds_tensor, 0, numel)
+        return parts
 
     @staticmethod
     def write_partition(param: Any, part: Tensor) -> None:
@@ -178,6 +186,13 @@ def wait_for_prefetches(params: list[Any], *, but: DeepSpeedZeRoOffload | None =
         for offload in list(_all.values()):
             if offload is not but:
                 offload.param_coordinator._clean_inflight_param_registry()
+
+
+def order_gathers_after_writes() -> None:
+    """ZeRO-3 gathers on a stream of its own, which would not wait for a write to a partition."""
+    for offload in list(_all.values()):  # Engines can share a module.
+        if (stream := offload._DeepSpeedZeRoOffload__allgather_stream) is not None:
+            stream.wait_stream(get_accelerator().current_stream())
 
 
 def _stays(param: Any) -> bool:

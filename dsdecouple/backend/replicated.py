@@ -1,11 +1,14 @@
 """What the wrappers have in common that all-reduce a whole gradient onto every rank."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
-from dsdecouple.shards import Placement, Shard
+from dsdecouple.shards import Placement, Shard, rebase_all
 
 
 class ReplicaGroups:
@@ -29,10 +32,14 @@ class ReplicaGroups:
         divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
         self._gains = [dist.get_world_size(group) / divisor for group in groups]
 
-    def ready_for_another_reduction(self, shard: Shard, inverse_scale: float) -> None:
-        """Rescale a reduced gradient so that reducing it again gives its value back.
+    def ready_for_another_reduction(self, shards: Iterable[Shard], inverse_scale: float) -> None:
+        """Rescale reduced gradients so that reducing them again gives their values back.
 
         An average over the ranks that hold it does so anyway. An expert's gradient is summed over
         its own replicas but divided by all ranks.
         """
-        shard.rebase(inverse_scale * self._gains[shard.slot.index])
+        by_gain = defaultdict(list)
+        for shard in shards:
+            by_gain[self._gains[shard.slot.index]].append(shard)
+        for gain, alike in by_gain.items():
+            rebase_all(alike, inverse_scale * gain)

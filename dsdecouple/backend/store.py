@@ -7,7 +7,7 @@ it as shards, which are views of DeepSpeed's buffers. The next backward gives it
 # ruff: noqa: B027 (A store overrides only those of the empty methods that its wrapper needs.)
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -20,10 +20,11 @@ from torch.utils.hooks import unserializable_hook
 from dsdecouple.backend.loss_scale import loss_scale_of
 from dsdecouple.backend.param_groups import second_optimizer, share_groups
 from dsdecouple.devices import device_of
+from dsdecouple.devices.plain import GradientsOf
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import overridden
 from dsdecouple.requirements import require
-from dsdecouple.shards import Master, Placement, Shard, Shards
+from dsdecouple.shards import Master, Placement, Run, Shard, Shards, rebase_all
 
 
 class Store(ABC):
@@ -65,6 +66,8 @@ class Store(ABC):
         self.cleanup = ExitStack()
         """Takes the layer's hooks off the parameters and the optimizer."""
         self.is_open = False
+        self.takes_gradients_as_they_come = False
+        """The running backward has nothing for the hook on each parameter to do."""
         self._closed_late = False
         self._scale = 1.0
         self._deepspeed_owns = False
@@ -179,8 +182,11 @@ class Store(ABC):
         self._reduced = boundary
         self.close()
 
-    def collect(self) -> Shards:
-        """This rank's shards of the reduced gradient. It may communicate, so all ranks call it."""
+    def collect(self, among: Collection[int] | None = None) -> Shards:
+        """This rank's shards of the reduced gradient. It may communicate, so all ranks call it.
+
+        A caller that will look only at those `among` some parameters says so, and pays for no others.
+        """
         if self.with_gradient:
             self.require_reloaded("lp_grads")
         if not self._deepspeed_owns:
@@ -198,7 +204,7 @@ class Store(ABC):
         self._shards = self._take()
         return self._shards
 
-    def ensure_gradients(self, indices: Iterable[int]) -> Shards:
+    def ensure_gradients(self, indices: Collection[int]) -> Shards:
         """Collect, with zeros for those of these parameters that have no gradient."""
         missing = set(indices) - self.with_gradient
         if missing:
@@ -242,8 +248,7 @@ class Store(ABC):
 
     def fold_factors(self) -> None:
         """Collect, and make DeepSpeed's buffers hold what its accessors take them to hold."""
-        for shard in self.collect().values():
-            shard.rebase(self.inverse_scale)
+        rebase_all(self.collect().values(), self.inverse_scale)
 
     def follow_buffers(self) -> None:
         """`offload_states()` or `reload_states()` has moved the buffers. Each shard keeps its factor."""
@@ -264,14 +269,17 @@ class Store(ABC):
     def note_written(self, shard: Shard) -> None:
         """One of DeepSpeed's setters has changed this shard. Renew what DeepSpeed has derived from it."""
 
-    def copied_weights(self) -> dict[int, Tensor]:
+    def copied_weights(self) -> dict[int, Run]:
         """This rank's run of each of the model's weights that an update overwrites from a master."""
         return {
-            slot.index: param.detach().reshape(-1).narrow(0, slot.start, slot.numel)
+            slot.index: Run(param, slot.start, slot.numel)
             for master in self.masters
             for slot in master.slots
             if slot.numel and (param := self.params[slot.index]).numel()  # Empty after offload_states().
         }
+
+    def forget_weight_buffers(self) -> None:
+        """DeepSpeed is about to release or move the model's weights, and their memory is to be freed."""
 
     def reattach_weights(self) -> None:
         """After an update, point any parameter that was given new `.data` at the updated weights."""
@@ -346,8 +354,8 @@ class Store(ABC):
     def _tell_boundary(self, boundary: bool) -> None:
         """A ZeRO wrapper keeps its own copy of the engine's flag."""
 
-    def _master_gradients(self, shards: Shards) -> AbstractContextManager[Callable[[Master], Tensor]]:
-        return device_of(self.masters[0].tensor).master_gradients(self.inner_optimizer, shards)
+    def _master_gradients(self) -> AbstractContextManager[GradientsOf]:
+        return device_of(self.masters[0].tensor).master_gradients(self.inner_optimizer)
 
     def _index(self, groups: Sequence[Sequence[Tensor]]) -> list[list[int]]:
         """Number the parameters of the wrapper's groups, and give each group's numbers."""
@@ -357,8 +365,9 @@ class Store(ABC):
 
     def _as_shards(self, tensor_of: Callable[[Master], Iterable[Tensor]]) -> Shards:
         """Shards of the parameters with a gradient, from one tensor for each slot of each master."""
+        factor = self.inverse_scale
         return {
-            slot.index: Shard(slot, data, self.inverse_scale)
+            slot.index: Shard(slot, data, factor)
             for master in self.masters
             for slot, data in zip(master.slots, tensor_of(master), strict=False)
             if slot.index in self.with_gradient

@@ -1,7 +1,8 @@
 """ZeRO-0: every rank has the whole gradient, in `.grad`."""
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,7 +14,7 @@ from dsdecouple.backend.params import requires_grad_flipped
 from dsdecouple.backend.replicated import ReplicaGroups
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.shards import Master, Shard, Shards, Slot, unscale_in_place
+from dsdecouple.shards import Master, Shard, Shards, Slot, rebase_all
 
 
 class GradStore(Store):
@@ -40,24 +41,32 @@ class GradStore(Store):
 
     def has_gradient(self) -> bool:
         # Not from `with_gradient`: the loop can assign or clear `.grad` itself.
-        return self.is_open or any(param.grad is not None for param in self.params) or self._awaits_zeros()
+        likely_first = itertools.chain(map(self.params.__getitem__, self.with_gradient), self.params)
+        return self.is_open or any(param.grad is not None for param in likely_first) or self._awaits_zeros()
 
     def _awaits_zeros(self) -> bool:
         return self._deepspeed_owns and not self._reduced and bool(self.with_gradient)
 
-    def collect(self) -> Shards:
+    def collect(self, among: Collection[int] | None = None) -> Shards:
         if self._deepspeed_owns:
             return super().collect()
-        self._shards = self._held()
-        self.with_gradient = set(self._shards)
+        if among is None or self._shards is None:
+            self._shards = self._take()
+            return self._shards
+        found = self._held(among)
+        for index in set(among).difference(found):
+            self._shards.pop(index, None)
+            self.with_gradient.discard(index)
+        self._shards.update(found)
+        self.with_gradient.update(found)
         return self._shards
 
-    def ensure_gradients(self, indices: Iterable[int]) -> Shards:
-        self.collect()
+    def ensure_gradients(self, indices: Collection[int]) -> Shards:
+        self.collect(indices)
         for index in indices:
             if self.params[index].grad is None:
                 self.params[index].grad = torch.zeros_like(self.params[index])
-        return self.collect()
+        return self.collect(indices)
 
     def drop(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -77,12 +86,13 @@ class GradStore(Store):
         if not set_to_none:
             self.ensure_gradients(had_gradient)
 
-    def _held(self) -> Shards:
+    def _held(self, among: Iterable[int] | None = None) -> Shards:
         known = self._shards or {}
         if not known and not self._deepspeed_owns and not self.with_gradient:
             self._scale = self.loss_scale.value()
-        shards = {}
-        for index, param in enumerate(self.params):
+        shards, factor = {}, self.inverse_scale
+        for index in range(len(self.params)) if among is None else among:
+            param = self.params[index]
             grad = param.grad
             if grad is None or not grad.numel():
                 continue
@@ -93,7 +103,7 @@ class GradStore(Store):
                         f"{self.engine.param_names[param]} has a sparse gradient, which the phases cannot "
                         "handle. Make it dense (sparse=False), or use engine.step()."
                     )
-                shard = Shard(self._slots[index], grad, self.inverse_scale)
+                shard = Shard(self._slots[index], grad, factor)
             shards[index] = shard
         return shards
 
@@ -104,8 +114,8 @@ class GradStore(Store):
 
     def _resume(self, held: Shards) -> None:
         self.with_gradient = set(held)
+        self._replicas.ready_for_another_reduction(held.values(), self.inverse_scale)
         for shard in held.values():
-            self._replicas.ready_for_another_reduction(shard, self.inverse_scale)
             dtype = self.params[shard.slot.index].grad_dtype or shard.data.dtype
             if shard.data.dtype != dtype:  # It has been unscaled.
                 shard.data.data = shard.data.to(dtype)
@@ -149,5 +159,5 @@ class PlainStore(GradStore):
         return True
 
     def applying(self, shards: Shards) -> AbstractContextManager[None]:
-        unscale_in_place(shards.values())
+        rebase_all(shards.values())
         return nullcontext()

@@ -1,14 +1,14 @@
 """ZeRO-0 in fp16 and bf16, where a wrapper keeps fp32 master weights on every rank."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from deepspeed import DeepSpeedEngine
 
-from dsdecouple.backend.params import assign_grad
 from dsdecouple.backend.zero0 import GradStore
-from dsdecouple.devices import device_of
-from dsdecouple.overrides import Stock, intercept, overridden, while_alive
+from dsdecouple.devices.plain import assemble
+from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
 from dsdecouple.shards import Master, Shards, Slot
 
 
@@ -64,10 +64,16 @@ class _LowPrecisionStore(GradStore):
         return not stepped and max(counts, default=0) <= 1
 
     @contextmanager
-    def _filling_gradients(self, fill: Callable[[], None]) -> Iterator[None]:
-        """Have the wrapper call `fill` where it would unscale and clip, and not look for an overflow."""
+    def _hiding_parameters(self, *, then: Callable[[], None]) -> Iterator[None]:
+        """The wrapper has nothing to scan or to cast, up to where it would unscale and clip."""
+        groups = self.optimizer.fp16_groups
+
+        def reveal(*_: object) -> None:
+            self.optimizer.fp16_groups = groups
+            then()
+
         with (
-            overridden(self.optimizer, unscale_and_clip_grads=lambda *_: fill()),
+            overridden(self.optimizer, fp16_groups=[[] for _ in groups], unscale_and_clip_grads=reveal),
             overridden(self.optimizer.overflow_checker, has_overflow=lambda *_, **__: False),
         ):
             yield
@@ -84,19 +90,12 @@ class UnfusedStore(_LowPrecisionStore):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
-        groups = self.optimizer.fp16_groups
-
         def fill() -> None:
-            self.optimizer.fp16_groups = groups
-            for master in self.masters:
-                master.tensor.grad = gradient_of(master)
+            gradients = gradients_of({master: master.shards_among(shards) for master in self.masters})
+            for master, gradient in zip(self.masters, gradients, strict=True):
+                master.tensor.grad = gradient
 
-        # Until then the wrapper sees no parameters, and so has nothing to scan or to cast.
-        with (
-            overridden(self.optimizer, fp16_groups=[[] for _ in groups]),
-            self._filling_gradients(fill),
-            self._master_gradients(shards) as gradient_of,
-        ):
+        with self._hiding_parameters(then=fill), self._master_gradients() as gradients_of:
             yield
 
     @contextmanager
@@ -111,7 +110,7 @@ class UnfusedStore(_LowPrecisionStore):
 class FusedStore(_LowPrecisionStore):
     """`FP16_Optimizer`, in fp16 or bf16: one flat master copy of each group."""
 
-    uses = "flatten_grad_norm_mask_list fp32_groups_flat fused_adam_legacy has_executed_step"
+    uses = "fp32_groups_flat fused_adam_legacy has_executed_step has_moe_layers"
 
     def _find_masters(self) -> list[Master]:
         masters = []
@@ -126,18 +125,16 @@ class FusedStore(_LowPrecisionStore):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
-        def fill() -> None:
-            for master in self.masters:
-                device_of(master.tensor).assemble(master, shards, into=master.tensor.grad)
-
-        # With `.grad` out of sight the wrapper has nothing to scan, and allocates what we then fill.
-        grads = [param.grad for param in self.params]
-        self._clear()
-        try:
-            # Its first step caches norm masks, which it would now derive from hidden gradients.
-            caches = overridden(self.optimizer, flatten_grad_norm_mask_list=[], has_executed_step=False)
-            with caches, self._filling_gradients(fill):
-                yield
-        finally:
-            for param, grad in zip(self.params, grads, strict=True):
-                assign_grad(param, grad)
+        # It takes each group's gradient from this flattening, of no parameters while they are hidden.
+        gradients = (assemble({master: master.shards_among(shards)})[0] for master in self.masters)
+        with (
+            overridden(
+                sys.modules[type(self.optimizer).__module__],
+                _flatten_dense_tensors=lambda _: next(gradients),
+                get_flattened_grad_norm=lambda *_, **__: 0.0,
+            ),
+            # Its first step caches norm masks, which it would now derive from hidden parameters.
+            overridden(self.optimizer, has_executed_step=True, has_moe_layers=False),
+            self._hiding_parameters(then=do_nothing),
+        ):
+            yield

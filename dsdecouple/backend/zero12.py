@@ -15,7 +15,7 @@ from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
 from dsdecouple.backend.zero import FlatGroupStore
 from dsdecouple.overrides import do_nothing, overridden
 from dsdecouple.requirements import require_in_code, uses
-from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, unscale_in_place
+from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, rebase_all
 
 uses("torch", "_foreach_zero_")
 
@@ -95,9 +95,9 @@ class Zero12Store(FlatGroupStore):
             master = self.masters[position]
             flat: Tensor | None = getattr(optimizer.averaged_gradients.get(position), "flat_partition", None)
             if flat is not None and adopt:
-                unscale_in_place(master.shards_among(shards))
+                rebase_all(master.shards_among(shards))
                 return flat
-            flat = gradient_of(master)
+            [flat] = gradients_of({master: master.shards_among(shards)})
             if adopt and flat.is_contiguous():  # A device's stand-in for it holds no memory.
                 for shard in master.shards_among(shards):
                     shard.data, shard.factor = flat.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
@@ -106,7 +106,7 @@ class Zero12Store(FlatGroupStore):
 
         with (
             self._lean_step(),
-            self._master_gradients(shards) as gradient_of,
+            self._master_gradients() as gradients_of,
             overridden(optimizer, _get_preflattened_grad_partition=flat_gradient),
         ):
             yield
@@ -236,7 +236,7 @@ class Zero12OffloadStore(Zero12Store):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
-        unscale_in_place(shards.values())
+        rebase_all(shards.values())
         with self._lean_step():
             yield
 

@@ -14,10 +14,11 @@ from deepspeed.utils import z3_leaf_parameter
 from torch import Tensor
 
 from dsdecouple.backend.params import fill_missing_grads, full_shape
+from dsdecouple.backend.persistent import Persistent
 from dsdecouple.backend.zero import ZeroStore
 from dsdecouple.overrides import do_nothing, overridden, overridden_if_present
 from dsdecouple.requirements import require, require_in_code
-from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, unscale_in_place
+from dsdecouple.shards import Master, Placement, Run, Shard, Shards, Slot, rebase_all
 
 
 class Zero3Store(ZeroStore):
@@ -28,11 +29,11 @@ class Zero3Store(ZeroStore):
     uses = """
         _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _fill_missing_grad_partitions>=0.20.2
         _get_norm_groups _get_param_partition_group _global_grad_norm _leaf_module_hooks
-        _offload_boundary_param_ids _prepare_fp32_grad_for_sub_group averaged_gradients check_overflow
-        finalize_gradient_accumulation_boundary fp16_groups fp32_partitioned_groups_flat ipg_buckets
-        independent_gradient_partition_epilogue leaf_parameters micro_step_id offloaded_states
-        parameter_offload persistent_parameters reduce_ready_partitions_and_remove_grads reset_cpu_buffers
-        unscale_and_clip_grads
+        _offload_boundary_param_ids _partition_all_parameters _prepare_fp32_grad_for_sub_group
+        averaged_gradients check_overflow finalize_gradient_accumulation_boundary fp16_groups
+        fp32_partitioned_groups_flat ipg_buckets independent_gradient_partition_epilogue leaf_parameters
+        micro_step_id offloaded_states parameter_offload persistent_parameters
+        reduce_ready_partitions_and_remove_grads reset_cpu_buffers unscale_and_clip_grads
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -58,12 +59,15 @@ class Zero3Store(ZeroStore):
         }
         self._slots = [slot for master in self.masters for slot in master.slots]
         self._leaves: dict[object, list[int]] = {}
+        # Frozen ones may be quantized, and stay with stock's gather.
+        trained = (param for param in optimizer.persistent_parameters if id(param) in self.index_of)
+        self._persistent = Persistent(trained, engine.device)
 
     @property
     def has_several_groups(self) -> bool:
         return len(self.masters) > 1  # Sub-groups count too.
 
-    def copied_weights(self) -> dict[int, Tensor]:
+    def copied_weights(self) -> dict[int, Run]:
         weights = {}
         for master in self.masters:
             start = master.tensor.data_ptr()
@@ -71,8 +75,11 @@ class Zero3Store(ZeroStore):
                 partition = self.params[slot.index].ds_tensor  # type: ignore[attr-defined]
                 is_the_master = partition.data_ptr() == start + slot.offset * partition.itemsize
                 if partition.numel() and not is_the_master:
-                    weights[slot.index] = partition.detach()[: slot.numel]
+                    weights[slot.index] = Run(partition, 0, slot.numel)
         return weights
+
+    def forget_weight_buffers(self) -> None:
+        self._persistent.forget_buffers()
 
     def gate_leaf_hooks(self, gate: Callable[..., None]) -> None:
         handles, leaves = self.optimizer._leaf_module_hooks, self.optimizer.leaf_parameters.values()
@@ -107,45 +114,45 @@ class Zero3Store(ZeroStore):
     def applying(self, shards: Shards) -> Iterator[None]:
         def prepare(position: int) -> None:
             master = self.masters[position]
-            run = self._run_of(master)
-            if run is None:
-                master.tensor.grad = gradient_of(master)
-            else:
-                unscale_in_place(master.shards_among(shards))
+            own, run = master.shards_among(shards), self._run_of(master)
+            if run is not None and run.dtype == master.tensor.dtype:
+                rebase_all(own)
                 master.tensor.grad = run
+                return
+            if run is not None and len(own) == len(master.slots) and len({each.factor for each in own}) == 1:
+                own = [Shard(Slot(own[0].slot.index, 0, run.numel(), 0), run, own[0].factor)]  # One copy.
+            [master.tensor.grad] = gradients_of({master: own})
 
         with (
             self._lean_step(),
-            self._master_gradients(shards) as gradient_of,
+            self._master_gradients() as gradients_of,
             overridden(self.optimizer, _prepare_fp32_grad_for_sub_group=prepare),
         ):
             yield
 
     @contextmanager
     def _lean_step(self) -> Iterator[None]:
-        # The step gathers these with a collective each. Frozen ones may be quantized, and stay with it.
-        persistent = self.optimizer.persistent_parameters
-        trained = [param for param in persistent if id(param) in self.index_of]
+        persistent, offload = self.optimizer.persistent_parameters, self.optimizer.parameter_offload
         with (
             overridden_if_present(self.optimizer, _fill_missing_grad_partitions=do_nothing),
             overridden(
                 self.optimizer,
                 check_overflow=do_nothing,
-                _get_norm_groups=lambda: [torch.zeros(())],
+                _get_norm_groups=lambda: [torch.zeros((), device="cpu")],
+                _partition_all_parameters=partial(self._persistent.release_the_others, offload),
                 unscale_and_clip_grads=do_nothing,
                 persistent_parameters=[param for param in persistent if id(param) not in self.index_of],
             ),
         ):
             yield
-        if trained:
-            trained[0].all_gather_coalesced(trained).wait()
+        self._persistent.gather()
 
     def _run_of(self, master: Master) -> Tensor | None:
-        """The part of the buffer that is laid out as this master tensor is, if it has its dtype too."""
+        """The part of the buffer that is laid out as this master tensor is, if there is one."""
         sums = [self._sum_of(index) for index in master.indices]
         first = sums[0]
         adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(sums))
-        if not adjacent or first.dtype != master.tensor.dtype or first.device != master.tensor.device:
+        if not adjacent or first.device != master.tensor.device:
             return None
         return first.as_strided((master.tensor.numel(),), (1,))
 
@@ -162,14 +169,13 @@ class Zero3Store(ZeroStore):
 
     def _resume(self, held: Shards) -> None:
         self._written.clear()
-        for index, shard in held.items():
-            self._restore(shard)
-            self._written.add(self._ds_ids[index])
+        self._restore(held)
+        self._written.update(self._ds_ids[index] for index in held)
         if held:
             self._zero_unwritten()
 
-    def _restore(self, shard: Shard) -> None:
-        shard.rebase(self.inverse_scale)
+    def _restore(self, held: Shards) -> None:
+        rebase_all(held.values(), self.inverse_scale)
 
     def _zero_unwritten(self) -> None:
         written = self._written
@@ -279,11 +285,11 @@ class Zero3OffloadStore(Zero3Store):
         # CPUAdam can apply one factor as it reads the gradient. For other optimizers it takes a pass.
         factors = {shard.factor for shard in shards.values()}
         if len(factors) != 1 or 0.0 in factors:
-            unscale_in_place(shards.values())
+            rebase_all(shards.values())
         divisor = 1.0 / next((shard.factor for shard in shards.values()), 1.0)
 
         def unscale(position: int, _norm: Tensor) -> None:
-            unscale_in_place(self.masters[position].shards_among(shards))
+            rebase_all(self.masters[position].shards_among(shards))
 
         with (
             self._lean_step(),
@@ -297,9 +303,10 @@ class Zero3OffloadStore(Zero3Store):
         ):
             yield
 
-    def _restore(self, shard: Shard) -> None:
-        shard.rebase(self.inverse_scale)
-        self._sum_of(shard.slot.index)[: shard.slot.numel].copy_(shard.data)
+    def _restore(self, held: Shards) -> None:
+        super()._restore(held)
+        for index, shard in held.items():
+            self._sum_of(index)[: shard.slot.numel].copy_(shard.data)
 
     def _resume(self, held: Shards) -> None:
         for name in ("_offload_copied_param_ids", "_offload_grad_set_param_ids"):

@@ -15,7 +15,7 @@ from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.targets import Targets
 from dsdecouple.errors import PhaseOrderError
-from dsdecouple.overrides import Stock
+from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity, Fault, Mode
@@ -188,6 +188,13 @@ class Pass:
         scale = self.loss_scale * controller.store.inverse_scale
         factor = self.divisor / self.divisor_of(controller) / scale
         self.factors[controller] = 1.0 if abs(factor - 1.0) < 1e-12 else factor
+        store = controller.store
+        if (
+            self.factors[controller] == 1.0
+            and not store.bucketed_on_arrival
+            and controller.partitioning is None
+        ):
+            self._until_the_end.enter_context(overridden(store, takes_gradients_as_they_come=True))
 
     def on_gradient(self, controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
         """Autograd is about to accumulate `grad`, or what this returns in its place."""

@@ -19,11 +19,18 @@ _dividing_nodes: dict[int, list[Any]] = {}
 
 def watch_parameters(controller: Controller) -> None:
     reference = weakref.ref(controller)
-    controller.store.hook_parameters(lambda index, grad: _on_gradient(reference(), index, grad))
+
+    def hook(index: int, grad: Tensor | None) -> Tensor | None:
+        alive = reference()
+        if alive is None or alive.store.takes_gradients_as_they_come:
+            return None
+        return _on_gradient(alive, index, grad)
+
+    controller.store.hook_parameters(hook)
 
 
-def _on_gradient(controller: Controller | None, index: int, grad: Tensor | None) -> Tensor | None:
-    if controller is None or not controller.is_driven or not controller.store.params[index].requires_grad:
+def _on_gradient(controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
+    if not controller.is_driven or not controller.store.params[index].requires_grad:
         return None
     store = controller.store
     controller.require_outside_gathered_grads("A backward")

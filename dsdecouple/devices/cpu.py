@@ -1,6 +1,6 @@
 """Shortcuts for CPUs, where caches and page faults decide the time, and long fp32 sums lose digits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,13 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.devices.piecewise import Piecewise
-from dsdecouple.devices.plain import Device, Exchange, GradientOf
-from dsdecouple.shards import Shards
+from dsdecouple.devices.plain import Device, Exchange, GradientsOf
 
 _CHUNK = 1 << 19  # Few enough elements to stay in the cache between two operations on them.
 _ROW = 1024  # Rows of this length are summed in fp32, and combined in fp64.
 _SHORT = 4 * _ROW
-_STREAMS = 8  # torch walks down each column, and a CPU prefetches only a few rows.
+_BLOCK = 16  # torch walks down each column, and a CPU prefetches only a few rows.
 _LARGE_EXCHANGE = 4 << 20  # Bytes. Below this, one collective is as fast as several.
 
 
@@ -29,28 +28,29 @@ class Cpu(Device):
         of_long = iter(_norms_by_rows(long, dtype) if long else ())
         return [next(of_short if tensor.numel() <= _SHORT else of_long) for tensor in tensors]
 
-    def column_sums(self, rows: Tensor) -> Tensor:
-        folded = len(rows) - len(rows) % _STREAMS
-        if folded <= 2 * _STREAMS:
-            return rows.sum(0)
-        by_stream = rows[:folded].view(_STREAMS, -1).sum(0)
-        return by_stream.view(-1, rows.size(1)).sum(0).add_(rows[folded:].sum(0))
+    def row_adder(self, rows: Tensor, spans: Mapping[int, range], sums: Tensor) -> Callable[[], object]:
+        if len(rows) < 2 * _BLOCK * len(spans):
+            return super().row_adder(rows, spans, sums)
+        # Twice as fast for long spans: a sum over a few rows reads them side by side.
+        pieces = []
+        for owner, span in spans.items():
+            blocks, rest = rows[span.start : span.stop].tensor_split([len(span) - len(span) % _BLOCK])
+            pieces.append((sums[owner], blocks.view(-1, _BLOCK, rows.size(1)), rest))
+
+        def add() -> None:
+            for total, blocks, rest in pieces:
+                total.add_((torch.cat([blocks.sum(1), rest]) if len(blocks) else rest).sum(0))
+
+        return add
 
     def weight_exchange(self, size: int, groups: Sequence[dist.ProcessGroup]) -> Exchange | None:
         on_gloo = all(dist.get_backend(group) == "gloo" for group in groups)
         return broadcast_partitions if on_gloo and size >= _LARGE_EXCHANGE else None
 
-    def master_gradients(self, optimizer: Any, shards: Shards) -> AbstractContextManager[GradientOf]:
+    def master_gradients(self, optimizer: Any) -> AbstractContextManager[GradientsOf]:
         if not Piecewise.suits(optimizer):
-            return super().master_gradients(optimizer, shards)
-        return Piecewise(self, optimizer, shards).stepping()
-
-    def copy_scaled(self, source: Tensor, factor: float, target: Tensor) -> None:
-        if factor == 1.0 or source.dtype == target.dtype or source.numel() <= _CHUNK:
-            super().copy_scaled(source, factor, target)
-            return
-        for part, into in zip(source.split(_CHUNK), target.split(_CHUNK), strict=True):
-            into.copy_(part).mul_(factor)
+            return super().master_gradients(optimizer)
+        return Piecewise(optimizer).stepping()
 
 
 def broadcast_partitions(by_group: Sequence[Sequence[Tensor]], groups: Sequence[dist.ProcessGroup]) -> None:

@@ -7,7 +7,7 @@ in the cache.
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,19 +15,18 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
-from dsdecouple.devices.plain import Device, GradientOf
+from dsdecouple.devices.plain import GradientsOf, assemble, fill
 from dsdecouple.overrides import overridden
-from dsdecouple.shards import Master, Shards
+from dsdecouple.shards import Master, Shard
 
 _PIECE = 1 << 20
 _TRUSTED_WRAPPERS = ("torch.optim.", "dsdecouple.")
 
 
 class Piecewise:
-    def __init__(self, device: Device, optimizer: Any, shards: Shards) -> None:
-        self._device, self._shards = device, shards
+    def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._original_step = optimizer, optimizer.step
-        self._deferred: dict[int, Master] = {}
+        self._deferred: dict[int, Sequence[Shard]] = {}
 
     @staticmethod
     def suits(optimizer: Any) -> bool:
@@ -45,23 +44,33 @@ class Piecewise:
         return step is None
 
     @contextmanager
-    def stepping(self) -> Iterator[GradientOf]:
+    def stepping(self) -> Iterator[GradientsOf]:
         with overridden(self._optimizer, step=self._step):
-            yield self._gradient_of
+            yield self._gradients_of
 
-    def _gradient_of(self, master: Master) -> Tensor:
-        """The gradient, or a stand-in that holds no memory and that `_step()` replaces."""
-        tensor = master.tensor
+    def _gradients_of(self, shards_of: Mapping[Master, Sequence[Shard]]) -> list[Tensor]:
+        """Each gradient, or a stand-in that holds no memory and that `_step()` replaces."""
+        large = {master for master in shards_of if master.tensor.numel() > _PIECE}
+        deferred = {master for master in large if self._can_be_cut(master.tensor)}
+        self._deferred.update((id(master.tensor), shards_of[master]) for master in deferred)
+        whole = iter(
+            assemble({master: shards for master, shards in shards_of.items() if master not in deferred})
+        )
+        return [
+            master.tensor.new_full((), math.nan).expand(master.tensor.shape)
+            if master in deferred
+            else next(whole)
+            for master in shards_of
+        ]
+
+    def _can_be_cut(self, tensor: Tensor) -> bool:
         # The first step creates the moments, and so has to see the tensor whole.
         moments = [value for key, value in self._optimizer.state.get(tensor, {}).items() if key != "step"]
         are_flat = all(
             torch.is_tensor(each) and each.shape == tensor.shape and each.is_contiguous()
             for each in (tensor, *moments)
         )
-        if not (tensor.is_cpu and tensor.numel() > _PIECE and moments and are_flat):
-            return self._device.assemble(master, self._shards)
-        self._deferred[id(tensor)] = master
-        return tensor.new_full((), math.nan).expand(tensor.shape)
+        return tensor.is_cpu and bool(moments) and are_flat
 
     def _step(self) -> None:
         if not self._deferred:
@@ -73,18 +82,17 @@ class Piecewise:
                 self._step_only(group, whole, self._optimizer.state)
             for tensor in tensors:
                 if id(tensor) in self._deferred:
-                    self._step_in_pieces(group, self._deferred[id(tensor)])
+                    self._step_in_pieces(group, tensor, self._deferred[id(tensor)])
 
-    def _step_in_pieces(self, group: dict[str, Any], master: Master) -> None:
-        flat, state = master.tensor.detach().view(-1), self._optimizer.state[master.tensor]
+    def _step_in_pieces(self, group: dict[str, Any], tensor: Tensor, shards: Sequence[Shard]) -> None:
+        flat, state = tensor.detach().view(-1), self._optimizer.state[tensor]
         count, buffer = state["step"].clone(), flat.new_empty(_PIECE)
-        shards = master.shards_among(self._shards)
         ends = [shard.slot.offset + shard.slot.numel for shard in shards]
         for start in range(0, flat.numel(), _PIECE):
             span = slice(start, start + _PIECE)
             piece = flat[span]
             piece.grad = buffer[: piece.numel()]
-            self._device.fill(piece.grad, start, itertools.islice(shards, bisect.bisect(ends, start), None))
+            fill([(piece.grad, itertools.islice(shards, bisect.bisect(ends, start), None))], start)
             moments = {key: value.view(-1)[span] for key, value in state.items() if key != "step"}
             # Each piece starts from the same count, and leaves the next one in the master's own state.
             self._step_only(group, [piece], {piece: {**moments, "step": state["step"].copy_(count)}})

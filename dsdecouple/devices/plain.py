@@ -1,8 +1,8 @@
-"""The passes over large tensors, with no shortcut."""
+"""The passes over large tensors, with no shortcut. Each takes a few operations for any number of tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dsdecouple.requirements import uses
-from dsdecouple.shards import Master, Shard, Shards
+from dsdecouple.shards import Master, Shard, multiply
 
-uses("torch", "_foreach_norm")
+uses("torch", "_foreach_copy_ _foreach_norm _foreach_zero_")
 
-GradientOf: TypeAlias = Callable[[Master], Tensor]
+GradientsOf: TypeAlias = Callable[[Mapping[Master, Sequence[Shard]]], list[Tensor]]
+"""Makes each master tensor's `.grad` of its shards, which come in their order there."""
 Exchange: TypeAlias = Callable[[Sequence[Sequence[Tensor]], Sequence[ProcessGroup]], None]
 """Gives every rank each group's partitions of the weights."""
 
@@ -27,44 +28,57 @@ class Device:
         """Of tensors of one dtype, summed in `dtype`."""
         return torch._foreach_norm(tensors, 2, dtype=dtype)
 
-    def column_sums(self, rows: Tensor) -> Tensor:
-        return rows.sum(0)
+    def row_adder(self, rows: Tensor, spans: Mapping[int, range], sums: Tensor) -> Callable[[], object]:
+        """What adds each span of integer `rows` to the row of `sums` that is its key. Row 0 is for scrap."""
+        owners = torch.zeros(len(rows), dtype=torch.int32, device="cpu")
+        for owner, span in spans.items():
+            owners[span.start : span.stop] = owner
+        owners = owners.to(rows.device, non_blocking=True)
+        return lambda: sums.index_add_(0, owners, rows)
 
     def weight_exchange(self, size: int, groups: Sequence[ProcessGroup]) -> Exchange | None:
         """What beats DeepSpeed's all-gather of this many bytes, if anything does."""
         return None
 
-    def master_gradients(self, optimizer: Any, shards: Shards) -> AbstractContextManager[GradientOf]:
-        """Around the optimizer's step: gives what makes each master tensor's `.grad`."""
-        return nullcontext(partial(self.assemble, shards=shards))
+    def master_gradients(self, optimizer: Any) -> AbstractContextManager[GradientsOf]:
+        """Around the optimizer's step."""
+        return nullcontext(assemble)
 
-    def assemble(self, master: Master, shards: Shards, into: Tensor | None = None) -> Tensor:
-        """Build a master tensor's gradient in one pass. Padding and absent shards become zeros."""
-        gradient = torch.empty_like(master.tensor, requires_grad=False) if into is None else into
-        if not gradient.is_contiguous():
-            return gradient.copy_(self.assemble(master, shards, gradient.contiguous()))
-        self.fill(gradient.view(-1), 0, master.shards_among(shards))
-        return gradient
 
-    def fill(self, target: Tensor, start: int, shards: Iterable[Shard]) -> None:
-        """`target` stands for a master's elements from `start` on. The shards come in their order there."""
+def assemble(shards_of: Mapping[Master, Sequence[Shard]]) -> list[Tensor]:
+    gradients = [torch.empty_like(master.tensor, requires_grad=False) for master in shards_of]
+    fill(zip(gradients, shards_of.values(), strict=True))
+    return gradients
+
+
+def fill(targets: Iterable[tuple[Tensor, Iterable[Shard]]], start: int = 0) -> None:
+    """Each target stands for a master's elements from `start` on. Padding and absent shards become zeros."""
+    sources, parts, gaps = [], [], []
+    by_factor: defaultdict[float, list[Tensor]] = defaultdict(list)
+    for target, shards in targets:
         size, filled = target.numel(), 0
+        own_parts: defaultdict[float, list[Tensor]] = defaultdict(list)
         for shard in shards:
-            offset = shard.slot.offset - start
+            source, offset = shard.data, shard.slot.offset - start
             if offset >= size:
                 break
             if offset > filled:
-                target[filled:offset].zero_()
+                gaps.append(target[filled:offset])
             first, filled = max(offset, 0), min(offset + shard.slot.numel, size)
-            source = shard.data.reshape(-1)[first - offset : filled - offset]
-            self.copy_scaled(source, shard.factor, target[first:filled])
+            part = target
+            if offset or source.shape != target.shape:  # Otherwise they may have any memory format.
+                source, part = source.reshape(-1), target[first:filled]
+                if filled - first < shard.slot.numel:
+                    source = source[first - offset : filled - offset]
+            sources.append(source)
+            parts.append(part)
+            own_parts[shard.factor].append(part)
         if filled < size:
-            target[filled:].zero_()
-
-    def copy_scaled(self, source: Tensor, factor: float, target: Tensor) -> None:
-        if factor == 1.0:
-            target.copy_(source)
-        elif source.dtype == target.dtype:
-            torch.mul(source, factor, out=target)
-        else:
-            target.copy_(source).mul_(factor)
+            gaps.append(target[filled:] if filled else target)
+        for factor, scaled in own_parts.items():
+            by_factor[factor] += scaled if len(own_parts) > 1 else [target]
+    if gaps:
+        torch._foreach_zero_(gaps)
+    if parts:
+        torch._foreach_copy_(parts, sources)
+    multiply(by_factor)

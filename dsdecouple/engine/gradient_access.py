@@ -9,6 +9,7 @@ from torch import Tensor
 from dsdecouple import arguments
 from dsdecouple.arguments import Tensors
 from dsdecouple.backend.params import assign_grad, full_shape
+from dsdecouple.devices.transfers import upload
 from dsdecouple.requirements import uses
 from dsdecouple.state.controller import Controller
 
@@ -37,7 +38,7 @@ def select(controller: Controller, params: Tensors | None) -> set[int] | None:
         return None
     index_of = controller.store.index_of
     indices = {index_of[id(tensor)] for tensor in parameters(controller, params) if id(tensor) in index_of}
-    return None if indices.issuperset(range(len(index_of))) else indices
+    return None if len(indices) == len(index_of) else indices
 
 
 def index_of(controller: Controller, param: object) -> int | None:
@@ -48,7 +49,7 @@ def index_of(controller: Controller, param: object) -> int | None:
 
 
 def as_tensor(controller: Controller, norms: float | list[float]) -> Tensor:
-    return torch.tensor(norms, dtype=torch.float32, device=controller.engine.device)
+    return upload(norms, torch.float32, controller.engine.device)
 
 
 def set_grad(controller: Controller, param: Tensor, value: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """Clips with the arguments of torch's, over parameters of any number of engines, and of none."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsdecouple import activation, arguments
 from dsdecouple.activation.patches import Patch, WrapInside
+from dsdecouple.devices.transfers import upload
 from dsdecouple.engine import gradient_access as access
 from dsdecouple.engine import update
 from dsdecouple.engine.api import Engine
@@ -49,8 +50,8 @@ def clip_grad_norm_(
         controller.phase_called()
     for grad in grads:
         grad.mul_(coefficient)
-    devices = [*(controller.engine.device for controller in held), *(grad.device for grad in grads), None]
-    return torch.tensor(norm, dtype=torch.float32, device=devices[0])
+    devices = [*(controller.engine.device for controller in held), *(grad.device for grad in grads)]
+    return upload(norm, torch.float32, devices[0] if devices else torch.get_default_device())
 
 
 @torch.no_grad()
@@ -76,18 +77,21 @@ def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]
         if controller.activity is not Activity.GATHERED_GRADS and (params := _among(controller, remaining)):
             controller.require_ready(call, is_phase=True)
             held[controller] = params
-            for tensor in [*params, *(master.tensor for master in controller.store.masters)]:
+            for tensor in params:
                 remaining.pop(id(tensor), None)
+            for master in controller.store.masters if remaining else ():
+                remaining.pop(id(master.tensor), None)
     return held, [tensor.grad for tensor in remaining.values() if tensor.grad is not None]
 
 
-def _among(controller: Controller, ids: Container[int]) -> list[Tensor]:
+def _among(controller: Controller, ids: Collection[int]) -> list[Tensor]:
     """The engine's parameters among these tensors, and those whose master weights are.
 
     The latter are what `optimizer.param_groups` has once DeepSpeed has wrapped the optimizer.
     """
-    params = [param for key, param in controller.trained.items() if key in ids]
-    for master in controller.store.masters if controller.backend.has_store else ():
+    params = [controller.trained[key] for key in ids if key in controller.trained]
+    has_others = len(params) < len(ids) and controller.backend.has_store
+    for master in controller.store.masters if has_others else ():
         if id(master.tensor) in ids:
             params += [controller.store.params[index] for index in master.indices]
     return params

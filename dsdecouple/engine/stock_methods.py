@@ -148,7 +148,7 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
         controller.zero_grad(set_to_none=set_to_none)
     elif store.uses_dot_grad or not store.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
-        store.collect()
+        store.collect(indices)
         had_gradient = store.with_gradient.intersection(indices)
         controller.ledger.drop(indices)
         if not set_to_none:

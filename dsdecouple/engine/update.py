@@ -42,11 +42,15 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
     has_gradient, applied, late_error = controller.store.has_gradient(), False, None
     if has_gradient:
         _warn_of_likely_mistakes(controller)
-        norm = controller.ledger.norm_for_update()
+        may_have_edits = controller.weight_edits.may_have_edits()
+        norm = controller.ledger.norm_for_update(along=may_have_edits)
         applied = math.isfinite(norm)
         controller.store.undo_dummy_step()
         micro_batches = window.micro_batches_used(backend.accumulation_steps)
         if applied:
+            controller.weight_edits.switch_on()
+            if may_have_edits.read():
+                controller.weight_edits.sync_masters()
             late_error = _move_weights(controller, micro_batches, step_scheduler, lr_kwargs)
         else:
             controller.ledger.lower_scale_once()
@@ -64,8 +68,6 @@ def _move_weights(
 ) -> BaseException | None:
     """Returns an exception from the scheduler or a monitor, which comes after all weights have moved."""
     backend, store, weight_edits = controller.backend, controller.store, controller.weight_edits
-    weight_edits.switch_on()
-    weight_edits.sync_masters()
     try:
         with backend.guarding_update(controller.half_updated):
             with (

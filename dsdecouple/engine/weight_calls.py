@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 
@@ -38,8 +39,9 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.backend.has_store:
         stock(*args, **kwargs)
         return
-    controller.weight_edits.write_back_gathered()
+    controller.weight_edits.before_move()
     stock(*args, **kwargs)
+    order_gathers_after_writes()
     controller.store.follow_buffers()
 
 
@@ -49,6 +51,7 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
     for controller in alive:
         controller.weight_edits.write_back_gathered(block.params)
     result = stock(*exception)
+    order_gathers_after_writes()
     for partitioning in filter(None, (controller.partitioning for controller in alive)):
         partitioning.gather_held()
     return result

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import deepspeed.comm as dist
@@ -11,9 +12,10 @@ from torch.distributed import ProcessGroup
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
+from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
 from dsdecouple.gradients.norms import Measurement, measure
-from dsdecouple.shards import Shard, Shards
+from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all
 
 Selection = Collection[int] | None
 """Indices of parameters, or None for all."""
@@ -79,21 +81,23 @@ class Ledger:
 
     def clip_value(self, clip_value: float, selection: Selection) -> None:
         self._before_edit("clip_value", clip_value, _ordered(selection))
-        for shard in _select(self.store.collect(), selection):
+        bound, clamped = clip_value / self.store.inverse_scale, []
+        for shard in self._collect(selection):
             if shard.data.dtype == torch.float16:
                 self._write(shard, shard.read().clamp_(-clip_value, clip_value))
-            elif clip_value / self.store.inverse_scale <= torch.finfo(shard.data.dtype).max:
-                shard.rebase(self.store.inverse_scale)
-                shard.clamp_(clip_value)
+            elif bound <= torch.finfo(shard.data.dtype).max:
+                clamped.append(shard)
+        rebase_all(clamped, self.store.inverse_scale)
+        clamp_all(clamped, bound)
         self.note_edit()
 
-    def gather(self, indices: Iterable[int]) -> dict[int, Tensor]:
+    def gather(self, indices: Collection[int]) -> dict[int, Tensor]:
         """Whole fp32 copies of those of these gradients that exist."""
         self._check_overflow()
         store = self.store
-        shards = store.collect()
+        shards = store.collect(indices)
         by_group: dict[ProcessGroup | None, list[list[int]]] = {}
-        room = dict.fromkeys((placement.sharded_over for placement in store.placements), 0)
+        room: defaultdict[ProcessGroup | None, int] = defaultdict(int)
         for index in sorted(store.with_gradient.intersection(indices)):
             group = store.placements[index].sharded_over
             if room[group] <= 0:
@@ -141,11 +145,11 @@ class Ledger:
         self.store.drop(indices)
         self.note_edit()
 
-    def norm_for_update(self) -> float:
+    def norm_for_update(self, *, along: Readout) -> float:
         """The 2-norm before the last clip, or `inf` if the gradient must not be applied."""
         norm, last_clip = self._known_norm, self._last_clip
         if norm is None or self.store.uses_dot_grad:
-            measurement = self._measure(2.0)
+            measurement = self._measure(2.0, along=along)
             norm = measurement.norms[0] if measurement.finite else math.inf
         if self.overflowed:
             return math.inf
@@ -171,29 +175,41 @@ class Ledger:
             self._measure(2.0)
 
     def _multiply(self, factor: float, selection: Selection) -> None:
-        store = self.store
-        for shard in _select(store.collect(), selection):
+        uses_dot_grad, inverse_scale = self.store.uses_dot_grad, self.store.inverse_scale
+        in_place = []
+        for shard in self._collect(selection):
             shard.factor *= factor
-            grows_in_fp16 = shard.data.dtype == torch.float16 and abs(shard.factor) > store.inverse_scale
-            if store.uses_dot_grad and grows_in_fp16:
-                self._write(shard, shard.read())
-            elif store.uses_dot_grad:
-                shard.rebase(store.inverse_scale)
-            else:
+            if not uses_dot_grad:
                 shard.bound_factor()
+            elif abs(shard.factor) > inverse_scale and shard.data.dtype == torch.float16:
+                self._write(shard, shard.read())
+            else:
+                in_place.append(shard)
+        rebase_all(in_place, inverse_scale)
         self.note_edit()
+
+    def _collect(self, selection: Selection) -> list[Shard]:
+        return _select(self.store.collect(selection), selection)
 
     def _write(self, shard: Shard, values: Tensor) -> None:
         shard.write(values, self.store.inverse_scale, strict=self.store.uses_dot_grad)
 
     def _measure(
-        self, norm_type: float, selection: Selection = None, *, per_param: bool = False, call: object = None
+        self,
+        norm_type: float,
+        selection: Selection = None,
+        *,
+        per_param: bool = False,
+        call: object = None,
+        along: Readout | None = None,
     ) -> Measurement:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
-        shards = _select(self.store.collect(), covered)
+        shards = self._collect(covered)
         checksums = _checksum(self.store.reduction_checksum), self._history, _checksum(call)
-        measurement = measure(self.store, shards, norm_type, selection, checksums, per_param=per_param)
+        measurement = measure(
+            self.store, shards, norm_type, selection, checksums, per_param=per_param, along=along
+        )
         reductions_agreed, history_agreed, call_agreed = measurement.agreed
         if not reductions_agreed:
             raise RankMismatchError(

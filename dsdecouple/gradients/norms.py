@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dsdecouple.backend.store import Store
 from dsdecouple.devices import device_of
+from dsdecouple.devices.transfers import Readout, upload
 from dsdecouple.shards import Shard
 
 _FP32_MAX = torch.finfo(torch.float32).max
@@ -33,19 +34,19 @@ def measure(
     checksums: Sequence[int],
     *,
     per_param: bool,
+    along: Readout | None,
 ) -> Measurement:
-    """The total norm of the selected shards, or the norm of each parameter."""
+    """The total norm of the selected shards, or the norm of each parameter. The host waits once."""
     shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
         norms, bounds = _local_norms(store, shards, norm_type, exact=exact)
-        if selected is not None:
-            chosen = [shard.slot.index in selected for shard in shards]
-            norms = norms.where(torch.tensor(chosen, dtype=torch.bool, device=norms.device), 0.0)
+        if selected is not None and not all(chosen := [shard.slot.index in selected for shard in shards]):
+            norms = norms.where(upload(chosen, torch.bool, norms.device), 0.0)
         if per_param:
-            positions = torch.tensor([shard.slot.index for shard in shards], dtype=torch.long)
-            norms = norms.new_zeros(len(store.params)).index_copy_(0, positions.to(norms.device), norms)
-        return _combine(store, norms, bounds, norm_type, per_param, checksums)
+            positions = upload([shard.slot.index for shard in shards], torch.long, norms.device)
+            norms = norms.new_zeros(len(store.params)).index_copy_(0, positions, norms)
+        return _combine(store, norms, bounds, norm_type, per_param, checksums, along)
 
     quick = norm_type == 2.0
     result = attempt(exact=not quick)
@@ -54,7 +55,13 @@ def measure(
 
 
 def _combine(
-    store: Store, norms: Tensor, bounds: Tensor, norm_type: float, per_param: bool, checksums: Sequence[int]
+    store: Store,
+    norms: Tensor,
+    bounds: Tensor,
+    norm_type: float,
+    per_param: bool,
+    checksums: Sequence[int],
+    along: Readout | None,
 ) -> Measurement:
     by_maximum = norm_type == math.inf
     if by_maximum:
@@ -69,11 +76,19 @@ def _combine(
     # Numbers are all equal if their maximum is their minimum, or if their variance is zero.
     digits = [(checksum >> shift) & 0xFFFF for checksum in checksums for shift in (0, 16)]
     probes = digits + [-digit if by_maximum else digit * digit for digit in digits]
-    message = torch.cat([values.reshape(-1), non_finite.reshape(1), norms.new_tensor(probes)])
+    message = torch.cat(
+        [values.reshape(-1), non_finite.reshape(1), upload(probes, norms.dtype, norms.device)]
+    )
     group = store.engine.seq_data_parallel_group
     dist.all_reduce(message, op=dist.ReduceOp.MAX if by_maximum else dist.ReduceOp.SUM, group=group)
 
-    received, count = message.tolist(), values.numel()
+    if along is None:
+        received = message.tolist()
+    else:
+        *received, along.value = torch.cat(
+            [message, along.tensor.to(message, non_blocking=True)[None]]
+        ).tolist()
+    count = values.numel()
     totals, flag, echoes = received[:count], received[count], [int(echo) for echo in received[count + 1 :]]
     ranks = dist.get_world_size(group)
     same = [
@@ -100,7 +115,7 @@ def _local_norms(
 ) -> tuple[Tensor, Tensor]:
     """Each shard's norm, and a bound on its largest element, in fp64."""
     device = store.engine.device
-    factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64, device=device)
+    factors = upload([abs(shard.factor) for shard in shards], torch.float64, device)
     if not exact:
         found = iter(two_norms([shard.data for shard in shards if shard.data_norm is None]))
         known = [next(found) if shard.data_norm is None else shard.data_norm for shard in shards]
@@ -115,22 +130,23 @@ def _local_norms(
 
 def two_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """In one pass over each tensor, and in at least fp32."""
-    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors:
-        batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    kinds = [(tensor.is_cpu, tensor.dtype) for tensor in tensors]
+    batches: dict[tuple[bool, torch.dtype], list[Tensor]] = {}
+    for kind, tensor in zip(kinds, tensors, strict=True):
+        batches.setdefault(kind, []).append(tensor)
     norms = {
         key: iter(device_of(batch[0]).two_norms(batch, torch.promote_types(key[1], torch.float32)))
         for key, batch in batches.items()
     }
-    return [next(norms[tensor.device, tensor.dtype]) for tensor in tensors]
+    return [next(norms[kind]) for kind in kinds]
 
 
 def _stack(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
     if not scalars:
         return torch.zeros(0, dtype=torch.float64, device=device)
-    if len({scalar.device for scalar in scalars}) > 1:  # A partial offload.
-        scalars = [scalar.to(device) for scalar in scalars]
-    return torch.stack(list(scalars)).to(device, torch.float64)
+    if len({scalar.is_cpu for scalar in scalars}) > 1:  # A partial offload.
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    return torch.stack(list(scalars)).to(device, torch.float64, non_blocking=True)
 
 
 def _largest(tensor: Tensor) -> Tensor:

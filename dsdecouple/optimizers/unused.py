@@ -9,7 +9,10 @@ from torch import Tensor
 
 from dsdecouple.backend.store import Store
 from dsdecouple.overrides import overridden
+from dsdecouple.requirements import uses
 from dsdecouple.shards import Master
+
+uses("torch", "_foreach_copy_ _foreach_zero_")
 
 
 @contextmanager
@@ -69,12 +72,15 @@ def _restored(optimizer: Any, master: Master, used: set[int]) -> Iterator[None]:
         if torch.is_tensor(moment) and moment.shape == master.tensor.shape
         for part in unused_in(moment)
     ]
-    saved = [(part, part.clone()) for part in values + moments]
+    if not values:  # The unused ones are in other ranks' shards.
+        yield
+        return
+    parts = values + moments
+    saved = [torch.empty_like(part) for part in parts]
+    torch._foreach_copy_(saved, parts)
     # The first step creates the moments. With no value to decay, they start as for an untouched parameter.
-    for part in values:
-        part.zero_()
+    torch._foreach_zero_(values)
     try:
         yield
     finally:
-        for part, before in saved:
-            part.copy_(before)
+        torch._foreach_copy_(parts, saved)

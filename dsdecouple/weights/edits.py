@@ -14,13 +14,16 @@ from torch import Tensor
 
 from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.params import forget_second_copies, is_gathered
+from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.devices.transfers import Readout
+from dsdecouple.shards import Run
 from dsdecouple.weights.fingerprints import Fingerprints
 
 
 class WeightEdits:
     def __init__(self, backend: Backend) -> None:
         self._store = backend.store if backend.has_store and not backend.store.updates_in_place else None
-        self._partitioning = backend.partitioning
+        self._partitioning, self._device = backend.partitioning, backend.engine.device
         self._of_weights, self._of_gathered = Fingerprints(), Fingerprints()
         self._is_on = False
         """Off until `switch_on()`: unmodified loops must stay bit-identical to DeepSpeed."""
@@ -31,6 +34,17 @@ class WeightEdits:
         self._is_on = True
         if self._lost_track:
             self._start_afresh()
+
+    def may_have_edits(self) -> Readout:
+        """Whether `sync_masters()` could have anything to do, as it has not in most updates."""
+        if not self._is_on or self._masters_may_be_stale:
+            return Readout(torch.tensor(True, device="cpu"))
+        flags = self._of_weights.any_changed(self._weights()) + self._of_gathered.any_changed(
+            self._gathered()
+        )
+        if not flags:
+            return Readout(torch.tensor(False, device="cpu"))
+        return Readout(torch.stack([flag.to(self._device, non_blocking=True) for flag in flags]).any())
 
     def sync_masters(self) -> None:
         self.write_back_gathered()
@@ -45,16 +59,27 @@ class WeightEdits:
         if (partitioning := self._partitioning) is None:
             return
         params = {
-            id(param): param
-            for param in partitioning.always_gathered(among)
+            key: param
+            for key, param in partitioning.always_gathered(among).items()
             if is_gathered(param) and (self._is_on or partitioning.is_held(param))
         }
-        parts = {key: partitioning.own_part(param) for key, param in params.items()}
+        if not params:
+            return
+        self._of_gathered.unwatch()
+        if self._store is not None:
+            self._store.forget_weight_buffers()
+        parts = partitioning.own_parts(params)
         edited = {key: parts[key] for key in self._of_gathered.changed(parts)}
         for key, part in edited.items():
-            partitioning.write_partition(params[key], part)
+            partitioning.write_partition(params[key], part.flat())
+        order_gathers_after_writes()
         self._of_gathered.note(edited)
         forget_second_copies(params.values())  # Edited or not: the edit may be in another rank's part.
+
+    def before_move(self) -> None:
+        """`offload_states()` or `reload_states()` is about to give up the weights' memory."""
+        self.write_back_gathered()
+        self._of_weights.unwatch()
 
     @contextmanager
     def holding(self, params: Sequence[Tensor]) -> Iterator[None]:
@@ -64,7 +89,7 @@ class WeightEdits:
             return
         self.write_back_gathered(params)
         with self._partitioning.holding(params):
-            self._note_gathered(params)
+            self._of_gathered.note(self._gathered(params))
             try:
                 yield
             finally:
@@ -86,6 +111,7 @@ class WeightEdits:
 
     def after_update(self) -> None:
         if self._partitioning is not None:
+            order_gathers_after_writes()
             self._partitioning.gather_held()
         self._masters_may_be_stale = False
         if not self._is_on:
@@ -93,10 +119,12 @@ class WeightEdits:
             return
         if self._store is not None:
             self._store.reattach_weights()
-        self._start_afresh()
+        self._of_gathered.watch(self._gathered())
+        self._of_weights.watch(self._weights())
 
     def after_load(self, params: Iterable[Tensor]) -> None:
         if self._partitioning is not None:
+            order_gathers_after_writes()
             self._partitioning.gather_held(anew=True)
             forget_second_copies(params)  # DeepSpeed keeps those of frozen ones.
         # On ZeRO-0, a load without the optimizer's states leaves the masters as they were.
@@ -105,16 +133,15 @@ class WeightEdits:
 
     def _start_afresh(self) -> None:
         """DeepSpeed has written the weights, so any change from here on is the loop's."""
-        self._note_gathered()
+        self._of_gathered.note(self._gathered())
         self._of_weights.note(self._weights())
         self._lost_track = False
 
-    def _note_gathered(self, among: Iterable[Tensor] | None = None) -> None:
-        if (partitioning := self._partitioning) is not None:
-            parts = {id(param): partitioning.own_part(param) for param in partitioning.always_gathered(among)}
-            self._of_gathered.note(parts)
+    def _gathered(self, among: Iterable[Tensor] | None = None) -> dict[int, Run]:
+        partitioning = self._partitioning
+        return {} if partitioning is None else partitioning.own_parts(partitioning.always_gathered(among))
 
-    def _write_masters(self, weights: dict[int, Tensor], indices: Iterable[int]) -> None:
+    def _write_masters(self, weights: dict[int, Run], indices: Iterable[int]) -> None:
         edited = {index: weights[index] for index in indices}
         if self._store is None or not edited:
             return
@@ -123,10 +150,10 @@ class WeightEdits:
             for slot in (slot for slot in master.slots if slot.index in edited):
                 is_whole = slot.numel == tensor.numel()  # It may then have any memory format.
                 target = tensor if is_whole else tensor.narrow(0, slot.offset, slot.numel)
-                weight = edited[slot.index].to(target.device).view(target.shape)
+                weight = edited[slot.index].flat().to(target.device).view(target.shape)
                 # An element that was not edited keeps the bits that only the master has.
                 torch.where(target.to(weight.dtype) == weight, target, weight.to(target.dtype), out=target)
         self._of_weights.note(edited)
 
-    def _weights(self) -> dict[int, Tensor]:
+    def _weights(self) -> dict[int, Run]:
         return {} if self._store is None else self._store.copied_weights()

@@ -69,6 +69,18 @@ def test_an_offload_frees_the_gradients_buffer():
         assert buffer() is None
 
 
+@pytest.mark.parametrize("setup", ["z2-bf16", "z3-bf16", "z3-bf16-persistent"])
+def test_an_offload_after_an_update_frees_the_weights(setup):
+    engine = make_engine(setup, model=all_trained)
+    backward_on(engine, 0)
+    update(engine)
+    weight = engine.module.first.weight
+    holders = [each for each in (weight, getattr(weight, "ds_tensor", weight)) if each.numel()]
+    storages = [weakref.ref(each.untyped_storage()) for each in holders]
+    with offloaded(engine, "lp_params"):
+        assert not any(storage() for storage in storages)
+
+
 def test_an_edit_of_a_persistent_weight_outlasts_an_offload():
     def loop(engine):
         for number in range(2):

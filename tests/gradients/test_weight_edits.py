@@ -10,6 +10,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
 import dsdecouple
+from dsdecouple.shards import Run
 from dsdecouple.weights.fingerprints import Fingerprints
 from tests.harness import models
 from tests.harness.parity import (
@@ -120,11 +121,12 @@ def test_an_edit_that_keeps_the_sum_of_a_large_weight(rows):
 def test_an_edit_of_one_element_is_found_anywhere_in_a_large_weight(rows):
     weight = torch.randn(rows * 2042 + 3, device=device())
     fingerprints = Fingerprints()
-    fingerprints.note({0: weight})
+    runs = {0: Run(weight, 0, len(weight))}
+    fingerprints.note(runs)
     for position in [*range(0, len(weight), 997), len(weight) - 1]:
-        assert fingerprints.changed({0: weight}) == []
+        assert fingerprints.changed(runs) == []
         weight[position] *= -1
-        assert fingerprints.changed({0: weight}) == [0]
+        assert fingerprints.changed(runs) == [0]
         weight[position] *= -1
 
 

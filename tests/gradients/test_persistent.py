@@ -1,0 +1,47 @@
+"""ZeRO-3's persistent parameters, which the update gathers all at once."""
+
+import weakref
+
+import pytest
+import torch
+from deepspeed.utils import safe_get_full_fp32_param
+
+from tests.harness.parity import backward_on, make_engine, update
+from tests.harness.traffic import Traffic
+
+
+def trained(setup):
+    engine = make_engine(setup)
+    for number in range(2):
+        backward_on(engine, number)
+        update(engine)
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("world", "setup"),
+    [(2, "z3-autocast"), (2, "z3-autocast16"), (3, "z3-bf16"), (1, "z3-fp16"), (2, "z3-offload-params")],
+)
+def test_each_is_its_master_weight_after_an_update(world, setup):
+    for param in trained(f"{setup}-persistent").parameters():
+        if param.requires_grad:
+            assert torch.equal(param.cpu(), safe_get_full_fp32_param(param).to("cpu", param.dtype))
+
+
+@pytest.mark.ranks(3)
+def test_one_collective_gathers_all_that_are_trained():
+    engine = trained("z3-bf16-persistent")
+    backward_on(engine, 2)
+    with Traffic() as traffic:
+        update(engine)
+    frozen = sum(not param.requires_grad for param in engine.parameters())
+    assert sum("gather" in name for name, _ in traffic.collectives) == 1 + frozen
+
+
+@pytest.mark.ranks(2)
+def test_their_memory_is_freed_with_them():
+    engine = trained("z3-bf16-persistent")
+    storage = weakref.ref(engine.module.first.weight.untyped_storage())
+    assert storage() is not None
+    engine.empty_partition_cache()
+    assert storage() is None
