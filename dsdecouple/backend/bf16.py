@@ -1,10 +1,10 @@
 """`BF16_Optimizer` (ZeRO-1 in bf16 with fp32 accumulation): every rank sums the whole gradient in fp32."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import deepspeed.comm as dist
-import torch
 from deepspeed import DeepSpeedEngine
 
 from dsdecouple.backend.replicated import ReplicaGroups
@@ -22,7 +22,7 @@ class BF16Store(FlatGroupStore):
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
-        require_in_code(type(engine.optimizer).__module__, "all_gather_dp_groups")
+        require_in_code(type(engine.optimizer).__module__, "all_gather_dp_groups get_global_norm_of_tensors")
         super().__init__(engine)
         optimizer = self.optimizer
         self.masters = []
@@ -61,10 +61,13 @@ class BF16Store(FlatGroupStore):
         with (
             overridden(
                 self.optimizer,
-                get_grads_for_norm=lambda: ([torch.zeros(1, device=self.engine.device)], {}),
+                get_grads_for_norm=lambda: ([], {}),
                 has_moe_layers=False,
                 clip_grad=0.0,
                 clear_hp_grads=do_nothing,
+            ),
+            overridden(
+                sys.modules[type(self.optimizer).__module__], get_global_norm_of_tensors=lambda **_: 0.0
             ),
             self._exchanging_weights(self.optimizer.bf16_groups_flat),
         ):

@@ -138,7 +138,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::")) continue;
-    if (name.name.starts_with("aten::_foreach_"))
+    // CUDA has one kernel for each of these, where the host goes through the list.
+    if (name.name.starts_with("aten::_foreach_") || name.name == "aten::split_with_sizes_copy")
       library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run_foreach>());
     else if (needs_kernel(*op))
       library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run>());
