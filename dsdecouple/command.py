@@ -14,7 +14,7 @@ from pathlib import Path
 
 import dsdecouple
 from dsdecouple.activation.targets import TARGETS
-from dsdecouple.selfcheck import report
+from dsdecouple.selfcheck import launchers, report
 from dsdecouple.selfcheck.config_file import DEFAULT_CONFIG, ConfigError, read_config
 from dsdecouple.selfcheck.keys import check_keys
 
@@ -24,16 +24,17 @@ DIFFERS, CANNOT_RUN = 1, 2
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     as_json = getattr(args, "json", False)
+    speaks = launchers.is_first_on_node()  # Before the check changes LOCAL_RANK.
     try:
         if args.command == "check":
             return _check(args.config, as_json=as_json)
         _print_status(as_json=as_json)
     except report.RankError as error:
-        print(f"dsdecouple: {error}", file=sys.stderr, flush=True)
+        print(" ".join(f"dsdecouple: {error}".split()), file=sys.stderr, flush=True)
         os._exit(CANNOT_RUN)  # An orderly exit would wait for the others, and the launcher waits for this.
     except (ConfigError, dsdecouple.DecoupleError) as error:
         source = f"{args.config or 'the default config'}: " if isinstance(error, ConfigError) else ""
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if speaks:
             print(" ".join(f"dsdecouple: {source}{error}".split()), file=sys.stderr)
         return CANNOT_RUN
     return 0
@@ -72,11 +73,13 @@ def _check(path: Path | None, *, as_json: bool) -> int:
     config = DEFAULT_CONFIG if path is None else read_config(path)
     check_keys(config)
     with _quietly():
+        launchers.export_job()
         from dsdecouple.selfcheck.run import run_check  # Takes seconds, so a bad file is reported first.
 
         result = run_check(config)
     if os.environ["RANK"] == "0":
-        print(report.as_json(result) if as_json else report.as_text(result))
+        # A launcher may kill this rank as soon as another exits with 1.
+        print(report.as_json(result) if as_json else report.as_text(result), flush=True)
     return 0 if result.passed else DIFFERS
 
 

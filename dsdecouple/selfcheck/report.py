@@ -9,7 +9,7 @@ from dsdecouple.activation import Status
 
 
 class RankError(Exception):
-    """Only some ranks have failed, so the check cannot go on. Each reports its own."""
+    """The ranks cannot be joined, or only some have failed. Each reports its own."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Setup:
 class Result:
     passed: bool
     device: str
+    device_name: str | None
+    """The model of rank 0's GPU."""
+    backend: str
     ranks: int
     checked: Setup | None
     """None if the config is refused without making an engine."""
@@ -64,9 +67,10 @@ def as_text(result: Result) -> str:
     widths = [max(len(line[column]) for line in table) for column in range(3)]
     messages = dict.fromkeys(row.layer.message for row in result.scenarios if row.layer.message)
     versions = ", ".join(f"{name} {result.versions[name]}" for name in ("dsdecouple", "deepspeed", "torch"))
+    device = f"{result.device} ({result.device_name})" if result.device_name else result.device
     return "\n".join(
         [
-            f"{versions}; {result.ranks} rank{'s' * (result.ranks > 1)} on {result.device}",
+            f"{versions}; {result.ranks} rank{'s' * (result.ranks > 1)} on {device} over {result.backend}",
             f"Checked: {result.checked or 'nothing'}.",
             *result.notes,
             "",
@@ -92,6 +96,10 @@ def status_text(status: Status) -> str:
             *(f"  {name}" for name in status.patches),
         ]
     )
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
 def _cell(outcome: Outcome) -> str:

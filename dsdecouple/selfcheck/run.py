@@ -1,9 +1,8 @@
 """Runs each scenario in plain PyTorch, in stock DeepSpeed and with the layer."""
 
 import copy
+import dataclasses
 import math
-import os
-import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import dsdecouple
-from dsdecouple.backend import lifetime
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
+from dsdecouple.selfcheck.joining import TIMEOUT, join_ranks
+from dsdecouple.selfcheck.meeting import meet
 from dsdecouple.selfcheck.plain import PlainEngine
-from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row, Setup
+from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row, Setup, one_line
 from dsdecouple.selfcheck.scenarios import SCENARIOS, WIDTH, Loop, Scenario
 
 _PATIENCE = timedelta(seconds=20)
@@ -27,10 +27,11 @@ _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 def run_check(config: Config) -> Result:
     dsdecouple.enable("engine")  # Raises under the kill switch.
-    device = _join_ranks()
+    device, notes = join_ranks()
+    torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn on TF32, which keeps 10 bits.
     result = compare(config, device)
     dist.destroy_process_group()  # Not after an error, when it could wait for a rank that is stuck.
-    return result
+    return dataclasses.replace(result, notes=notes + result.notes)
 
 
 def compare(config: Config, device: torch.device) -> Result:
@@ -44,6 +45,8 @@ def compare(config: Config, device: torch.device) -> Result:
     return Result(
         passed=all(row.layer.result == "matches" for row in rows),
         device=device.type,
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        backend=str(dist.get_backend()),
         ranks=dist.get_world_size(),
         checked=trial.setup,
         tolerance=trial.tolerance,
@@ -53,26 +56,10 @@ def compare(config: Config, device: torch.device) -> Result:
     )
 
 
-def _join_ranks() -> torch.device:
-    if "RANK" not in os.environ:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    accelerator = deepspeed.get_accelerator()
-    if accelerator.device_name() == "cpu":
-        lifetime.prepare_cpu()
-    else:
-        accelerator.set_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
-    deepspeed.init_distributed(timeout=timedelta(minutes=5))
-    return torch.device(accelerator.current_device_name())
-
-
 class _Trial:
     def __init__(self, fitted: Fitted, device: torch.device) -> None:
         self._fitted = fitted
         self._device = device
-        self._meeting = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.tolerance = 1e-4
         self.setup: Setup | None = None
 
@@ -83,7 +70,7 @@ class _Trial:
         return Row(scenario.name, stock, self._outcome(scenario, scenario.with_phases))
 
     def _outcome(self, scenario: Scenario, run: Callable[[Loop], None]) -> Outcome:
-        engines = [self._engine(seed) for seed in range(scenario.engines)]
+        engines = self._engines(scenario.engines)
         failure = None
         try:
             self.tolerance, self.setup = _tolerance(engines[0]), _setup(engines[0])
@@ -94,8 +81,8 @@ class _Trial:
         except dsdecouple.UnsupportedError as error:
             failure = Outcome("refuses", message=str(error))
         except Exception as error:  # Stock does fail in some scenarios, and that is a result.
-            failure = Outcome("fails", message=_one_line(error))
-        failure = self._on_any_rank(failure)
+            failure = Outcome("fails", message=one_line(error))
+        failure = _on_any_rank(failure, _PATIENCE)
         for engine in engines:
             engine.destroy()
         if failure is not None:
@@ -108,21 +95,23 @@ class _Trial:
         scenario.with_phases(loop)
         expected = _weights(plain)
         distance = ((actual - expected).norm() / (expected - start).norm()).nan_to_num(math.inf, math.inf)
+        distance = distance.to(self._device)
         dist.all_reduce(distance, op=dist.ReduceOp.MAX)
         worst = distance.item()
         return Outcome(
             "matches" if worst <= self.tolerance else "differs", worst if worst < math.inf else None
         )
 
-    def _on_any_rank(self, failure: Outcome | None) -> Outcome | None:
-        """If only some ranks have failed, the others may be waiting for them in a collective."""
-        failures: list[Outcome | None] = [None] * dist.get_world_size()
+    def _engines(self, count: int) -> list[Any]:
+        """An op may take minutes to compile on one node, or fail to."""
+        failure = None
         try:
-            dist.all_gather_object(failures, failure, self._meeting)
-        except RuntimeError as error:
-            cause = "another rank is stuck" if failure is None else failure.message
-            raise RankError(f"Rank {dist.get_rank()} has lost step with the others: {cause}") from error
-        return next(filter(None, failures), None)
+            engines = [self._engine(seed) for seed in range(count)]
+        except ConfigError as error:
+            failure = Outcome("fails", message=str(error))
+        if failure := _on_any_rank(failure, _PATIENCE if failure else TIMEOUT):
+            raise ConfigError(failure.message)
+        return engines
 
     def _loop(self, engines: list[Any], batch: Callable[[int], Tensor]) -> Loop:
         return Loop(engines, batch, self._fitted.window, self._fitted.threshold)
@@ -152,7 +141,7 @@ class _Trial:
         except dsdecouple.DecoupleError:
             raise
         except Exception as error:
-            raise ConfigError(f"DeepSpeed cannot make an engine from it here: {_one_line(error)}") from error
+            raise ConfigError(f"DeepSpeed cannot make an engine from it here: {one_line(error)}") from error
         return engine
 
     def _plain_engine(self, seed: int) -> PlainEngine:
@@ -160,6 +149,17 @@ class _Trial:
         optimizer = _adamw(model)
         steps, window = self._fitted.accumulation_steps, self._fitted.window
         return PlainEngine(model, optimizer, _decay(optimizer), steps, window)
+
+
+def _on_any_rank(failure: Outcome | None, patience: timedelta) -> Outcome | None:
+    """If only some ranks have failed, the others may be waiting for them in a collective."""
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    try:
+        failures = meet(store, rank, dist.get_world_size(), failure and dataclasses.asdict(failure), patience)
+    except RuntimeError as error:
+        cause = "another rank is stuck" if failure is None else failure.message
+        raise RankError(f"Rank {rank} has lost step with the others: {cause}") from error
+    return next((Outcome(**each) for each in failures if each), None)
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -172,9 +172,10 @@ def _decay(optimizer: torch.optim.Optimizer) -> Any:
 
 
 def _weights(engines: list[Any]) -> Tensor:
+    """On the host, so that a device's queued work ends, or fails, within its own scenario."""
     params = [param for engine in engines for param in engine.module.parameters()]
     with deepspeed.zero.GatheredParameters(params):
-        return torch.cat([param.detach().float().flatten() for param in params])
+        return torch.cat([param.detach().float().flatten().cpu() for param in params])
 
 
 def _setup(engine: Any) -> Setup:
@@ -196,7 +197,3 @@ def _tolerance(engine: Any) -> float:
     if engine.torch_autocast_enabled():
         dtypes.add(engine.torch_autocast_dtype())
     return 4e-2 if torch.bfloat16 in dtypes else 1e-2 if torch.float16 in dtypes else 1e-4
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:400]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from dsdecouple.selfcheck import report, run
 from dsdecouple.selfcheck.config_file import ConfigError, read_config
 from tests.activation import processes
 from tests.command.test_config_file import SAMPLE
+from tests.command.test_joining import expected_of_two_ranks
 from tests.harness.setups import config_for, device
 
 
@@ -33,9 +35,13 @@ def test_nothing_is_written_where_the_config_says(tmp_path):
         config[name] = {"enabled": True, "output_path": str(tmp_path / name)}
     config["flops_profiler"] = {"enabled": True, "profile_step": 1, "output_file": str(tmp_path / "flops")}
     config["wandb"] = {"enabled": True}
+    config["optimizer"]["params"]["torch_adam"] = True  # With a GPU, DeepSpeed's would be compiled.
     result = run.compare(config, device())
     assert result.passed, report.as_text(result)
     assert "Checked: ZeRO stage 3, bf16, offload of the optimizer." in report.as_text(result)
+    heading = report.as_text(result).splitlines()[0]
+    assert f"2 ranks on {device().type}" in heading
+    assert heading.endswith(f" over {dist.get_backend()}")
 
     config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
     result = run.compare(config, device())
@@ -85,11 +91,47 @@ def test_an_exception_on_one_rank_is_not_waited_out():
     assert (row.layer.result, row.layer.message) == ("fails", "KeyError: 'planted'")
 
 
+@pytest.mark.ranks(2)
+def test_a_rank_in_a_collective_is_given_up_on_without_another_backend():
+    def weights(_):
+        if dist.get_rank() == 1:
+            raise KeyError("planted")
+        dist.barrier()
+
+    def new_group(*args, stock=dist.new_group, **kwargs):
+        assert "backend" not in kwargs
+        return stock(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "_PATIENCE", timedelta(seconds=0.2))
+        patch.setattr(run, "_weights", weights)
+        patch.setattr(dist, "new_group", new_group)
+        with pytest.raises(report.RankError, match=["another rank is stuck", "planted"][dist.get_rank()]):
+            run.compare(config_for("z1"), device())
+    if dist.get_rank() == 1:
+        dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_an_engine_that_one_rank_cannot_make_stops_all():
+    def engine(trial, seed, stock=run._Trial._engine):
+        made = stock(trial, seed)
+        if dist.get_rank() == 1:
+            raise ConfigError("no compiler")
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run._Trial, "_engine", engine)
+        with pytest.raises(ConfigError, match="no compiler"):
+            run.compare(config_for("z1"), device())
+
+
 def test_json_under_a_launcher():
     launcher = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     result = processes.run(*launcher, "--nproc-per-node=2", "-m", "dsdecouple", "check", "--json")
     checked = json.loads(result.stdout)
     assert (checked["passed"], checked["ranks"]) == (True, 2)
+    assert (checked["device"], checked["backend"]) == expected_of_two_ranks()
     assert checked["checked"] == {"stage": 2, "precision": "fp32", "offload": []}
     assert {row["stock"]["result"] for row in checked["scenarios"]} >= {"matches", "differs"}
 
