@@ -151,8 +151,9 @@ def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
     optimizer = config.get("optimizer", {})
     kind, params = str(optimizer.get("type", "")).lower(), optimizer.get("params")
     if kind in ("adam", "adamw", "muon"):
-        # On a CPU, DeepSpeed's own Adams would have to be compiled first.
-        torch_adam = on_cpu or (isinstance(params, dict) and params.get("torch_adam", False))
+        # On a CPU, DeepSpeed's own Adams would have to be compiled first. Muon is made only to be refused.
+        is_asked_for = isinstance(params, dict) and params.get("torch_adam", False)
+        torch_adam = on_cpu or kind == "muon" or is_asked_for
         optimizer["params"] = {**ADAM, "adam_w_mode": True, "torch_adam": torch_adam}
         whose = "torch's" if torch_adam else "DeepSpeed's"
         fitted.notes.append(

@@ -92,6 +92,12 @@ def test_keys_that_do_no_harm_are_noted():
     assert "DeepSpeed ignores: _comment, author." in notes
 
 
+@pytest.mark.parametrize(("kind", "compiles"), [("AdamW", True), ("Muon", False)])
+def test_a_gpu_compiles_only_an_optimizer_that_the_layer_drives(kind, compiles):
+    fitted = fit({"optimizer": {"type": kind}}, ranks=1, on_cpu=False)
+    assert fitted.config["optimizer"]["params"]["torch_adam"] is not compiles
+
+
 @pytest.mark.ranks(1)
 def test_every_key_that_deepspeed_reads_is_known():
     from deepspeed.runtime.config import DeepSpeedConfig
