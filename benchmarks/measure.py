@@ -121,6 +121,10 @@ def ratio(times: Sequence[float], stock_times: Sequence[float]) -> str:
 def _turn_of(contender: Contender) -> Iterator[None]:
     if contender.layer:
         dsdecouple.enable("engine")
+        # Switching it on has made the layer meet the engine anew, which a training run does only once.
+        contender.before()
+        contender.work()
+        contender.after()
     else:
         dsdecouple.disable()
     gc.collect()

@@ -9,6 +9,7 @@ from deepspeed import DeepSpeedEngine
 from dsdecouple.backend.zero0 import GradStore
 from dsdecouple.devices.plain import assemble
 from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
+from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Shards, Slot
 
 
@@ -111,6 +112,10 @@ class FusedStore(_LowPrecisionStore):
     """`FP16_Optimizer`, in fp16 or bf16: one flat master copy of each group."""
 
     uses = "fp32_groups_flat fused_adam_legacy has_executed_step has_moe_layers"
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        require_in_code(type(engine.optimizer).__module__, "_flatten_dense_tensors get_flattened_grad_norm")
+        super().__init__(engine)
 
     def _find_masters(self) -> list[Master]:
         masters = []

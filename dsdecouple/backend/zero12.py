@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import deepspeed.comm as dist
-import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
@@ -14,10 +13,8 @@ from torch import Tensor
 from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
 from dsdecouple.backend.zero import FlatGroupStore
 from dsdecouple.overrides import do_nothing, overridden
-from dsdecouple.requirements import require_in_code, uses
+from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, rebase_all
-
-uses("torch", "_foreach_zero_")
 
 
 class Zero12Store(FlatGroupStore):
@@ -244,7 +241,8 @@ class Zero12OffloadStore(Zero12Store):
         super()._resume({index: Shard(old.slot, old.data.clone(), old.factor) for index, old in held.items()})
         if self._reuses_old_gradients:
             buffers: list[Any] = [master.tensor.grad for master in self.masters]
-            torch._foreach_zero_([*buffers, *self.optimizer.accumulated_grads_in_cpu.values()])
+            for buffer in [*buffers, *self.optimizer.accumulated_grads_in_cpu.values()]:
+                buffer.zero_()
 
     @contextmanager
     def _around_reduction(self, boundary: bool) -> Iterator[None]:

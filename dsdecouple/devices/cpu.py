@@ -1,6 +1,6 @@
 """Shortcuts for CPUs, where caches and page faults decide the time, and long fp32 sums lose digits."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ from dsdecouple.devices.plain import Device, Exchange, GradientsOf
 _CHUNK = 1 << 19  # Few enough elements to stay in the cache between two operations on them.
 _ROW = 1024  # Rows of this length are summed in fp32, and combined in fp64.
 _SHORT = 4 * _ROW
-_BLOCK = 16  # torch walks down each column, and a CPU prefetches only a few rows.
+_STREAMS = 16  # torch walks down each column, and a CPU prefetches only a few rows.
 _LARGE_EXCHANGE = 4 << 20  # Bytes. Below this, one collective is as fast as several.
 
 
@@ -28,20 +28,12 @@ class Cpu(Device):
         of_long = iter(_norms_by_rows(long, dtype) if long else ())
         return [next(of_short if tensor.numel() <= _SHORT else of_long) for tensor in tensors]
 
-    def row_adder(self, rows: Tensor, spans: Mapping[int, range], sums: Tensor) -> Callable[[], object]:
-        if len(rows) < 2 * _BLOCK * len(spans):
-            return super().row_adder(rows, spans, sums)
-        # Twice as fast for long spans: a sum over a few rows reads them side by side.
-        pieces = []
-        for owner, span in spans.items():
-            blocks, rest = rows[span.start : span.stop].tensor_split([len(span) - len(span) % _BLOCK])
-            pieces.append((sums[owner], blocks.view(-1, _BLOCK, rows.size(1)), rest))
-
-        def add() -> None:
-            for total, blocks, rest in pieces:
-                total.add_((torch.cat([blocks.sum(1), rest]) if len(blocks) else rest).sum(0))
-
-        return add
+    def column_sums(self, rows: Tensor, out: Tensor) -> None:
+        folded = len(rows) - len(rows) % _STREAMS
+        if folded > 2 * _STREAMS:
+            by_stream = rows[:folded].view(-1, _STREAMS, rows.size(1)).sum(1)
+            rows = torch.cat([by_stream, rows[folded:]]) if folded < len(rows) else by_stream
+        super().column_sums(rows, out)
 
     def weight_exchange(self, size: int, groups: Sequence[dist.ProcessGroup]) -> Exchange | None:
         on_gloo = all(dist.get_backend(group) == "gloo" for group in groups)

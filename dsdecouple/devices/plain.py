@@ -28,13 +28,8 @@ class Device:
         """Of tensors of one dtype, summed in `dtype`."""
         return torch._foreach_norm(tensors, 2, dtype=dtype)
 
-    def row_adder(self, rows: Tensor, spans: Mapping[int, range], sums: Tensor) -> Callable[[], object]:
-        """What adds each span of integer `rows` to the row of `sums` that is its key. Row 0 is for scrap."""
-        owners = torch.zeros(len(rows), dtype=torch.int32, device="cpu")
-        for owner, span in spans.items():
-            owners[span.start : span.stop] = owner
-        owners = owners.to(rows.device, non_blocking=True)
-        return lambda: sums.index_add_(0, owners, rows)
+    def column_sums(self, rows: Tensor, out: Tensor) -> None:
+        torch.sum(rows, 0, out=out)
 
     def weight_exchange(self, size: int, groups: Sequence[ProcessGroup]) -> Exchange | None:
         """What beats DeepSpeed's all-gather of this many bytes, if anything does."""

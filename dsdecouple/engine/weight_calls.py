@@ -39,7 +39,7 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.backend.has_store:
         stock(*args, **kwargs)
         return
-    controller.weight_edits.before_move()
+    controller.weight_edits.write_back_gathered()
     stock(*args, **kwargs)
     order_gathers_after_writes()
     controller.store.follow_buffers()

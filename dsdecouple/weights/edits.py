@@ -65,7 +65,6 @@ class WeightEdits:
         }
         if not params:
             return
-        self._of_gathered.unwatch()
         if self._store is not None:
             self._store.forget_weight_buffers()
         parts = partitioning.own_parts(params)
@@ -75,11 +74,6 @@ class WeightEdits:
         order_gathers_after_writes()
         self._of_gathered.note(edited)
         forget_second_copies(params.values())  # Edited or not: the edit may be in another rank's part.
-
-    def before_move(self) -> None:
-        """`offload_states()` or `reload_states()` is about to give up the weights' memory."""
-        self.write_back_gathered()
-        self._of_weights.unwatch()
 
     @contextmanager
     def holding(self, params: Sequence[Tensor]) -> Iterator[None]:
@@ -119,8 +113,7 @@ class WeightEdits:
             return
         if self._store is not None:
             self._store.reattach_weights()
-        self._of_gathered.watch(self._gathered())
-        self._of_weights.watch(self._weights())
+        self._start_afresh()
 
     def after_load(self, params: Iterable[Tensor]) -> None:
         if self._partitioning is not None:

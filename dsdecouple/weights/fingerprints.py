@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,77 +11,80 @@ from dsdecouple.shards import Run
 from dsdecouple.weights.checksums import Checksums, aligned, alignment_of
 
 
+class _Noted(NamedTuple):
+    alignment: int
+    checksums: Checksums
+    taken: Tensor
+
+
 class Fingerprints:
-    """Remembers a checksum under each key."""
+    """Remembers a checksum under each key. All is cheapest for the runs of the last `note()`, unmoved."""
 
     def __init__(self) -> None:
-        self._noted: dict[int, tuple[int, list[Tensor]]] = {}
-        self._watched: list[tuple[Checksums, Tensor]] = []
+        self._noted: dict[int, _Noted] = {}
+        self._latest: list[tuple[Checksums, Tensor]] = []
         self._places: object = None
-        """Where in memory the watched runs are."""
+        """Where in memory the runs of the last `note()` were."""
 
     def note(self, runs: Mapping[int, Run]) -> None:
-        if runs:
-            self._note(runs)
-
-    def watch(self, runs: Mapping[int, Run]) -> None:
-        """Note them, and keep views that make this and `any_changed()` cheap while they stay in place."""
-        places = _places(runs)
-        if places is not None and places == self._places:
-            for checksums, taken in self._watched:
-                taken.copy_(checksums.take())  # In place, since `_noted` has views of it.
-        else:
-            batches = self._note(runs)
-            if places is not None:
-                self._watched, self._places = batches, places
-
-    def unwatch(self) -> None:
-        """The views would keep memory that is about to be given up."""
-        self._watched, self._places = [], None
+        if not runs:
+            return
+        runs = _contiguous(runs)
+        if (places := _places(runs)) == self._places:
+            for checksums, taken in self._latest:
+                checksums.take(runs, out=taken)
+            return
+        self._latest, self._places = [], places
+        for device, batch in _by_device(runs).items():
+            checksums = Checksums(batch, device)
+            self._latest.append((checksums, taken := checksums.take(batch)))
+            raw = taken.view(torch.uint8)
+            self._noted.update((key, _Noted(alignment_of(run), checksums, raw)) for key, run in batch.items())
 
     def any_changed(self, runs: Mapping[int, Run]) -> list[Tensor]:
         """Flags, all false only if none has. The host does not wait for them."""
-        if runs and (self._places is None or _places(runs) != self._places):
+        if not runs:
+            return []
+        runs = _contiguous(runs)
+        if _places(runs) != self._places:
             return [torch.tensor(True, device="cpu")]
-        return [checksums.take().ne_(taken).any() for checksums, taken in self._watched]
+        return [checksums.take(runs).sub_(taken).count_nonzero().bool() for checksums, taken in self._latest]
 
     def changed(self, runs: Mapping[int, Run]) -> list[int]:
         """The keys of those that differ from what was noted under them."""
-        noted = self._noted
-        flats = {key: aligned(run.flat(), noted[key][0]) for key, run in runs.items() if key in noted}
-        keys = []
-        for batch in _by_device(flats):
-            checksums = Checksums(batch)
-            parts_of = checksums.split(checksums.take())
-            now = torch.cat([part for parts in parts_of.values() for part in parts])
-            before = torch.cat([part.to(now.device) for key in parts_of for part in noted[key][1]])
+        noted, keys = self._noted, []
+        runs = {
+            key: aligned(run, noted[key].alignment) for key, run in _contiguous(runs).items() if key in noted
+        }
+        for device, batch in _by_device(runs).items():
+            checksums = Checksums(batch, device)
+            taken = checksums.take(batch).view(torch.uint8)
+            parts = [checksums.parts_of(key, taken) for key in batch]
+            earlier = (noted[key].checksums.parts_of(key, noted[key].taken) for key in batch)
+            now = torch.cat([part for own in parts for part in own])
+            before = torch.cat([part.to(device) for own in earlier for part in own])
             if not torch.equal(now, before):
-                sizes = [sum(map(len, parts)) for parts in parts_of.values()]
-                differences = (now != before).cpu().split(sizes)
-                keys += [key for key, differs in zip(parts_of, differences, strict=True) if differs.any()]
+                differences = (now != before).cpu().split([sum(map(len, own)) for own in parts])
+                keys += [key for key, differs in zip(batch, differences, strict=True) if differs.any()]
         return keys
 
-    def _note(self, runs: Mapping[int, Run]) -> list[tuple[Checksums, Tensor]]:
-        self.unwatch()
-        batches = []
-        for batch in _by_device({key: run.flat() for key, run in runs.items()}):
-            checksums = Checksums(batch)
-            batches.append((checksums, taken := checksums.take()))
-            for key, parts in checksums.split(taken).items():
-                self._noted[key] = alignment_of(batch[key]), parts
-        return batches
+
+def _contiguous(runs: Mapping[int, Run]) -> Mapping[int, Run]:
+    copies = {
+        key: Run(run.flat(), 0, run.numel) for key, run in runs.items() if not run.tensor.is_contiguous()
+    }
+    return {**runs, **copies} if copies else runs
 
 
 def _places(runs: Mapping[int, Run]) -> object:
-    """None if a flat view of one of them would be a copy."""
-    if not all(tensor.is_contiguous() for tensor, _, _ in runs.values()):
-        return None
-    return list(runs), [tensor.data_ptr() for tensor, _, _ in runs.values()]
+    return [
+        (key, tensor.data_ptr(), tensor.storage_offset(), tensor.dtype)
+        for key, (tensor, _, _) in runs.items()
+    ]
 
 
-def _by_device(flats: Mapping[int, Tensor]) -> list[dict[int, Tensor]]:
-    batches: defaultdict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for key, flat in flats.items():
-        if flat.numel():
-            batches[flat.device][key] = flat
-    return list(batches.values())
+def _by_device(runs: Mapping[int, Run]) -> dict[torch.device, dict[int, Run]]:
+    batches: defaultdict[torch.device, dict[int, Run]] = defaultdict(dict)
+    for key, run in runs.items():
+        batches[run.tensor.device][key] = run
+    return batches

@@ -58,7 +58,9 @@ def lines_of_each_call(setup, layers):
     engine = make_engine(setup, model=model, optimizer=models.plain_sgd)
     engine.backward(engine(batch(engine, 0).to(next(engine.parameters()).dtype)).float().exp().mean())
     engine.accumulation_boundary()
-    return {name: lines_run(call, engine, engine.module[-1]) for name, call in CALLS.items()}
+    lines = {name: lines_run(call, engine, engine.module[-1]) for name, call in CALLS.items()}
+    engine.destroy()
+    return lines
 
 
 @pytest.mark.ranks(1)
