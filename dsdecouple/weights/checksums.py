@@ -1,7 +1,7 @@
 """Checksums of many tensors, in one read of them and a few operations for each storage.
 
 A storage is read as rows of 8-byte words. A tensor's checksum is the sum of each column over its whole rows,
-and a copy of its *edges*, the bytes before and after these. So it has less than 24 KB.
+and a copy of its *edges*, the bytes before and after these. So it has less than 40 KB.
 """
 
 from collections import defaultdict
@@ -16,6 +16,7 @@ from dsdecouple.shards import Run
 
 _WORDS = 1021  # A prime, so that two rows of a weight that change places seldom share their columns.
 _ROW = 8 * _WORDS
+_FEWEST_ROWS = 4  # A shorter tensor is all edge, since its copy costs less than a sum of its own.
 _BLOCK = 16  # Rows. A plain sum over each block is faster than adding rows one by one to their tensor's sum.
 
 
@@ -46,7 +47,8 @@ class _Extent(NamedTuple):
 
     @property
     def rows(self) -> range:
-        return range(-(-self.start // _ROW), self.end // _ROW)
+        rows = range(-(-self.start // _ROW), self.end // _ROW)
+        return rows if len(rows) >= _FEWEST_ROWS else range(0)
 
 
 class Checksums:

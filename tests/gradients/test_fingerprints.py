@@ -9,7 +9,7 @@ from tests.harness.setups import device
 
 pytestmark = pytest.mark.ranks(1)
 
-SHORT = [3, 4084, 1, 9000, 8168, 5, 20_001]  # A row of a checksum has 4084 elements of bf16.
+SHORT = [3, 4084, 1, 21_000, 24_504, 5, 30_001]  # A row of a checksum has 4084 elements of bf16.
 LONG = [7, 800_003, 5000, 700_000]
 ALONE = [150_001]
 
@@ -66,8 +66,8 @@ def test_a_transposition_in_place_is_an_edit():
 
 
 def test_weights_that_overlap_are_both_edited():
-    flat, fingerprints = torch.randn(30_000, device=device()), Fingerprints()
-    runs = {0: Run(flat, 0, 30_000), 1: Run(flat, 5000, 10_000), 2: Run(flat, 20_000, 9000)}
+    flat, fingerprints = torch.randn(40_000, device=device()), Fingerprints()
+    runs = {0: Run(flat, 0, 40_000), 1: Run(flat, 5000, 12_000), 2: Run(flat, 20_000, 12_000)}
     fingerprints.note(runs)
     flat[9000] += 1
     assert fingerprints.changed(runs) == [0, 1]

@@ -67,7 +67,7 @@ def test_two_hundred_tensors_take_two_syncs_and_half_of_stocks_operations(setup)
 @pytest.mark.parametrize("setup", ["z0", "z1", "z2-fp16", "z1-bf16-accum32", "z3", "z3-bf16", "z3-fp16"])
 def test_more_tensors_take_no_more_of_anything(setup):
     """The matrices are large enough for their checksums to be sums, and not copies."""
-    few, many = (counts_of(phases, engine_with(tensors, setup, width=192)) for tensors in (4, 12))
+    few, many = (counts_of(phases, engine_with(tensors, setup, width=256)) for tensors in (4, 12))
     assert many.syncs <= 2, many.where("syncs")
     assert many.operations <= few.operations, many.where("operations")
     assert many.collectives <= few.collectives, many.where("collectives")
