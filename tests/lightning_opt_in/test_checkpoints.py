@@ -213,6 +213,18 @@ def test_evaluation_before_and_after_fit_and_a_second_fit(make_module, setup, tm
     assert_same_changes(actual, expected, state_of(models.seeded(make_module)))
 
 
+@pytest.mark.parametrize("make_module", [Regression, Gan])
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_a_new_trainer_tests_what_another_has_fitted(make_module, setup):
+    def run(setup):
+        module = models.seeded(make_module)
+        trainer_for(setup).fit(module, loader(2))
+        return trainer_for(setup).test(module, loader(1), verbose=False), state_of(module)
+
+    dsdecouple.enable("lightning")
+    assert_close(run(setup), run("ddp"), 1e-5)
+
+
 def test_evaluation_loads_a_checkpoint_of_another_stage(tmp_path):
     at_save = saved(Gan, "z1", tmp_path)
     module = models.seeded(Gan, 1)

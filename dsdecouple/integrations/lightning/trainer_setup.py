@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.lightning import building
 from dsdecouple.integrations.lightning.assembly import Assembly, with_written_threshold
@@ -90,6 +91,9 @@ def _release_earlier_engines(strategy: Any, module: nn.Module) -> None:
     for assembly in building.sharing_parameters_with(module):
         assembly.release()
     strategy.optimizers, strategy.lr_scheduler_configs = [], []
+    if any(map(has_partition, module.parameters())):
+        # The end of a run has moved it to the CPU, and DeepSpeed leaves a partitioned module where it is.
+        module.to(strategy.root_device)
 
 
 def _install(strategy: Any, assembly: Assembly) -> None:
