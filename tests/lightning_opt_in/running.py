@@ -123,7 +123,7 @@ def state_of(module):
 
 def master_state_of(module):
     """With the fp32 weights that ZeRO keeps, since 16 bits round away much of a small change."""
-    state = state_of(module)
+    state = state_of(module.to(device()))  # DeepSpeed gathers a master where its parameter is.
     for name, param in module.named_parameters(remove_duplicate=False):
         has_master = hasattr(param, "_z3_optimizer") or hasattr(param, "_hp_mapping")
         if has_master and param.requires_grad and param.dtype != torch.float32:

@@ -244,7 +244,7 @@ def test_parameters_that_two_setups_cannot_share(setup, shares_optimizer, messag
 @pytest.mark.parametrize("setup", ["z1", "z3"])
 def test_an_optimizer_keeps_its_state_and_its_empty_group(setup):
     def loop(fabric, net):
-        optimizer = sgd([{"params": []}, *models.groups_of(net)])
+        optimizer = sgd([{"params": []}, *models.groups_of(net.to(fabric.device))])
         for param in (param for param in net.parameters() if param.requires_grad):
             optimizer.state[param]["momentum_buffer"] = param.detach() * 3
         model, optimizer = fabric.setup(net, optimizer)
