@@ -1,31 +1,63 @@
 """Reads the folder that DeepSpeed writes for one tag. Importing this does not import DeepSpeed."""
 
+import copy
 import math
-from collections.abc import Mapping
+import zipfile
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError, incomplete_checkpoint
+from dsdecouple.overrides import overridden
 
 ALL_FILES = "*_states.pt"
+MODEL_FILES = "*_model_states.pt"
+WEIGHT_KEYS = ("module", "frozen_param_fragments")
+"""The state dicts in those."""
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
 
-def read(file: Path, *, mapped: bool = True) -> dict[str, Any]:
-    """What the program keeps must not be `mapped`, since a later save may overwrite the file."""
+def read(file: Path) -> dict[str, Any]:
+    """Mapped, unless it has torch's older format. What the program keeps must be `copied`."""
     # DeepSpeed's files hold its own classes, and it reads them in the same way.
+    mapped = zipfile.is_zipfile(file)
     content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False, mmap=mapped)
     return content
 
 
-def client_state(folder: Path, *, mapped: bool = True) -> dict[str, Any]:
+def copied(content: Any, *, but: Iterable[str | None] = ()) -> Any:
+    """Free of its file, which a later save may overwrite, `but` for the weights under these keys."""
+    state_dicts = [
+        content if key is None else content.get(key) for key in but if isinstance(content, Mapping)
+    ]
+    spared = {
+        id(value): value
+        for state_dict in state_dicts
+        if isinstance(state_dict, Mapping)
+        for name, value in state_dict.items()
+        if isinstance(value, Tensor) and not str(name).endswith("extra_state")  # Modules keep that.
+    }
+    return copy.deepcopy(content, spared)
+
+
+def client_state(folder: Path) -> dict[str, Any]:
+    """What the program saved beside the engine's weights and optimizer, still mapped."""
+    of_engine = WEIGHT_KEYS if has_partitions(folder) else (*WEIGHT_KEYS, "optimizer")
+    return {key: value for key, value in _model_state(folder).items() if key not in of_engine}
+
+
+def _model_state(folder: Path) -> dict[str, Any]:
     """What rank 0 saved besides the optimizer's partitions."""
     for name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"):
         if (folder / name).exists():
-            return read(folder / name, mapped=mapped)
+            return read(folder / name)
     raise incomplete_checkpoint(folder.parent, [f"{folder.name}/{_MODEL} is missing"])
 
 
@@ -35,7 +67,7 @@ def has_partitions(folder: Path) -> bool:
 
 def check_partitions(folder: Path) -> None:
     """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
-    ranks = range(client_state(folder)["dp_world_size"])
+    ranks = range(_model_state(folder)["dp_world_size"])
     names = [_OPTIMIZER.format(rank) for rank in ranks]
     if not (folder / _MODEL).exists():
         names += [f"zero_pp_rank_{rank}_{_MODEL}" for rank in ranks]
@@ -51,12 +83,12 @@ def weights(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder.parent} keeps its MoE experts in files of their own, which only an "
             "engine reads. Load it into the model under DeepSpeed, and take the weights from there."
         )
-    found = dict(client_state(folder)["module"]) if is_unpartitioned else {}
+    found = dict(_model_state(folder)["module"]) if is_unpartitioned else {}
     return found | zero_masters(folder) if has_partitions(folder) or not is_unpartitioned else found
 
 
 def zero0_masters(folder: Path, groups: list[list[str]], shapes: Mapping[str, list[int]]) -> dict[str, Any]:
-    state = client_state(folder)
+    state = _model_state(folder)
     found = dict(state["module"])
     for position, names in enumerate(groups):
         if "fp32_groups" in state["optimizer"]:
@@ -72,27 +104,75 @@ def zero0_masters(folder: Path, groups: list[list[str]], shapes: Mapping[str, li
 
 
 def zero_masters(folder: Path) -> dict[str, Any]:
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    from deepspeed.utils import zero_to_fp32
 
     first = folder / f"bf16_{_OPTIMIZER.format(0)}"
     if first.exists() and "zero_stage" not in read(first)["optimizer_state_dict"]:
         return _bf16_masters(folder)
-    return dict(get_fp32_state_dict_from_zero_checkpoint(str(folder.parent), folder.name, lazy_mode=True))
+    # Even in its lazy mode, the converter reads whole files and joins whole groups.
+    with overridden(zero_to_fp32, torch=_LazyTorch()):
+        convert = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
+        return dict(convert(str(folder.parent), folder.name, lazy_mode=True))
+
+
+def is_lazy(value: object) -> bool:
+    """Whether this stands for a partitioned parameter, as DeepSpeed's `GatheredTensor` does too."""
+    return not torch.is_tensor(value) and hasattr(value, "contiguous")
 
 
 def materialized(value: Any) -> Any:
-    """DeepSpeed's lazy stand-in for a ZeRO-3 parameter reads its partitions in `contiguous()`."""
-    return value if torch.is_tensor(value) or not hasattr(value, "contiguous") else value.contiguous()
+    return value.contiguous() if is_lazy(value) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """Stands for a view of `torch.cat(parts)`, and reads it in `contiguous()`."""
+
+    parts: Sequence[Tensor]
+    starts: Sequence[int]
+    offset: int
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, parts: Sequence[Tensor], _dim: int = 0) -> "Joined":
+        *starts, total = accumulate((part.numel() for part in parts), initial=0)
+        return cls(parts, starts, 0, torch.Size([total]))
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def narrow(self, _dim: int, start: int, length: int) -> "Joined":
+        return replace(self, offset=self.offset + start, shape=torch.Size([length]))
+
+    def view(self, shape: Sequence[int]) -> "Joined":
+        return replace(self, shape=torch.Size(shape))
+
+    def contiguous(self) -> Tensor:
+        start, end = self.offset, self.offset + self.numel()
+        reached = range(bisect_right(self.starts, start) - 1, bisect_right(self.starts, end))
+        pieces = [self.parts[at][max(start - self.starts[at], 0) : end - self.starts[at]] for at in reached]
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(self.shape)
+
+
+class _LazyTorch:
+    cat = Joined.of
+
+    def load(self, file: str, **_options: object) -> dict[str, Any]:
+        return read(Path(file))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 def _bf16_masters(folder: Path) -> dict[str, Any]:
     """DeepSpeed's converter refuses ZeRO-1 in bf16 with fp32 accumulation, which has its own wrapper."""
-    state = client_state(folder)
+    state = _model_state(folder)
     files = [folder / f"bf16_{_OPTIMIZER.format(rank)}" for rank in range(state["dp_world_size"])]
     by_rank = [read(file)["optimizer_state_dict"]["single_partition_of_fp32_groups"] for file in files]
     found: dict[str, Any] = {}
     for shapes, partitions in zip(state["param_shapes"], zip(*by_rank, strict=True), strict=True):
-        sizes = [math.prod(shape) for shape in shapes.values()]
-        parts = torch.cat(partitions)[: sum(sizes)].split(sizes)
-        found |= {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        flat, offset = Joined.of(partitions), 0
+        for name, shape in shapes.items():
+            found[name] = flat.narrow(0, offset, math.prod(shape)).view(shape)
+            offset += math.prod(shape)
     return found | {alias: found[name] for alias, name in state["shared_params"].items() if name in found}

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine
-from dsdecouple.backend.params import has_partition, read_full
+from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, trainer, unfinished_saves, unprepared
-from dsdecouple.integrations.core import failed_saves, state_dicts
+from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
 from dsdecouple.integrations.core.model import destroy
-from dsdecouple.overrides import Stock, added
+from dsdecouple.overrides import Stock, added, overridden
 
 # Users keep these files: docs/accelerate.md has the layout, and every later release reads version 1.
 _WEIGHTS = "dsdecouple_weights.pt"
@@ -37,6 +38,7 @@ def save_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any
 def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     with (
         _standing_in_for_deepspeed(accelerator),
+        _mapping_weights(accelerator),
         unfinished_saves.checking(accelerator),
         # Only a hook learns which folder automatic naming has picked.
         accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder)),
@@ -84,22 +86,40 @@ def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _mapping_weights(accelerator: Any) -> Iterator[None]:
+    """Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank."""
+
+    def load(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with mapped_weights.loading(module, files.WEIGHT_KEYS, files.MODEL_FILES):
+            return stock(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for engine in filter(is_engine, accelerator._models):
+            mapping = partial(load, engine.load_checkpoint, engine.module)
+            stack.enter_context(overridden(engine, load_checkpoint=mapping))
+        yield
+
+
 def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **_options: object) -> None:
     writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
     weights = module.state_dict()
-    for name, value in module.state_dict(keep_vars=True).items():
-        if has_partition(value):
-            weights[name] = read_full(value, keep=writes)
+    partitioned = {
+        name: each for name, each in module.state_dict(keep_vars=True).items() if has_partition(each)
+    }
+    weights.update(mapped_weights.gathered(partitioned, Path(folder, tag), keep=writes))
     _write(accelerator, Path(folder, tag, _WEIGHTS), weights=weights)
 
 
 def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
-    weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
+    with mapped_weights.loading(module, ["weights"]):
+        weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
     if differing := sorted(weights.keys() ^ module.state_dict().keys()):
         raise DecoupleError(
             f"Only one of {Path(folder, tag)} and {type(module).__name__} has {differing[0]}. Prepare what "
             "was saved, in that order."
         )
+    state_dicts.check_fit(module, state_dicts.shapes_of(weights), strict=False)
     state_dicts.load(module, weights)
 
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.lifetime import has_wrapper
-from dsdecouple.backend.params import full_shape, read_full, trainable_only
+from dsdecouple.backend.params import full_shape, trainable_only
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations.core import failed_saves, state_dicts
-from dsdecouple.integrations.lightning import layout, staging, weights
+from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
+from dsdecouple.integrations.lightning import averaging, layout, staging
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
 from dsdecouple.overrides import Stock
@@ -57,14 +57,14 @@ def prepare_resume(
     model = manifest.models[name]
     _check_engines(folder, manifest, model, assembly)
     rest = files.read(folder / model.rest)
-    shapes = weights.shapes_of(rest)
+    shapes = state_dicts.shapes_of(rest)
     for engine in model.engines:
         shapes.update(engine.parameters)
     shapes.update({alias: shapes[name] for alias, name in model.aliases.items()})
-    weights.check_fit(assembly.module, shapes, strict=strict)
+    state_dicts.check_fit(assembly.module, shapes, strict=strict)
 
     def resume() -> None:
-        with trainable_only(assembly.module, assembly.trained()):
+        with trainable_only(assembly.module, assembly.trained()), _mapping_weights(assembly):
             for engine, saved in zip(assembly.engines, model.engines, strict=True):
                 engine.load_checkpoint(
                     str(folder / saved.folder),
@@ -80,7 +80,7 @@ def prepare_resume(
 
 def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool) -> Callable[[], None]:
     """Check whole weights, which fit any stage and number of ranks, and return what loads them."""
-    weights.check_fit(module, weights.shapes_of(whole), strict=strict)
+    state_dicts.check_fit(module, state_dicts.shapes_of(whole), strict=strict)
     return lambda: state_dicts.load(module, whole)
 
 
@@ -101,9 +101,22 @@ def resume_as_stock(folder: Path, assembly: Assembly, stock: Stock) -> Any:
     is_elsewhere = engine.load_universal_checkpoint() or engine.use_node_local_storage()
     if engine.zero_optimization() and not is_elsewhere:
         files.check_partitions(folder / layout.TAG)
-    loaded = stock()
+    with _mapping_weights(assembly):
+        loaded = stock()
     backend.restore_untrained(engine, assembly.trained(), loaded)
-    return loaded
+    return {key: value for key, value in loaded.items() if key not in files.WEIGHT_KEYS}
+
+
+def kept(state: dict[str, Any]) -> dict[str, Any]:
+    """A mapped state as the program may keep it. An average of the weights is only read."""
+    copy: dict[str, Any] = files.copied(state, but=[averaging.AVERAGED])
+    return copy
+
+
+def _mapping_weights(assembly: Assembly) -> AbstractContextManager[None]:
+    """Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank."""
+    keys = (*files.WEIGHT_KEYS, averaging.AVERAGED)
+    return mapped_weights.loading(assembly.module, keys, files.MODEL_FILES)
 
 
 def _failing_together(folder: Path, engines: list[Any]) -> AbstractContextManager[None]:
@@ -115,12 +128,14 @@ def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly)
     rest, aliases = {}, {}
     for name, value in assembly.module.state_dict(keep_vars=True).items():
         if not isinstance(value, nn.Parameter):
-            rest[name] = value.detach().cpu() if isinstance(value, Tensor) else value
+            rest[name] = value
         elif value in trained:
             if trained[value] != name:
                 aliases[name] = trained[value]
         elif value.requires_grad or not strategy.exclude_frozen_parameters:
-            rest[name] = read_full(value, keep=strategy.is_global_zero)
+            rest[name] = value
+    tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor)}
+    rest |= mapped_weights.gathered(tensors, folder, keep=strategy.is_global_zero)
     model = SavedModel(f"{subfolder}/rest.pt", aliases, [])
     if strategy.is_global_zero:
         torch.save(rest, folder / model.rest)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
 from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.integrations.core import mapped_weights
 from dsdecouple.integrations.lightning import checkpoints, layout, staging, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, engine_behind
 
@@ -38,7 +39,8 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         if assembly is None:
             return as_stock()
         # Stock would look for the engine's names, which start with "module.".
-        whole = strategy.checkpoint_io.load_checkpoint(path, **kwargs)
+        with mapped_weights.loading(assembly.module, [None]):
+            whole = strategy.checkpoint_io.load_checkpoint(path, **kwargs)
         names = assembly.module.state_dict().keys()
         if names.isdisjoint(whole):
             whole = {name.removeprefix("module."): value for name, value in whole.items()}
@@ -51,7 +53,8 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
 
     models = _models_in(state) if isinstance(state, Mapping) else {}
     if len(models) != 1 or not (folder / layout.TAG).is_dir():
-        return as_stock()
+        with mapped_weights.loading(nn.ModuleList(each.module for each in models.values()), models.keys()):
+            return as_stock()  # One file of whole weights, or stock's error.
     [assembly] = models.values()
     if assembly.is_as_stock:
         remainder = checkpoints.resume_as_stock(folder, assembly, as_stock)
@@ -65,12 +68,12 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         )
     checkpoints.prepare_weights(assembly.module, files.weights(folder / layout.TAG), strict=strict)()
     refresh_masters(assembly.engines)
-    return _move_into(state, files.client_state(folder / layout.TAG, mapped=False), skipped=models.keys())
+    return _move_into(state, files.copied(files.client_state(folder / layout.TAG)), skipped=models.keys())
 
 
 def _load_ours(folder: Path, state: Any, *, strict: bool) -> dict[str, Any]:
     manifest = layout.read(folder)
-    saved = files.read(folder / layout.STATE, mapped=False)
+    saved: dict[str, Any] = files.copied(files.read(folder / layout.STATE))
     if not state:
         return saved | {
             key: weights.in_fp32(weights.of_model(folder, model)) for key, model in manifest.models.items()

@@ -10,6 +10,7 @@ import torch
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
 from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations.core import mapped_weights
 from dsdecouple.integrations.lightning import averaging, checkpoints, layout, staging, trainer_setup, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 
@@ -35,9 +36,12 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
     as_stock = partial(stock, checkpoint_path, *args, **kwargs)
     staging.prepare_to_read(folder)
     is_ours = layout.is_ours(folder)
-    if assembly is None or not (is_ours or (folder / layout.TAG).is_dir()):
-        return as_stock()  # One file of whole weights, or stock's error.
+    if assembly is None:
+        return as_stock()
     module = strategy.lightning_module
+    if not (is_ours or (folder / layout.TAG).is_dir()):
+        with mapped_weights.loading(module, [_MODEL, averaging.CURRENT]):
+            return as_stock()  # One file of whole weights, or stock's error.
     if module.trainer.state.fn == "fit":
         if is_ours:
             return averaging.restored(_resume(folder, assembly, strict=module.strict_loading), {})
@@ -55,10 +59,8 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
     elif assembly.front.has_moe_layers:  # Only DeepSpeed knows which experts are this rank's.
         return as_stock()
     else:
-        whole, state = (
-            files.weights(folder / layout.TAG),
-            files.client_state(folder / layout.TAG, mapped=False),
-        )
+        whole = files.weights(folder / layout.TAG)
+        state = checkpoints.kept(files.client_state(folder / layout.TAG))
     if averaging.has_average(state):
         whole = averaging.restored(state, whole)[_MODEL]
     put = checkpoints.prepare_weights(module, whole, strict=module.strict_loading)
@@ -91,11 +93,10 @@ def convert(stock: Any, _: None, checkpoint_dir: Any, output_file: Any, tag: str
 def _convert(stock: Any, folder: Path, output_file: Path, tag: str | None) -> Any:
     staging.prepare_to_read(folder)
     if layout.is_ours(folder):
-        whole, state = weights.fp32_state_dict(folder), _state_in(folder)
+        whole, state = weights.fp32_state_dict(folder), files.copied(files.read(folder / layout.STATE))
     elif (folder / layout.TAG).is_dir() and not files.has_partitions(folder / layout.TAG):
         # ZeRO-0, at which stock's fails.
-        whole, state = weights.fp32_state_dict(folder), files.client_state(folder / layout.TAG, mapped=False)
-        state = {key: value for key, value in state.items() if key not in ("module", "optimizer")}
+        whole, state = weights.fp32_state_dict(folder), files.copied(files.client_state(folder / layout.TAG))
     else:
         state = stock(folder, output_file, tag)
         if not averaging.has_average(state):
@@ -122,4 +123,4 @@ def _model_in(folder: Path, manifest: layout.Manifest) -> layout.SavedModel:
 
 
 def _state_in(folder: Path) -> dict[str, Any]:
-    return files.read(folder / layout.STATE, mapped=False)
+    return checkpoints.kept(files.read(folder / layout.STATE))

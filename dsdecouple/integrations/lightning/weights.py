@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsdecouple.backend import checkpoint_files as files
-from dsdecouple.backend.params import full_shape
-from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.lightning import layout, staging
 from dsdecouple.integrations.lightning.layout import SavedModel
 
@@ -51,25 +49,3 @@ def of_model(folder: Path, model: SavedModel) -> dict[str, Any]:
             saved = files.zero0_masters(tag, engine.master_groups, engine.parameters)
         weights.update({name: saved[name] for name in engine.parameters})
     return weights | {alias: weights[name] for alias, name in model.aliases.items()}
-
-
-def check_fit(module: nn.Module, shapes: Mapping[str, list[int] | None], *, strict: bool) -> None:
-    """Raise what `load_state_dict` would, but before anything has changed."""
-    own = module.state_dict(keep_vars=True)
-    faults = [
-        f"{name} has the shape {shape} there and {list(full_shape(own[name]))} here"
-        for name, shape in shapes.items()
-        if isinstance(own.get(name), nn.Parameter) and shape != list(full_shape(own[name]))
-    ]
-    if strict:
-        faults += [f"it lacks {name}" for name in own if name not in shapes]
-        faults += [f"the model lacks {name}" for name in shapes if name not in own]
-    if faults:
-        raise DecoupleError(
-            f"The checkpoint does not fit {type(module).__name__}: {'; '.join(faults)}. Nothing has been "
-            "loaded. Use the model that saved it, or load without strictness to pass over missing names."
-        )
-
-
-def shapes_of(weights: Mapping[str, Any]) -> dict[str, list[int] | None]:
-    return {name: list(value.shape) if hasattr(value, "shape") else None for name, value in weights.items()}
