@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 import dsdecouple
 from dsdecouple.backend.params import fill_missing_grads
-from dsdecouple.integrations.core.model import ManagedModel
+from dsdecouple.integrations.core.buckets import communicate
+from dsdecouple.integrations.core.model import ManagedModel, trained_ids
 from dsdecouple.state import registry
 
 
@@ -73,7 +74,11 @@ def _averaging_untrained(models: Sequence[ManagedModel]) -> Iterator[None]:
     def count_backwards(model: ManagedModel) -> int:
         return sum(registry.controller_of(engine).window.backwards for engine in model.engines)
 
-    untrained = {model: params for model in models if (params := model.untrained_to_average())}
+    syncing = [model for model in models if model.syncs and model.averages_untrained]
+    trained = trained_ids() if syncing else set()
+    for model in syncing:
+        model.find_untrained(trained)
+    untrained = {model: params for model in syncing if (params := model.untrained_to_average())}
     before = {model: count_backwards(model) for model in untrained}
     with ExitStack() as stack:
         for model in models:
@@ -88,12 +93,20 @@ def _averaging_untrained(models: Sequence[ManagedModel]) -> Iterator[None]:
 
 def _average(params: Sequence[nn.Parameter], device: torch.device) -> None:
     """What is averaged already stays as it is."""
-    counts = torch.tensor([int(param.grad is not None) for param in params], device=device)
+
+    def average(tensor: Tensor) -> None:
+        dist.all_reduce(tensor.div_(dist.get_world_size()))
+
+    has_grad = [param.grad is not None for param in params]
+    counts = torch.tensor(has_grad, dtype=torch.int32).to(device, non_blocking=True)
     dist.all_reduce(counts)
-    used = [param for param, ranks in zip(params, counts.tolist(), strict=True) if ranks]
-    fill_missing_grads(used)
-    for grad in (param.grad for param in used if param.grad is not None):
-        dist.all_reduce(grad.div_(dist.get_world_size()))
+    if not all(has_grad):  # As on DDP, only a rank that lacks a gradient waits to hear who has one.
+        fill_missing_grads(param for param, ranks in zip(params, counts.tolist(), strict=True) if ranks)
+    grads = [param.grad for param in params if param.grad is not None]
+    communicate((grad for grad in grads if not grad.is_sparse), average, device)
+    for grad in grads:
+        if grad.is_sparse:
+            average(grad)
 
 
 def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:

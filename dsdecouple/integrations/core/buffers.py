@@ -6,19 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dsdecouple.integrations.core.buckets import communicate
 
-def broadcast_buffers(module: nn.Module) -> None:
-    groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-    for buffer in dict.fromkeys(_shared_buffers(module)):
-        # Through `.data`, since the graph of an earlier forward may have saved the buffer.
-        groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
-    for (_, device), buffers in groups.items():
-        flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        if device.type == "cpu" and dist.get_backend() == "nccl":
-            flat = flat.cuda()
-        dist.broadcast(flat.view(torch.uint8), src=0)
-        for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
-            buffer.copy_(part.view_as(buffer))
+
+def broadcast_buffers(module: nn.Module, device: torch.device) -> None:
+    buffers = dict.fromkeys(_shared_buffers(module))
+    communicate(buffers, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0), device)
 
 
 def _shared_buffers(module: nn.Module) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from numbers import Real
@@ -43,6 +43,8 @@ class ManagedModel:
         self.is_reached = False
         """The running backward goes through this module."""
         self._no_sync_depth = 0
+        self._untrained: list[nn.Parameter] = []
+        self.find_untrained(trained_ids())
         self._trained = {engine: registry.controller_of(engine).named_trained() for engine in engines}
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
         state_dicts.refuse_empty_parameters(front)
@@ -102,13 +104,19 @@ class ManagedModel:
     def trained(self) -> dict[nn.Parameter, str]:
         return {param: name for engine in self.engines for name, param in self.trained_by(engine).items()}
 
-    def untrained_to_average(self) -> list[nn.Parameter]:
+    @property
+    def averages_untrained(self) -> bool:
         """On ZeRO-0, an engine with an optimizer averages all of its module's gradients itself."""
         is_left_to_us = self.front.zero_optimization() or self.front not in self.engines
-        if not (is_left_to_us and self.syncs and self.front.world_size > 1):
-            return []
-        trained = {key for controller in registry.controllers() for key in controller.trained}
-        return [each for each in self.module.parameters() if each.requires_grad and id(each) not in trained]
+        return bool(is_left_to_us and self.front.world_size > 1)
+
+    def find_untrained(self, trained: Container[int]) -> None:
+        """`trained` has the ids of what any engine trains."""
+        if self.averages_untrained:
+            self._untrained = [param for param in self.module.parameters() if id(param) not in trained]
+
+    def untrained_to_average(self) -> list[nn.Parameter]:
+        return [param for param in self._untrained if param.requires_grad]
 
     def note_reached(self, _gradient: object = None) -> None:
         self.is_reached = True
@@ -152,15 +160,19 @@ class ManagedModel:
                 self.buffers_are_due = every_update and self.syncs and torch.is_grad_enabled()
 
         if dist.get_world_size() > 1:
-            broadcast_buffers(self.module)
+            broadcast_buffers(self.module, self.front.device)
             self.front.register_forward_pre_hook(before_forward)
 
     def broadcast_due_buffers(self) -> None:
         if self.buffers_are_due:
-            broadcast_buffers(self.module)
+            broadcast_buffers(self.module, self.front.device)
 
     def release(self) -> None:
         destroy(self.front, [engine for engine in self.engines if engine is not self.front])
+
+
+def trained_ids() -> set[int]:
+    return {key for controller in registry.controllers() for key in controller.trained}
 
 
 def destroy(front: Any, others: Sequence[Any] = ()) -> None:

@@ -120,7 +120,8 @@ def _install(strategy: Any, assembly: Assembly) -> None:
             output.register_hook(assembly.note_reached)
 
     def after_forward(_engine: object, _inputs: object, outputs: object) -> None:
-        apply_to_collection(outputs, Tensor, watch, allow_frozen=True)
+        if torch.is_grad_enabled() and assembly.untrained_to_average():
+            apply_to_collection(outputs, Tensor, watch, allow_frozen=True)
 
     assembly.front.register_forward_hook(after_forward)
 

@@ -5,13 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import wrapt
 
 from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
-from dsdecouple.errors import PhaseOrderError, RankMismatchError, UnsupportedError
+from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.integrations.core.backward import AutogradCall, backward
-from dsdecouple.integrations.lightning import averaging, trainer_checkpoints, trainer_setup
+from dsdecouple.integrations.lightning import averaging, skipping, trainer_checkpoints, trainer_setup
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
     assembly_training,
@@ -19,7 +18,6 @@ from dsdecouple.integrations.lightning.assembly import (
     engine_behind,
 )
 from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
-from dsdecouple.overrides import overridden
 
 
 def patches(package: str) -> list[Patch]:
@@ -53,7 +51,11 @@ def patches(package: str) -> list[Patch]:
         ),
         method(f"{package}.core.optimizer", "LightningOptimizer.__init__", wrap_optimizer),
         method(f"{package}.strategies.parallel", "ParallelStrategy.block_backward_sync", _block_sync),
-        method(f"{package}.loops.optimization.automatic", "_AutomaticOptimization._training_step", _step),
+        method(
+            f"{package}.loops.optimization.automatic",
+            "_AutomaticOptimization._training_step",
+            skipping.training_step,
+        ),
         method(f"{package}.callbacks", "GradientAccumulationScheduler.on_train_start", _allow_changing_steps),
         method(f"{package}.tuner.lr_finder", "_LRFinder._exchange_scheduler", _exchange_scheduler),
         method(
@@ -104,31 +106,6 @@ def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
 def _block_sync(stock: Any, strategy: Any) -> Any:
     assembly = Assembly.find(strategy.model)
     return stock() if assembly is None else assembly.no_sync()
-
-
-def _step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
-    """Let `training_step` return None if it does on every rank. Lightning refuses that, as it cannot tell."""
-    strategy = loop.trainer.strategy
-    if Assembly.find(strategy.model) is None or strategy.world_size == 1:
-        return stock(*args, **kwargs)
-    training_step, skipped = strategy.training_step, False
-
-    def agreeing(*args: Any, **kwargs: Any) -> Any:
-        nonlocal skipped
-        output = training_step(*args, **kwargs)
-        skipped = output is None
-        skips = torch.tensor(int(skipped), device=strategy.root_device)
-        dist.all_reduce(skips)
-        if 0 < (ranks := int(skips)) < strategy.world_size:
-            raise RankMismatchError(
-                f"training_step returned None on {ranks} of {strategy.world_size} ranks, and the others "
-                "would wait for their gradients. Skip a batch on all ranks or on none."
-            )
-        return torch.zeros(()) if skipped else output
-
-    with overridden(strategy, training_step=agreeing):
-        result = stock(*args, **kwargs)
-    return loop.output_result_cls(None) if skipped else result
 
 
 def _backward(
