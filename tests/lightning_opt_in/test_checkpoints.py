@@ -232,3 +232,19 @@ def test_evaluation_loads_a_checkpoint_of_another_stage(tmp_path):
     assert_identical(state_of(module), at_save)
     with pytest.raises(DecoupleError, match="the model lacks gain"):
         trainer_for("z0").validate(Regression(), loader(1), ckpt_path=tmp_path)
+
+
+@pytest.mark.parametrize("make_module", [Regression, Gan])
+def test_an_edit_of_a_persistent_weight_after_fit_reaches_a_new_trainer(make_module, tmp_path):
+    def run(setup):
+        trainer, module = fitted(make_module, setup)
+        trainer.save_checkpoint(tmp_path / setup)  # With the module on the host, where fit() leaves it.
+        trainer_for(setup).fit(module, loader(1))
+        module.net.last.bias.data.add_(1)
+        return [
+            trainer_for(setup).test(module, loader(1), checkpoint, verbose=False)
+            for checkpoint in (None, tmp_path / setup)
+        ]
+
+    dsdecouple.enable("lightning")
+    assert_close(run("z3-persistent"), run("ddp"), 1e-5)

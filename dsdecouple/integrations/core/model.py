@@ -177,6 +177,8 @@ def trained_ids() -> set[int]:
 
 def destroy(front: Any, others: Sequence[Any] = ()) -> None:
     """Destroy a module's engines, and leave it fit for new ones."""
+    for controller in filter(None, map(registry.find, (*others, front))):
+        controller.weight_edits.write_back_gathered()  # The release would drop the loop's last edits.
     lifetime.release_gathered(front)
     for engine in (*others, front):
         engine.destroy()
