@@ -12,11 +12,12 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import z3_leaf_parameter
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
-from dsdecouple.backend.params import fill_missing_grads, full_shape
+from dsdecouple.backend.params import fill_missing_grads, full_shape, requires_grad_flipped
 from dsdecouple.backend.persistent import Persistent
 from dsdecouple.backend.zero import ZeroStore
-from dsdecouple.overrides import do_nothing, overridden, overridden_if_present
+from dsdecouple.overrides import do_nothing, overridden, overridden_if_present, while_alive
 from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Master, Placement, Run, Shard, Shards, Slot, rebase_all
 
@@ -33,7 +34,8 @@ class Zero3Store(ZeroStore):
         averaged_gradients check_overflow finalize_gradient_accumulation_boundary fp16_groups
         fp32_partitioned_groups_flat ipg_buckets independent_gradient_partition_epilogue leaf_parameters
         micro_step_id offloaded_states parameter_offload persistent_parameters
-        reduce_ready_partitions_and_remove_grads reset_cpu_buffers unscale_and_clip_grads
+        reduce_and_partition_stream reduce_ready_partitions_and_remove_grads reset_cpu_buffers
+        unscale_and_clip_grads
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -89,6 +91,30 @@ class Zero3Store(ZeroStore):
                 self.cleanup.callback(_replace_hook, hooks, handle.id, hooks[handle.id])
                 self._leaves[hooks[handle.id]] = indices
                 hooks[handle.id] = partial(gate, hooks[handle.id])
+
+    def watch(self) -> None:
+        super().watch()
+        if self.optimizer.reduce_and_partition_stream is None:
+            return
+        leaf_params = [param for param in self.params if z3_leaf_parameter(param)]
+        after = unserializable_hook(partial(while_alive(self, Zero3Store._after_accumulation), do_nothing))
+        with requires_grad_flipped([param for param in leaf_params if not param.requires_grad]):
+            for param in leaf_params:
+                self.cleanup.callback(param.register_post_accumulate_grad_hook(after).remove)
+
+    def before_accumulation(self, index: int) -> None:
+        super().before_accumulation(index)
+        if (stream := self._stream_holding(index)) is not None:
+            get_accelerator().current_stream().wait_stream(stream)
+
+    def _after_accumulation(self, _stock: object, param: Tensor) -> None:
+        if (stream := self._stream_holding(self.index_of[id(param)])) is not None:
+            stream.wait_stream(get_accelerator().current_stream())
+
+    def _stream_holding(self, index: int) -> Any:
+        """A leaf module's gradient may be in the bucket already, which the reductions' stream works on."""
+        is_early = index in self.arrived and index not in self.bucketed_on_arrival
+        return self.optimizer.reduce_and_partition_stream if is_early else None
 
     def prepare_leaf(self, hook: object) -> bool:
         indices = self._leaves[hook]

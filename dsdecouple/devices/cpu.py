@@ -59,13 +59,13 @@ def broadcast_partitions(by_group: Sequence[Sequence[Tensor]], groups: Sequence[
 
 def _norms_by_rows(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Tensors share a buffer, since a few operations for each would take longer than the sums."""
-    buffer = torch.empty(_CHUNK, dtype=dtype, device="cpu")
+    buffer = torch.empty(0, dtype=dtype, device="cpu")
     row_norms = []
     for parts in _chunks(part for tensor in tensors for part in _in_whole_rows(tensor)):
         chunk = parts[0]
         if len(parts) > 1 or chunk.dtype != dtype:
             sizes = [part.numel() for part in parts]
-            chunk = buffer[: sum(sizes)]
+            chunk = buffer.resize_(sum(sizes))
             torch._foreach_copy_(chunk.split_with_sizes(sizes), parts)
         row_norms.append(torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1))
     rows = torch.tensor([-(-tensor.numel() // _ROW) for tensor in tensors], device="cpu")

@@ -66,5 +66,6 @@ def lines_of_each_call(setup, layers):
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("setup", ["z0", "z0-bf16", "z2-bf16", "z3-persistent"])
 def test_a_call_about_one_layer_does_nothing_for_the_others(setup):
-    few, many = (lines_of_each_call(setup, layers) for layers in (2, 20))
-    assert {name: (few[name], lines) for name, lines in many.items() if lines > few[name]} == {}
+    few, many = (lines_of_each_call(setup, layers) for layers in (2, 42))
+    # A branch may differ, but a loop over the others would add a line for each of them.
+    assert {name: (few[name], lines) for name, lines in many.items() if lines >= few[name] + 40} == {}

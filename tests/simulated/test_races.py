@@ -42,6 +42,31 @@ def test_a_forward_right_after_an_update(setup, threshold):
     check(loop, setup, zero={"stage3_param_persistence_threshold": threshold}, **OPTIONS)
 
 
+class WithLeaf(nn.Module):
+    """A leaf module's gradients go into the bucket too early if its input needs none, or if it runs twice."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self.leaf, self.calls = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 5)), calls
+        deepspeed.utils.set_z3_leaf_module(self.leaf, True)
+
+    def forward(self, x):
+        for _ in range(self.calls):
+            x = self.leaf(x)
+        return x
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_gradient_that_is_added_to_one_in_the_bucket(calls):
+    def loop(engine):
+        for x in batches(engine):
+            backward(engine, x)
+            update(engine)
+
+    zero = {"reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 100}
+    check(loop, "z3", zero=zero, **{**OPTIONS, "model": lambda: WithLeaf(calls)})
+
+
 @pytest.mark.parametrize("block", ["keep_gathered", "GatheredParameters"])
 def test_a_forward_right_after_an_edit(block):
     def gathered(engine):
