@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import features, growth, models, update
+from benchmarks import features, growth, loading, models, update
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--configurations", nargs="+", help="such as z2-bf16 or z3-fp16-offload")
     parser.add_argument("--rounds", type=int, default=15, help="turns of each contender; 2 or more")
     parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
-    parser.add_argument("--no-features", action="store_true", help="time the update only")
+    parser.add_argument("--no-features", action="store_true", help="leave out inputs=, norms and checkpoints")
     parser.add_argument("--tensors", nargs="*", type=int, default=[300, 3000], help="counts of small tensors")
     args = parser.parse_args()
     if args.rounds < 2:
@@ -57,6 +57,7 @@ def main() -> None:
         shrink = 8 if args.sizes == ["tiny"] else 1
         norms = (features.per_parameter_norms(256 // shrink, stage, args.rounds) for stage in (2, 3))
         _table(features.HEADER, itertools.chain(features.generator_pass(1024 // shrink, args.rounds), *norms))
+        _table(loading.HEADER, loading.rows(1024 // shrink))
     dist.destroy_process_group()
 
 
