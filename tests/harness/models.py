@@ -20,7 +20,9 @@ class Net(nn.Module):
         self.last = nn.Linear(7, outputs)
 
     def forward(self, x):
-        x = self.first(x.to(self.first.weight.dtype)).tanh()
+        # To be asked for a weight by name makes ZeRO-3 gather it and sync, which would hide races.
+        dtype = (self.first.weight if x.is_cpu else next(self.first.parameters())).dtype
+        x = self.first(x.to(dtype)).tanh()
         x = x + self.frozen(self.middle(x).tanh())
         return self.last(x + self.tied(x).tanh()).float()
 

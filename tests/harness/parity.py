@@ -49,7 +49,7 @@ def stock():
 
 def batch(engine, number, width=5):
     """The global batch for the reference, and this rank's rows of it for an engine."""
-    rows = models.global_batch(number, width).to(device())
+    rows = models.global_batch(number, width).to(device(), non_blocking=True)  # A sync would hide races.
     return rows if isinstance(engine, Reference) else rows.chunk(dist.get_world_size())[dist.get_rank()]
 
 

@@ -70,6 +70,7 @@ def config_for(setup, gas=1, zero=None, **overrides):
             config.update(_OPTIONS[option])
     if deepspeed.get_accelerator().device_name() != "cpu":
         _use_streams(config["zero_optimization"])
+        config["timers"] = {"throughput": {"enabled": False}}  # It syncs, which would hide races.
     config["zero_optimization"].update(zero or {})
     config.update(overrides)
     return copy.deepcopy({key: value for key, value in config.items() if value is not None})

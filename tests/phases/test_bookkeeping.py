@@ -223,7 +223,7 @@ def test_the_monitor_gets_what_it_gets_in_stock(setup, tmp_path):
 
 @pytest.mark.parametrize("setup", STAGES)
 def test_timers_run(setup):
-    engine = make_engine(setup, gas=2, wall_clock_breakdown=True)
+    engine = make_engine(setup, gas=2, wall_clock_breakdown=True, timers=None)
     for number in range(4):
         backward_on(engine, number, inputs=engine if number % 2 else None)
         update(engine)
