@@ -7,7 +7,7 @@ import sys
 import torch
 import wrapt
 
-from tests.harness.simulated import autocast, build, collectives, module, reports
+from tests.harness.simulated import autocast, build, collectives, frameworks, module, reports
 from tests.harness.simulated.counts import counting, tally
 from tests.harness.simulated.module import NAME
 
@@ -27,10 +27,15 @@ def install():
     torch.ops.load_library(build.library())
     torch._register_device_module(NAME, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.Tensor.cuda = getattr(torch.Tensor, NAME)  # For code that names CUDA once it sees NCCL.
     autocast.register()
     collectives.register()
+    frameworks.register()
     for name in ("tolist", "numpy"):
         setattr(torch.Tensor, name, _reporting_reads(getattr(torch.Tensor, name)))
+    # DeepSpeed formats whole tensors for messages that it never prints, and torch fetches each element.
+    format_values = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda tensor, indent: format_values(tensor.cpu(), indent)
     wrapt.register_post_import_hook(_give_to_deepspeed, "deepspeed.accelerator")
 
 

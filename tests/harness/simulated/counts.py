@@ -12,6 +12,7 @@ class Counts:
     def __init__(self):
         self.sites = {"syncs": [], "operations": [], "collectives": []}
         self.unordered = []
+        self.stock_races = set()  # By their names in `stock_races.py`. They are not among `races`.
 
     @property
     def syncs(self):

@@ -9,6 +9,7 @@ NAME = "sim"
 Stream, Event = torch.Stream, torch.Event
 current_stream = torch.accelerator.current_stream
 synchronize = torch.accelerator.synchronize
+empty_cache = torch.accelerator.empty_cache
 
 
 def is_available():
@@ -52,10 +53,6 @@ def stream(chosen):
         yield
     finally:
         torch.accelerator.set_stream(before)
-
-
-def empty_cache():
-    """The allocator keeps only small blocks."""
 
 
 def get_amp_supported_dtype():

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.harness.simulated import counts, sites
+from tests.harness.simulated import counts, stock_races
+from tests.harness.simulated.sites import Site
 from tests.harness.simulated.streams import HOST, Access, Timeline
 
 timeline = Timeline()
@@ -21,14 +22,14 @@ def _reported(schema):
 
 @_reported("(str operation, int stream, int[] accesses) -> ()")
 def launched(operation, stream, accesses):
-    site = sites.here()
+    site = Site()
     counts.note("collectives" if operation.startswith("c10d::") else "operations", operation, site)
     _check(stream, operation, accesses, site)
 
 
 @_reported("(int[] accesses) -> ()")
 def host_accessed(accesses):
-    _check(HOST, "pinned memory", accesses, sites.here())
+    _check(HOST, "pinned memory", accesses, Site())
 
 
 @_reported("(int block, int life, int stream) -> ()")
@@ -53,26 +54,30 @@ def event_queried(event):
 
 @_reported("(int event) -> ()")
 def event_synchronized(event):
-    counts.note("syncs", "an event", sites.here())
+    counts.note("syncs", "an event", Site())
     timeline.wait_for_event(HOST, event)
 
 
 @_reported("(int stream) -> ()")
 def stream_synchronized(stream):
-    counts.note("syncs", "a stream", sites.here())
+    counts.note("syncs", "a stream", Site())
     timeline.wait_for_stream(HOST, stream)
 
 
 @_reported("() -> ()")
 def device_synchronized():
-    counts.note("syncs", "the device", sites.here())
+    counts.note("syncs", "the device", Site())
     timeline.finish()
 
 
 def _check(stream, operation, numbers, site):
     width = len(Access._fields)
     accesses = [Access(*numbers[start : start + width]) for start in range(0, len(numbers), width)]
-    if found := timeline.launch(stream, operation, accesses, site):
-        races.extend(found)
-        for active in counts.active:
-            active.unordered += found
+    for race in timeline.launch(stream, operation, accesses, site):
+        if name := stock_races.name_of(race):
+            for active in counts.active:
+                active.stock_races.add(name)
+        else:
+            races.append(race)
+            for active in counts.active:
+                active.unordered.append(race)

@@ -1,46 +1,47 @@
 """Which Python code an operation came from."""
 
-import functools
 import sys
-from pathlib import Path
-from typing import NamedTuple
 
-DEPTH = 6
+SHOWN = 6
 _PASSED_OVER = (  # They only hand a call on.
     "/torch/",
     "/wrapt/",
     "/contextlib.py",
+    "/typing_extensions.py",
     "/deepspeed/comm/",
     "/deepspeed/utils/nvtx.py",
     "/tests/harness/simulated/",
 )
 
 
-class Site(NamedTuple):
-    frames: tuple  # The code and the line of each, innermost first.
+class Site:
+    """The calling thread's stack. One is made for every operation, so all else waits until it is asked."""
+
+    def __init__(self):
+        self._stack, frame = [], sys._getframe()
+        while frame and frame.f_code.co_name != "_serve":  # A rank's loop, under which pytest's frames lie.
+            self._stack.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
 
     @property
-    def function(self):
-        """Such as "zero/stage3.py:step", which outlasts a line number."""
-        return f"{_short(self.frames[0][0])}:{self.frames[0][0].co_name}" if self.frames else "autograd"
+    def functions(self):
+        """Innermost first, such as "zero/stage3.py:step"."""
+        return [f"{_short(code)}:{code.co_name}" for code, _ in self._frames()]
 
     def __str__(self):
-        return " < ".join(f"{_short(code)}:{line} {code.co_name}" for code, line in self.frames) or "autograd"
+        frames = self._frames()[:SHOWN]
+        shown = (f"{_short(code)}:{_line(code, offset)} {code.co_name}" for code, offset in frames)
+        return " < ".join(shown) or "autograd"
 
-
-def here():
-    frames, frame = [], sys._getframe()
-    while frame and len(frames) < DEPTH:
-        if _is_shown(frame.f_code.co_filename):
-            frames.append((frame.f_code, frame.f_lineno))
-        frame = frame.f_back
-    return Site(tuple(frames))
-
-
-@functools.cache
-def _is_shown(filename):
-    return not any(part in filename for part in _PASSED_OVER)
+    def _frames(self):
+        return [
+            frame for frame in self._stack if not any(map(frame[0].co_filename.__contains__, _PASSED_OVER))
+        ]
 
 
 def _short(code):
-    return "/".join(Path(code.co_filename).parts[-2:])
+    return "/".join(code.co_filename.split("/")[-2:])
+
+
+def _line(code, offset):
+    return next(line for start, end, line in code.co_lines() if start <= offset < end)

@@ -8,6 +8,7 @@ namespace simulated {
 namespace {
 
 using c10d::ProcessGroup;
+using c10d::ReduceOp;
 
 // Made on the stream of the collective. Waiting holds back the current stream, and not the host.
 struct QueuedWork : c10d::Work {
@@ -31,7 +32,8 @@ struct QueuedWork : c10d::Work {
 
 c10::Stream stream_of(const ProcessGroup& group) {
   static std::map<std::string, c10::Stream> streams;
-  return streams.try_emplace(group.getGroupName(), new_stream()).first->second;
+  if (!streams.contains(group.getGroupName())) streams.emplace(group.getGroupName(), new_stream());
+  return streams.at(group.getGroupName());
 }
 
 // The group has its gloo backend for the device alone, so that torch itself refuses host tensors.
@@ -48,6 +50,25 @@ Tensor as_nccl_takes_it(const Tensor& tensor) {
   return host_view(tensor);
 }
 
+// Returns once the bytes have moved.
+void run_on_gloo(const c10::OperatorHandle& op, Stack views) {
+  std::vector<Tensor> integers;
+  each_tensor(views[0], [&](const Tensor& output) {
+    if (at::isIntegralType(output.scalar_type(), false)) integers.push_back(output);
+  });
+  auto position = [&](const char* name) { return op.schema().argumentIndexWithName(name); };
+  auto reduction = position("reduce_op");
+  bool averages = reduction && *views[*reduction].toCustomClass<ReduceOp>() == ReduceOp::AVG;
+  if (averages && !integers.empty()) views[*reduction] = c10::make_intrusive<ReduceOp>(ReduceOp::SUM);
+
+  auto group = for_host_tensors(*views[*position("process_group")].toCustomClass<ProcessGroup>());
+  views[*position("process_group")] = group;
+  op.redispatchBoxed(kHostKernel, &views);
+  views.back().toCustomClass<c10d::Work>()->wait();
+  if (averages)  // NCCL averages integers too, and gloo does not.
+    for (auto& sum : integers) sum.div_(group->getSize(), "trunc");
+}
+
 void run_collective(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const Stack given = torch::jit::pop(*stack, schema.arguments().size());
@@ -56,10 +77,7 @@ void run_collective(const c10::OperatorHandle& op, Stack* stack) {
 
   Stack views;
   for (const auto& value : given) views.push_back(map_tensors(value, as_nccl_takes_it));
-  views[position("process_group")] = for_host_tensors(*group);
-  Stack results = views;
-  op.redispatchBoxed(kHostKernel, &results);
-  results.back().toCustomClass<c10d::Work>()->wait();
+  run_on_gloo(op, views);
 
   bool is_barrier = schema.name() == "c10d::barrier";
   bool is_async = given[position("async_op")].toBool() && !is_barrier;
@@ -81,7 +99,7 @@ void run_collective(const c10::OperatorHandle& op, Stack* stack) {
   report("launched", {schema.name(), current_stream().id(), accesses.numbers});
   if (is_barrier) report("stream_synchronized", {current_stream().id()});
 
-  if (results.size() > 1) stack->push_back(given[0]);
+  if (schema.returns().size() > 1) stack->push_back(given[0]);
   stack->emplace_back(c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<QueuedWork>(outputs)));
 }
 

@@ -7,6 +7,7 @@
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 #include "device.h"
 
@@ -31,11 +32,13 @@ struct Heap {
   int64_t last_id = 0;
   std::map<std::pair<c10::StreamId, size_t>, std::vector<Block*>> freed;
   std::set<const void*> pinned;
+  c10::CachingAllocator::Stat device_bytes;
 };
 Heap& heap = *new Heap;  // Tensors can outlive static objects.
 
 Block* take(size_t size, bool pinned) {
   std::lock_guard lock(heap.mutex);
+  if (!pinned) heap.device_bytes.increase(size);
   auto stream = current_stream().id();
   auto& freed = heap.freed[{stream, size}];
   if (!pinned && !freed.empty()) {
@@ -52,7 +55,10 @@ Block* take(size_t size, bool pinned) {
 void release(void* context) {
   auto* block = static_cast<Block*>(context);
   std::lock_guard lock(heap.mutex);
-  if (!block->pinned && block->size <= kLargestReused) return heap.freed[{block->stream, block->size}].push_back(block);
+  if (!block->pinned) {
+    heap.device_bytes.decrease(block->size);
+    if (block->size <= kLargestReused) return heap.freed[{block->stream, block->size}].push_back(block);
+  }
   heap.pinned.erase(block->data);
   std::free(block->data);
   delete block;
@@ -65,7 +71,7 @@ Block* block_of(const Tensor& tensor) {
   return has_memory ? block_of(tensor.storage().data_ptr()) : nullptr;
 }
 
-struct Allocator : c10::Allocator {
+struct Allocator : c10::DeviceAllocator {
   const bool pinned;
   explicit Allocator(bool pinned) : pinned(pinned) {}
 
@@ -76,6 +82,17 @@ struct Allocator : c10::Allocator {
     return {block->data, block, release, device};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override { record_stream(memory, stream); }
+  void resetAccumulatedStats(c10::DeviceIndex) override { heap.device_bytes.reset_accumulated(); }
+  void resetPeakStats(c10::DeviceIndex) override { heap.device_bytes.reset_peak(); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = heap.device_bytes;
+    return stats;
+  }
 };
 Allocator device_allocator(false), pinned_allocator(true);
 REGISTER_ALLOCATOR(kDevice, &device_allocator);
