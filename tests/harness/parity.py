@@ -116,7 +116,10 @@ def assert_close(actual, expected, tolerance, what="value"):
     if isinstance(expected, dict):
         assert list(actual) == list(expected), what
         if expected and all(torch.is_tensor(value) for value in expected.values()):
-            actual, expected = (torch.cat([v.reshape(-1) for v in d.values()]) for d in (actual, expected))
+            actual, expected = (
+                torch.cat([value.reshape(-1).cpu() for value in named.values()])
+                for named in (actual, expected)
+            )
         else:
             actual, expected = list(actual.values()), list(expected.values())
     if isinstance(expected, list | tuple):
