@@ -82,10 +82,20 @@ def test_what_cuda_lets_mix():
     assert [target.sum().item() for target in targets] == [0, 8]
 
 
+def test_a_foreach_operation_marks_its_tensors_as_changed():
+    tensor = ones()
+    before = tensor._version
+    torch._foreach_add_([tensor], 1)
+    assert tensor._version == before + 1
+
+
 def test_collectives_take_what_nccl_takes():
     total = ones() * (dist.get_rank() + 1)
     dist.all_reduce(total)
     assert total.tolist() == [3] * 4
+    mean = ones().long() * (2 + 4 * dist.get_rank())
+    dist.all_reduce(mean, dist.ReduceOp.AVG)
+    assert mean.tolist() == [4] * 4
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(4))
     with pytest.raises(ValueError, match="must be on the device"):
@@ -107,6 +117,14 @@ def test_the_backward_runs_on_another_thread_and_on_the_forwards_stream():
         assert leaf.grad.tolist() == [2] * 4
     assert seen[0] != threading.get_ident()
     assert seen[1] == side
+
+
+def test_it_counts_the_memory_in_use():
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    ones(1024)
+    assert torch.accelerator.memory_allocated() == before
+    assert torch.accelerator.max_memory_allocated() == before + 4096
 
 
 def test_autocast():

@@ -1,5 +1,6 @@
 // Collectives on the device. Gloo moves the bytes at once, and the streams are ordered as NCCL orders them.
 #include <c10/core/StreamGuard.h>
+
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "device.h"
@@ -46,7 +47,8 @@ c10::intrusive_ptr<ProcessGroup> for_host_tensors(ProcessGroup& group) {
 Tensor as_nccl_takes_it(const Tensor& tensor) {
   TORCH_CHECK_VALUE(on_device(tensor) && !tensor.is_sparse(), "Tensors must be on the device and dense");
   TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be contiguous");
-  TORCH_CHECK_TYPE(tensor.dtype() != at::kShort, "Input tensor data type is not supported for NCCL process group");
+  TORCH_CHECK_TYPE(tensor.dtype() != at::kShort,
+                   "Input tensor data type is not supported for NCCL process group");
   return host_view(tensor);
 }
 
@@ -81,7 +83,8 @@ void run_collective(const c10::OperatorHandle& op, Stack* stack) {
 
   bool is_barrier = schema.name() == "c10d::barrier";
   bool is_async = given[position("async_op")].toBool() && !is_barrier;
-  bool only_sends = schema.name() == "c10d::broadcast_" && given[position("root_rank")].toInt() == group->getRank();
+  bool only_sends =
+      schema.name() == "c10d::broadcast_" && given[position("root_rank")].toInt() == group->getRank();
   c10::Event queued(kDevice);
   queued.record(current_stream());
   c10::StreamGuard on_its_stream(is_async ? stream_of(*group) : current_stream());

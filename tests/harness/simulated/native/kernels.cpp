@@ -35,7 +35,8 @@ bool host_must_wait(const OperatorHandle& op, c10::ArrayRef<IValue> arguments) {
   for (const auto& argument : arguments) {
     if (!is_indices(argument)) continue;
     bool waits = false;
-    each_tensor(argument, [&](const Tensor& index) { waits |= index.is_cpu() || index.dtype() == at::kBool; });
+    each_tensor(argument,
+                [&](const Tensor& index) { waits |= index.is_cpu() || index.dtype() == at::kBool; });
     return waits;
   }
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
@@ -55,7 +56,8 @@ bool mixes_devices(const OperatorHandle& op, c10::ArrayRef<IValue> arguments) {
 }
 
 // What a result such as `Tensor(a!)` stands for.
-const IValue& argument_returned(const OperatorHandle& op, const Stack& arguments, const c10::Argument& result) {
+const IValue& argument_returned(const OperatorHandle& op, const Stack& arguments,
+                                const c10::Argument& result) {
   for (size_t i = 0; i < arguments.size(); i++) {
     const auto& argument = op.schema().arguments()[i];
     if (is_written(argument) && *argument.alias_info() == *result.alias_info()) return arguments[i];
@@ -66,11 +68,12 @@ const IValue& argument_returned(const OperatorHandle& op, const Stack& arguments
 void run(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const Stack given = torch::jit::pop(*stack, schema.arguments().size());
-  TORCH_CHECK(!mixes_devices(op, given), "Expected all tensors to be on the same device, but found ", own_device(),
-              " and cpu in ", schema.name());
+  TORCH_CHECK(!mixes_devices(op, given), "Expected all tensors to be on the same device, but found ",
+              own_device(), " and cpu in ", schema.name());
 
   Stack views;
-  for (const auto& value : given) views.push_back(value.isDevice() ? c10::Device(c10::kCPU) : map_tensors(value, host_view));
+  for (const auto& value : given)
+    views.push_back(value.isDevice() ? c10::Device(c10::kCPU) : map_tensors(value, host_view));
   Stack results = views;
   op.redispatchBoxed(kHostKernel, &results);
 
@@ -88,16 +91,21 @@ void run(const OperatorHandle& op, Stack* stack) {
   }
   for (size_t i = 0; i < results.size(); i++) {
     const auto& result = schema.returns()[i];
-    stack->push_back(result.alias_info() ? argument_returned(op, given, result) : map_tensors(results[i], device_copy));
-    if (!result.alias_info()) each_tensor(stack->back(), [&](const Tensor& tensor) { accesses.add(tensor, true); });
+    stack->push_back(result.alias_info() ? argument_returned(op, given, result)
+                                         : map_tensors(results[i], device_copy));
+    if (!result.alias_info())
+      each_tensor(stack->back(), [&](const Tensor& tensor) { accesses.add(tensor, true); });
   }
   launch(schema.name(), accesses, host_must_wait(op, given));
 }
 
 // One operation, unless the lists mix devices. CUDA then also takes one tensor at a time.
 void run_foreach(const OperatorHandle& op, Stack* stack) {
-  bool mixes = mixes_devices(op, arguments_of(op, stack));
-  mixes ? op.redispatchBoxed(kHostKernel, stack) : run(op, stack);
+  auto arguments = arguments_of(op, stack);
+  if (mixes_devices(op, arguments)) return op.redispatchBoxed(kHostKernel, stack);
+  if (is_written(op.schema().arguments()[0]))  // torch leaves this to the kernel.
+    each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
+  run(op, stack);
 }
 
 // Reports what the host's own kernels do to pinned memory.
@@ -118,7 +126,8 @@ void watch_host(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || op.schema().name() == "aten::copy_")
       report("host_accessed", {accesses.numbers});
   }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Fake), stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Fake),
+                     stack);
 }
 
 // A fallback would not do: torch prefers its decompositions, which a GPU does not run.
@@ -146,7 +155,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   }
 }
 
-// torch leaves this key unused. It lies just above the kernels, and a thread can switch it on for all tensors.
+// torch leaves this key unused. It lies just above the kernels, and a thread can switch it on for all
+// tensors.
 TORCH_LIBRARY_IMPL(_, Fake, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<watch_host>());
   c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Fake, true);

@@ -81,11 +81,15 @@ struct Allocator : c10::DeviceAllocator {
     auto* block = take((size + kAlignment - 1) / kAlignment * kAlignment, pinned);
     return {block->data, block, release, device};
   }
-  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override { record_stream(memory, stream); }
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    record_stream(memory, stream);
+  }
   void resetAccumulatedStats(c10::DeviceIndex) override { heap.device_bytes.reset_accumulated(); }
   void resetPeakStats(c10::DeviceIndex) override { heap.device_bytes.reset_peak(); }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
@@ -131,7 +135,8 @@ Tensor empty(Sizes sizes, optional<at::ScalarType> dtype, optional<at::Layout>, 
              optional<bool> pin, optional<at::MemoryFormat> format) {
   check_is_own(device);
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
-  return at::detail::empty_generic(sizes, &device_allocator, kDeviceKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(sizes, &device_allocator, kDeviceKeys, c10::dtype_or_default(dtype),
+                                   format);
 }
 
 Tensor empty_strided(Sizes sizes, Sizes strides, optional<at::ScalarType> dtype, optional<at::Layout>,
@@ -171,7 +176,8 @@ void record_stream_of(Tensor& self, c10::Stream stream) { record_stream(self.sto
 bool can_take_data(const Tensor&, const Tensor&) { return true; }
 
 int64_t end_of(const Tensor& tensor) {
-  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
 }
 
 }  // namespace
@@ -190,7 +196,8 @@ Tensor host_view(const Tensor& tensor) {
 }
 
 Tensor device_copy(const Tensor& tensor) {
-  auto strides = tensor.is_non_overlapping_and_dense() ? tensor.strides().vec() : tensor.contiguous().strides().vec();
+  auto strides =
+      tensor.is_non_overlapping_and_dense() ? tensor.strides().vec() : tensor.contiguous().strides().vec();
   auto copy = empty_strided(tensor.sizes(), strides, tensor.scalar_type(), {}, {}, {});
   host_view(copy).copy_(tensor);
   return copy;

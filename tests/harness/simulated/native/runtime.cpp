@@ -48,7 +48,9 @@ struct Runtime : c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void*, void*, c10::DeviceIndex) const override { return 1; }
 
   void synchronizeEvent(void* event) const override { report("event_synchronized", {number_of(event)}); }
-  void synchronizeStream(const Stream& stream) const override { report("stream_synchronized", {stream.id()}); }
+  void synchronizeStream(const Stream& stream) const override {
+    report("stream_synchronized", {stream.id()});
+  }
   void synchronizeDevice(c10::DeviceIndex) const override { report("device_synchronized", {}); }
 };
 
