@@ -31,7 +31,7 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
 	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test gpu quick soak lint demo bench compat newest oldest fork fork-test venv
+.PHONY: test gpu simulated quick soak lint demo bench compat newest oldest fork fork-test venv
 
 test: $(INSTALLED)
 	$(PYTEST) -m '$(MARKED)'
@@ -39,6 +39,11 @@ test: $(INSTALLED)
 # The tests that it leaves out install and type-check the package, and never touch a device.
 gpu: $(INSTALLED)
 	$(PYTEST) --gpu --ignore tests/activation --ignore tests/test_engine_type.py -m '$(MARKED)'
+
+# `make simulated MARKED=` runs all that the simulated device can.
+simulated: MARKED = device
+simulated: $(INSTALLED)
+	$(PYTEST) --simulated -m '$(MARKED)'
 
 quick: $(INSTALLED)
 	$(PYTEST) -m quick

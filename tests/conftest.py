@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import cores, simulated  # noqa: E402
 from tests.harness.ranks import Pools, importing  # noqa: E402
-from tests.harness.selections import SELECTIONS, chosen  # noqa: E402
+from tests.harness.selections import NOT_SIMULATED, SELECTIONS, chosen  # noqa: E402
 
 _pools = Pools()
 
@@ -40,7 +40,9 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)  # Before -m deselects.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("simulated"):
-        items[:] = filter(_runs_on_ranks, items)
+        items[:] = [
+            item for item in items if _runs_on_ranks(item) and not item.nodeid.startswith(NOT_SIMULATED)
+        ]
     for name, selection in SELECTIONS.items():
         test_ids = chosen(selection, [item.nodeid for item in items])
         for item in items:

@@ -1,16 +1,20 @@
-"""The lists behind `make quick` and `make oldest` keep up with the tests."""
+"""The lists behind `make quick`, `make oldest` and `make simulated` keep up with the tests."""
 
 import pytest
 
 from tests.activation.processes import CHECKOUT
-from tests.harness.selections import SELECTIONS
+from tests.harness.selections import NOT_SIMULATED, SELECTIONS
 
 pytestmark = pytest.mark.quick
 
 
-@pytest.mark.parametrize("name", SELECTIONS)
+LISTS = {name: selection.always + selection.never for name, selection in SELECTIONS.items()}
+LISTS["not simulated"] = NOT_SIMULATED
+
+
+@pytest.mark.parametrize("name", LISTS)
 def test_every_entry_names_something(name):
-    for entry in SELECTIONS[name].always + SELECTIONS[name].never:
+    for entry in LISTS[name]:
         path, _, function = entry.partition("[")[0].partition("::")
         assert (CHECKOUT / path).exists(), entry
         assert not function or f"def {function}(" in (CHECKOUT / path).read_text(), entry

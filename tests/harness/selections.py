@@ -1,6 +1,7 @@
-"""The tests of `make quick` and `make oldest`. Each takes a fixed sample, so new tests join by themselves.
+"""The tests of `make quick`, `make oldest` and `make simulated`.
 
-The lists hold the beginnings of test ids. A test can also carry the marker `quick` or `oldest` itself.
+Each takes a fixed sample, so new tests join by themselves. The lists hold the beginnings of test ids.
+A test can also carry the marker `quick`, `oldest` or `device` itself.
 """
 
 import math
@@ -75,7 +76,40 @@ SELECTIONS = {
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
+    "device": Selection(
+        one_in=20,
+        of_each="file",
+        always=(  # Where the layer meets DeepSpeed's streams, pinned memory, or a module that is moved.
+            "tests/engines/test_gan.py::test_every_pair_of_stages_with_unequal_windows[-z3-z2]",
+            "tests/gradients/test_configurations.py::test_orders[z3-bf16-offload]",
+            "tests/gradients/test_configurations.py::test_reads_and_edits[z2-bf16-offload]",
+            "tests/gradients/test_configurations.py::test_reads_and_edits[z3-bf16]",
+            "tests/gradients/test_weight_edits.py::test_a_clamp_after_each_update[z3-bf16]",
+            "tests/gradients/test_weight_edits.py::test_edits_in_the_other_blocks_that_gather[z3]",
+            "tests/lightning_opt_in/test_checkpoints.py::test_a_new_trainer_tests_what_another_has_fitted[z3-Gan]",
+        ),
+        never=(
+            "tests/simulated/",  # `make test` runs them on the device.
+            # They take many seconds a case, or little in them depends on a device.
+            "tests/activation/",
+            "tests/command/",
+            "tests/engines/test_deep_graphs.py",
+            "tests/gradients/test_configurations.py",
+            "tests/gradients/test_piecewise.py",
+            "tests/gradients/test_random_orders.py",
+            "tests/lightning_opt_in/test_failed_saves.py",
+            "tests/lightning_opt_in/test_packages.py",
+            "tests/test_boundaries.py",
+            "tests/test_engine_type.py",
+        ),
+    ),
 }
+
+# What the simulated device cannot run: DeepSpeed's compiled optimizers.
+NOT_SIMULATED = (
+    "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
+    "tests/gradients/test_compiled_optimizers.py",
+)
 
 
 def chosen(selection, test_ids):
