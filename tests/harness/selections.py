@@ -81,9 +81,8 @@ SELECTIONS = {
         of_each="file",
         always=(  # Where the layer meets DeepSpeed's streams, pinned memory, or a module that is moved.
             "tests/engines/test_gan.py::test_every_pair_of_stages_with_unequal_windows[-z3-z2]",
-            "tests/gradients/test_configurations.py::test_orders[z3-bf16-offload]",
             "tests/gradients/test_configurations.py::test_reads_and_edits[z2-bf16-offload]",
-            "tests/gradients/test_configurations.py::test_reads_and_edits[z3-bf16]",
+            "tests/gradients/test_configurations.py::test_reads_and_edits[z3-bf16-offload]",
             "tests/gradients/test_weight_edits.py::test_a_clamp_after_each_update[z3-bf16]",
             "tests/gradients/test_weight_edits.py::test_edits_in_the_other_blocks_that_gather[z3]",
             "tests/lightning_opt_in/test_checkpoints.py::test_a_new_trainer_tests_what_another_has_fitted[z3-Gan]",
