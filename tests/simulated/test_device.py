@@ -89,6 +89,11 @@ def test_a_foreach_operation_marks_its_tensors_as_changed():
     assert tensor._version == before + 1
 
 
+def test_the_norm_of_a_large_tensor_is_as_exact_as_cudas():
+    (norm,) = torch._foreach_norm([ones(4_000_000) / 10])
+    assert (norm.dtype, norm.item()) == (torch.float32, pytest.approx(200, rel=1e-6))
+
+
 def test_collectives_take_what_nccl_takes():
     total = ones() * (dist.get_rank() + 1)
     dist.all_reduce(total)

@@ -65,6 +65,16 @@ const IValue& argument_returned(const OperatorHandle& op, const Stack& arguments
   TORCH_CHECK(false, "The simulated device has no kernel for the view ", op.schema().name());
 }
 
+// CUDA sums in a tree. The CPU's running sum in fp32 is off by 1e-5 for a large tensor.
+void take_norms_exactly(const OperatorHandle& op, Stack* stack) {
+  auto tensors = (*stack)[0].toTensorVector();
+  auto dtype = std::exchange((*stack)[2], at::kDouble).toOptional<at::ScalarType>();
+  op.redispatchBoxed(kHostKernel, stack);
+  auto norms = stack->back().toTensorList();
+  for (size_t i = 0; i < norms.size(); i++)
+    norms[i] = norms.get(i).to(dtype.value_or(tensors[i].scalar_type()));
+}
+
 void run(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const Stack given = torch::jit::pop(*stack, schema.arguments().size());
@@ -75,7 +85,8 @@ void run(const OperatorHandle& op, Stack* stack) {
   for (const auto& value : given)
     views.push_back(value.isDevice() ? c10::Device(c10::kCPU) : map_tensors(value, host_view));
   Stack results = views;
-  op.redispatchBoxed(kHostKernel, &results);
+  bool takes_norms = schema.operator_name() == c10::OperatorName("aten::_foreach_norm", "Scalar");
+  takes_norms ? take_norms_exactly(op, &results) : op.redispatchBoxed(kHostKernel, &results);
 
   Accesses accesses;
   for (size_t i = 0; i < given.size(); i++) {
