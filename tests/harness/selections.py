@@ -104,10 +104,11 @@ SELECTIONS = {
     ),
 }
 
-# What the simulated device cannot run: DeepSpeed's compiled optimizers.
+# What the simulated device cannot run: DeepSpeed's compiled optimizers, and sparse tensors.
 NOT_SIMULATED = (
     "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
     "tests/gradients/test_compiled_optimizers.py",
+    "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
 )
 
 
