@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
 from dsdecouple.optimizers.unused import skipping_unused
@@ -78,6 +79,7 @@ def _move_weights(
                 late_error = backend.apply_update(micro_batches, step_scheduler, lr_kwargs)
             weight_edits.after_update()
     except BaseException:
+        order_gathers_after_writes()  # Some weights may have moved.
         controller.update_failed()
         raise
     if not store.updates_in_place:
