@@ -36,9 +36,10 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 test: $(INSTALLED)
 	$(PYTEST) -m '$(MARKED)'
 
-# The tests that it leaves out install and type-check the package, and never touch a device.
+# The tests that it leaves out never touch a GPU. The benchmark has one rank, so that it runs over NCCL.
 gpu: $(INSTALLED)
-	$(PYTEST) --gpu --ignore tests/activation --ignore tests/test_engine_type.py -m '$(MARKED)'
+	$(PYTEST) --gpu $(addprefix --ignore tests/,activation simulated test_engine_type.py) -m '$(MARKED)'
+	$(MAKE) bench RANKS=1 BENCH='--sizes usual --rounds 3 --tensors 300'
 
 # `make simulated MARKED=` runs all that the simulated device can.
 simulated: MARKED = device
