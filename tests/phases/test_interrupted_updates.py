@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsdecouple import PhaseOrderError
-from dsdecouple.devices import Device, piecewise
+from dsdecouple.devices import piecewise
 from tests.harness import models
 from tests.harness.parity import (
     assert_as_stock,
@@ -138,7 +138,7 @@ def test_an_exception_before_any_weight_has_moved_costs_only_the_gradient(setup,
     def loop(engine):
         train(engine, [0])
         if not isinstance(engine, Reference):
-            no_room = mock.patch.object(Device, "assemble", side_effect=torch.OutOfMemoryError)
+            no_room = mock.patch("dsdecouple.devices.plain.fill", side_effect=torch.OutOfMemoryError)
             with no_room, pytest.raises(torch.OutOfMemoryError):
                 train(engine, [1])
             with pytest.raises(PhaseOrderError, match=r"gradient is lost.*zero_grad"):
