@@ -16,7 +16,9 @@ MAX_NORM = 1e-3  # Below every norm in the run.
 def rows(counts: Sequence[int], rounds: int) -> Iterator[list[str]]:
     for stage, precision in CONFIGURATIONS:
         for count in counts:
-            for work, (stock, ours) in _timed(stage, precision, count, rounds).items():
+            # ZeRO-3's forward and backward take seconds with thousands of tensors.
+            own_rounds = max(rounds * min(counts) // count, 3) if stage == 3 else rounds
+            for work, (stock, ours) in _timed(stage, precision, count, own_rounds).items():
                 times = [measure.milliseconds(each) for each in (stock, ours)]
                 yield [f"z{stage}-{precision}", str(count), work, *times, measure.ratio(ours, stock)]
 
@@ -46,7 +48,7 @@ def _timed(stage: int, precision: str, count: int, rounds: int) -> dict[str, lis
         Contender("stock", up_to_the_update(step), step),
         Contender("phases", up_to_the_update(phases), phases, layer=True),
     ]
-    measure.take_turns(updates, rounds)
+    measure.take_turns(updates, rounds, warm_up=1)
     times = {
         "Update": [each.work_times for each in updates],
         "Two micro-batches": [each.before_times for each in updates],
