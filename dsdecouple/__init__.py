@@ -6,7 +6,7 @@ It imports neither torch nor DeepSpeed itself.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from dsdecouple import activation
 from dsdecouple.activation import Status, disable, enable, status
@@ -14,6 +14,7 @@ from dsdecouple.errors import DecoupleError, PhaseOrderError, UnsupportedError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+    from torch.optim import Optimizer
 
     from dsdecouple.arguments import Tensors
     from dsdecouple.engine.api import Engine
@@ -42,6 +43,7 @@ __all__ = [
     "disable",
     "enable",
     "engine_of",
+    "set_optimizer_kind",
     "status",
 ]
 
@@ -104,6 +106,21 @@ def engine_of(module_or_param: nn.Module | Tensor) -> Engine:
 
     engine: Engine = registry.engine_of(module_or_param)
     return engine
+
+
+def set_optimizer_kind(
+    optimizer: Optimizer | type[Optimizer], kind: Literal["elementwise", "per_tensor", "global"]
+) -> None:
+    """Say what an optimizer has to be shown under ZeRO, so that the layer need not find out.
+
+    Args:
+        optimizer: One that no engine has stepped yet, or a class. A class's kind is not its subclasses'.
+        kind: "elementwise" if flat shards will do, "per_tensor" if it needs whole tensors one at a time, or
+            "global" if it needs all at once.
+    """
+    from dsdecouple.optimizers import kinds
+
+    kinds.declare(optimizer, kind)
 
 
 activation.start()

@@ -48,6 +48,9 @@ class Master:
     tensor: Tensor
     indices: list[int]
     """The parameters that it stands for, on this rank or another."""
+    group: int
+    """The position of its group in the optimizer."""
+    sharded_over: ProcessGroup | None = None
     slots: list[Slot] = field(default_factory=list)
 
     def shards_among(self, shards: "Shards") -> "list[Shard]":

@@ -64,6 +64,12 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+@pytest.fixture
+def on_ranks():
+    """For a test that needs several numbers of ranks: `on_ranks(world, function, **arguments)`."""
+    return lambda world, function, **arguments: _pools.run(world, function, arguments)
+
+
 def _runs_on_ranks(item):
     return "world" in item._fixtureinfo.argnames or any(map(item.get_closest_marker, ("ranks", "simulated")))
 

@@ -19,7 +19,16 @@ from tests.harness.parity import make_engine
 
 SOURCE = Path(dsdecouple.__file__).parent
 TREES = {path.relative_to(SOURCE): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
-LAYERS = ["integrations", "engine", "backprop optimizers", "state", "gradients weights", "backend", "devices"]
+LAYERS = [
+    "integrations",
+    "engine",
+    "backprop",
+    "state",
+    "optimizers",
+    "gradients weights",
+    "backend",
+    "devices",
+]
 
 
 def nodes(kind, *, inside=None, outside=None):

@@ -27,9 +27,10 @@ class BF16Store(FlatGroupStore):
         optimizer = self.optimizer
         self.masters = []
         for position, indices in enumerate(self._index(optimizer.bf16_groups)):
-            master = Master(optimizer.fp32_groups_flat_partition[position], indices)
+            group = optimizer.real_dp_process_group[position]
+            master = Master(optimizer.fp32_groups_flat_partition[position], indices, position, group)
             size = master.tensor.numel()
-            offset = -size * dist.get_rank(optimizer.real_dp_process_group[position])
+            offset = -size * dist.get_rank(group)
             for index in indices:
                 first, last = max(offset, 0), min(offset + self.params[index].numel(), size)
                 if first < last:
@@ -72,6 +73,18 @@ class BF16Store(FlatGroupStore):
             self._exchanging_weights(self.optimizer.bf16_groups_flat),
         ):
             yield
+
+    def aligned(self, shards: Shards) -> Shards:
+        return {
+            slot.index: Shard(slot, whole.data.reshape(-1).narrow(0, slot.start, slot.numel), whole.factor)
+            for master in self.masters
+            for slot in master.slots
+            if (whole := shards.get(slot.index)) is not None
+        }
+
+    def write_weights(self) -> None:
+        with self._exchanging_weights(self.optimizer.bf16_groups_flat):
+            self.optimizer.update_lp_params()
 
     def _resume(self, held: Shards) -> None:
         self._replicas.ready_for_another_reduction(held.values(), self.inverse_scale)

@@ -20,6 +20,8 @@ ALL_FILES = "*_states.pt"
 MODEL_FILES = "*_model_states.pt"
 WEIGHT_KEYS = ("module", "frozen_param_fragments")
 """The state dicts in those."""
+RECORD = "dsdecouple_state"
+"""The layer's key in what a wrapper saves."""
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
@@ -50,24 +52,60 @@ def copied(content: Any, *, but: Iterable[str | None] = ()) -> Any:
 def client_state(folder: Path) -> dict[str, Any]:
     """What the program saved beside the engine's weights and optimizer, still mapped."""
     of_engine = WEIGHT_KEYS if has_partitions(folder) else (*WEIGHT_KEYS, "optimizer")
-    return {key: value for key, value in _model_state(folder).items() if key not in of_engine}
+    return {key: value for key, value in model_state(folder).items() if key not in of_engine}
 
 
-def _model_state(folder: Path) -> dict[str, Any]:
-    """What rank 0 saved besides the optimizer's partitions."""
+def folder_of(load_dir: Any, tag: object) -> Path:
+    """Given the arguments of `load_checkpoint()`."""
+    latest = Path(load_dir, "latest")
+    return Path(load_dir, latest.read_text().strip() if tag is None and latest.is_file() else str(tag))
+
+
+def model_file(folder: Path) -> Path:
     for name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"):
         if (folder / name).exists():
-            return read(folder / name)
+            return folder / name
     raise incomplete_checkpoint(folder.parent, [f"{folder.name}/{_MODEL} is missing"])
 
 
+def model_state(folder: Path) -> dict[str, Any]:
+    """What rank 0 saved besides the optimizer's partitions."""
+    return read(model_file(folder))
+
+
+def is_of_zero3(folder: Path) -> bool:
+    return not (folder / _MODEL).exists()
+
+
+def partition_count(folder: Path) -> int:
+    return len(list(folder.glob("*zero_pp_rank_*_optim_states.pt")))
+
+
 def has_partitions(folder: Path) -> bool:
-    return any(folder.glob("*zero_pp_rank_*_optim_states.pt"))
+    return partition_count(folder) > 0
+
+
+def optimizer_state(folder: Path, rank: int) -> dict[str, Any]:
+    """What that rank's ZeRO wrapper has saved."""
+    state: dict[str, Any] = read(min(folder.glob(f"*{_OPTIMIZER.format(rank)}")))["optimizer_state_dict"]
+    return state
+
+
+def inner_state(of_wrapper: Mapping[str, Any]) -> Any:
+    return of_wrapper.get("base_optimizer_state") or of_wrapper["optimizer_state_dict"]
+
+
+def has_whole_states(folder: Path) -> bool:
+    """Whether the optimizer's state belongs to whole parameters, and so suits any number of ranks."""
+    has_first = any(folder.glob(f"*{_OPTIMIZER.format(0)}"))
+    return (
+        has_first and optimizer_state(folder, 0).get(RECORD, {}).get("kind", "elementwise") != "elementwise"
+    )
 
 
 def check_partitions(folder: Path) -> None:
     """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
-    ranks = range(_model_state(folder)["dp_world_size"])
+    ranks = range(model_state(folder)["dp_world_size"])
     names = [_OPTIMIZER.format(rank) for rank in ranks]
     if not (folder / _MODEL).exists():
         names += [f"zero_pp_rank_{rank}_{_MODEL}" for rank in ranks]
@@ -83,12 +121,12 @@ def weights(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder.parent} keeps its MoE experts in files of their own, which only an "
             "engine reads. Load it into the model under DeepSpeed, and take the weights from there."
         )
-    found = dict(_model_state(folder)["module"]) if is_unpartitioned else {}
+    found = dict(model_state(folder)["module"]) if is_unpartitioned else {}
     return found | zero_masters(folder) if has_partitions(folder) or not is_unpartitioned else found
 
 
 def zero0_masters(folder: Path, groups: list[list[str]], shapes: Mapping[str, list[int]]) -> dict[str, Any]:
-    state = _model_state(folder)
+    state = model_state(folder)
     found = dict(state["module"])
     for position, names in enumerate(groups):
         if "fp32_groups" in state["optimizer"]:
@@ -103,14 +141,15 @@ def zero0_masters(folder: Path, groups: list[list[str]], shapes: Mapping[str, li
     return found
 
 
-def zero_masters(folder: Path) -> dict[str, Any]:
+def zero_masters(folder: Path, moment: str | None = None) -> dict[str, Any]:
+    """Or, in their place, the optimizer's moment with this key."""
     from deepspeed.utils import zero_to_fp32
 
     first = folder / f"bf16_{_OPTIMIZER.format(0)}"
     if first.exists() and "zero_stage" not in read(first)["optimizer_state_dict"]:
-        return _bf16_masters(folder)
+        return _bf16_masters(folder, moment)
     # Even in its lazy mode, the converter reads whole files and joins whole groups.
-    with overridden(zero_to_fp32, torch=_LazyTorch()):
+    with overridden(zero_to_fp32, torch=_LazyTorch(moment)):
         convert = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
         return dict(convert(str(folder.parent), folder.name, lazy_mode=True))
 
@@ -157,18 +196,33 @@ class Joined:
 class _LazyTorch:
     cat = Joined.of
 
+    def __init__(self, moment: str | None) -> None:
+        self._moment = moment
+
     def load(self, file: str, **_options: object) -> dict[str, Any]:
-        return read(Path(file))
+        return _read_as_masters(Path(file), self._moment)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
 
-def _bf16_masters(folder: Path) -> dict[str, Any]:
+def _read_as_masters(file: Path, moment: str | None) -> dict[str, Any]:
+    """A moment is laid out as its master is, so what joins the masters can join it."""
+    content = read(file)
+    if moment is not None and (saved := content.get("optimizer_state_dict")) is not None:
+        masters = saved.get("single_partition_of_fp32_groups") or saved["fp32_flat_groups"]
+        for position, state in inner_state(saved)["state"].items():
+            if torch.is_tensor(state.get(moment)):
+                masters[position] = state[moment][: masters[position].numel()]
+    return content
+
+
+def _bf16_masters(folder: Path, moment: str | None) -> dict[str, Any]:
     """DeepSpeed's converter refuses ZeRO-1 in bf16 with fp32 accumulation, which has its own wrapper."""
-    state = _model_state(folder)
+    state = model_state(folder)
     files = [folder / f"bf16_{_OPTIMIZER.format(rank)}" for rank in range(state["dp_world_size"])]
-    by_rank = [read(file)["optimizer_state_dict"]["single_partition_of_fp32_groups"] for file in files]
+    saved = (_read_as_masters(file, moment)["optimizer_state_dict"] for file in files)
+    by_rank = [own["single_partition_of_fp32_groups"] for own in saved]
     found: dict[str, Any] = {}
     for shapes, partitions in zip(state["param_shapes"], zip(*by_rank, strict=True), strict=True):
         flat, offset = Joined.of(partitions), 0

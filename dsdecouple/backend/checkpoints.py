@@ -1,9 +1,11 @@
 """What DeepSpeed does as it saves and loads. Importing this does not import DeepSpeed."""
 
+import inspect
 from collections.abc import Collection, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend.lifetime import has_wrapper
@@ -36,6 +38,17 @@ def restore_untrained(engine: Any, trained: Container[Tensor], loaded: Mapping[s
     for name, param in untrained.items():
         param.ds_tensor.data.copy_(fragments[name])
     forget_second_copies(untrained.values())
+
+
+def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """From the arguments of a wrapper's `load_state_dict()`: this rank's, and whether moments are loaded."""
+    given = inspect.signature(type(wrapper).load_state_dict).bind(wrapper, *args, **kwargs).arguments
+    takes_states, by_rank = given.get("load_optimizer_states", True), given.get("state_dict_list")
+    if by_rank is None:
+        return given.get("state_dict"), takes_states
+    rank = dist.get_rank(wrapper.dp_process_group)
+    is_there = rank in by_rank if isinstance(by_rank, Mapping) else rank < len(by_rank)
+    return by_rank[rank] if is_there else None, takes_states
 
 
 def refresh_masters(engines: Iterable[Any]) -> None:

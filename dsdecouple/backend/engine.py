@@ -198,7 +198,8 @@ class Backend:
                 yield
         except BaseException:
             for optimizer, own_groups in groups:
-                optimizer.param_groups = own_groups
+                if "param_groups" in vars(optimizer):
+                    optimizer.param_groups = own_groups
             for group, own_params in params:
                 group["params"] = own_params
             for master, grad in zip(store.masters, grads, strict=True):

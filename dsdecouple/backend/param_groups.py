@@ -1,10 +1,33 @@
-"""Schedulers and loops go on setting the groups of an optimizer in whose place another one steps."""
+"""The groups of the program's optimizer, which DeepSpeed rewrites, or in whose place another one steps."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from dsdecouple.overrides import Stock
+
+if TYPE_CHECKING:
+    from dsdecouple.backend.store import Store
+
+_GIVEN = "_dsdecouple_given_groups"
+
+
+def note_groups(stock: Stock, engine: Any, optimizer: Any) -> Any:
+    """Just before DeepSpeed wraps the optimizer, and drops its frozen parameters."""
+    vars(engine)[_GIVEN] = [list(group["params"]) for group in optimizer.param_groups]
+    return stock(optimizer)
+
+
+def given_groups(store: "Store") -> list[list[Tensor]]:
+    """What the optimizer's groups had at first. If the layer was off then, their trained parameters."""
+    trained = [
+        [store.params[at] for master in own for at in master.indices] for own in store.masters_by_group
+    ]
+    given: list[list[Tensor]] = vars(store.engine).get(_GIVEN, trained)
+    return given
 
 
 def second_optimizer(engine: Any) -> Any:

@@ -1,6 +1,6 @@
 """Single parameters, which ZeRO-3 may have partitioned. Importing this does not import DeepSpeed."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -11,6 +11,17 @@ from torch import Tensor
 def has_partition(tensor: object) -> bool:
     """Whether ZeRO-3 manages this tensor, be it gathered now or not."""
     return hasattr(tensor, "ds_id")
+
+
+def hide_partitions(params: Iterable[Tensor]) -> Callable[[], None]:
+    """Have whatever would gather or release these take them for plain ones. Returns what undoes that."""
+    hidden = [(param, vars(param).pop("ds_id")) for param in params if has_partition(param)]
+
+    def restore() -> None:
+        for param, number in hidden:
+            vars(param)["ds_id"] = number
+
+    return restore
 
 
 def is_gathered(param: Any) -> bool:
@@ -66,7 +77,7 @@ def fill_missing_grads(params: Iterable[Tensor]) -> None:
 
 
 @contextmanager
-def requires_grad_flipped(params: list[Tensor]) -> Iterator[None]:
+def requires_grad_flipped(params: Sequence[Tensor]) -> Iterator[None]:
     """DeepSpeed goes by `requires_grad` as it is now, and PyTorch by what it was in the backward."""
     for param in params:
         param.requires_grad_(not param.requires_grad)

@@ -9,6 +9,11 @@ def of_engine(*names: str) -> Points:
     return [("deepspeed.runtime.engine", f"DeepSpeedEngine.{name}") for name in names]
 
 
+WRAPPING = of_engine("_do_optimizer_sanity_check")
+DUMMY_STEP = [
+    ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.initialize_optimizer_states"),
+    ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.initialize_optimizer_states"),
+]
 BACKWARD_PROLOGUE = of_engine("_backward_prologue")
 OUTPUT_GRADIENT = of_engine("_backward_prologue_per_tensor")
 BACKWARD_EPILOGUE = of_engine("_backward_epilogue")

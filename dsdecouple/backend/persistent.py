@@ -22,12 +22,12 @@ class Persistent:
         self._device = device
         self._buckets: list[_Bucket] = []
 
-    def release_the_others(self, offload: Any) -> None:
-        """As `offload.partition_all_parameters()`."""
-        released = []
+    def release_the_others(self, offload: Any, foreign: Iterable[Any]) -> None:
+        """As `offload.partition_all_parameters()`. Another engine renews the persistent ones that it trains."""
+        released, kept = [], {*self._params, *(id(param) for param in foreign if param.ds_persist)}
         for param in offload.module.parameters():
             param.ds_active_sub_modules.clear()
-            stays = id(param) in self._params and param.ds_status is ZeroParamStatus.AVAILABLE
+            stays = id(param) in kept and param.ds_status is ZeroParamStatus.AVAILABLE
             if not stays and param.ds_status is not ZeroParamStatus.NOT_AVAILABLE:
                 released.append(("", param))
         module = SimpleNamespace(

@@ -9,7 +9,7 @@ it as shards, which are views of DeepSpeed's buffers. The next backward gives it
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,9 +20,9 @@ from torch.utils.hooks import unserializable_hook
 from dsdecouple.backend.loss_scale import loss_scale_of
 from dsdecouple.backend.param_groups import second_optimizer, share_groups
 from dsdecouple.devices import device_of
-from dsdecouple.devices.plain import GradientsOf
+from dsdecouple.devices.plain import GradientsOf, assemble
 from dsdecouple.errors import PhaseOrderError
-from dsdecouple.overrides import overridden
+from dsdecouple.overrides import added, overridden
 from dsdecouple.requirements import require
 from dsdecouple.shards import Master, Placement, Run, Shard, Shards, rebase_all
 
@@ -43,6 +43,10 @@ class Store(ABC):
     """The shards are the parameters' `.grad`, which the loop can read and edit unnoticed."""
     updates_in_place = False
     """The optimizer updates the parameters themselves, not a copy or a flattening of them."""
+    has_whole_masters = False
+    """Each parameter has a master of its own shape."""
+    empties_groups = False
+    """Between its calls of the optimizer, the wrapper leaves nothing in the groups."""
     frees_gradient_in_step = False
     """Stock's step gives the gradient up as it goes, and not only once it has succeeded."""
     bucketed_on_arrival: Container[int] = ()
@@ -94,6 +98,21 @@ class Store(ABC):
 
     def optimizer_of(self, master: Master) -> Any:
         return self.inner_optimizer
+
+    @cached_property
+    def masters_by_group(self) -> list[list[Master]]:
+        by_group: list[list[Master]] = [[] for _ in self.inner_optimizer.param_groups]
+        for master in self.masters:
+            by_group[master.group].append(master)
+        return by_group
+
+    def adapt_counts(self, master: Master, counts: dict[str, Any]) -> dict[str, Any]:
+        """torch keeps a count of steps in a tensor, and DeepSpeed's optimizers in a number."""
+        library = type(self.optimizer_of(master)).__module__.partition(".")[0]
+        if "step" not in counts or library not in ("torch", "deepspeed"):
+            return counts
+        step = float(counts["step"])
+        return {**counts, "step": torch.tensor(step, device="cpu") if library == "torch" else int(step)}
 
     @property
     def has_been_read(self) -> bool:
@@ -305,7 +324,7 @@ class Store(ABC):
         """Undo what DeepSpeed's set-up has done to the optimizer, unless training has begun."""
 
     def relink_moments(self) -> None:
-        """After an update that has passed over a group, which may have no moments yet."""
+        """After moments have been made or replaced past the wrapper."""
 
     def before_prologue(self) -> None:
         """DeepSpeed's backward prologue is about to run."""
@@ -317,6 +336,30 @@ class Store(ABC):
     @abstractmethod
     def applying(self, shards: Shards) -> AbstractContextManager[None]:
         """Make the wrapper's step apply these shards as they are, and leave them in place."""
+
+    def stepping_by(self, step: Callable[[], None]) -> AbstractContextManager[None]:
+        """Have `step` update the masters in place of the wrapper's own step."""
+
+        def replacement() -> None:
+            step()
+            self.write_weights()
+            if hasattr(self.optimizer, "_update_scale"):
+                self.optimizer._update_scale(False)
+
+        return added(self.optimizer, step=replacement, overflow=False)
+
+    def aligned(self, shards: Shards) -> Shards:
+        """The part of each that this rank's masters stand for."""
+        return shards
+
+    def gradients_of(self, masters: Sequence[Master], shards: Shards) -> list[Tensor]:
+        """Each laid out as its master, and free of any factor."""
+        shards = self.aligned(shards)
+        return assemble({master: master.shards_among(shards) for master in masters})
+
+    @abstractmethod
+    def write_weights(self) -> None:
+        """Give the model the values of the masters, as the wrapper's step does. All ranks call this."""
 
     @abstractmethod
     def _resume(self, held: Shards) -> None:

@@ -66,6 +66,11 @@ def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
     trained = ((name, param) for name, param in engine.module.named_parameters() if param.requires_grad)
     if has_optimizer and (refusal := _complex_parameter(trained)):
         return refusal
+    if has_optimizer and engine.zero_optimization() and _is_deepspeeds_muon(engine.basic_optimizer):
+        return Refusal(
+            "DeepSpeed's own Muon under ZeRO, which replaces the gradient with its update while it reduces",
+            "Pass torch.optim.Muon for the matrices, and AdamW for the rest: see docs/optimizers.md.",
+        )
     feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer else None)
     return None if feature is None else Refusal(feature)
 
@@ -81,6 +86,10 @@ def explain_failed_start(model: torch.nn.Module, error: Exception) -> Refusal | 
             "Set p.data = p.data.contiguous() for each parameter first. The inputs can stay channels_last.",
         )
     return None
+
+
+def _is_deepspeeds_muon(optimizer: object) -> bool:
+    return any(cls.__module__.startswith("deepspeed.runtime.zero.muon") for cls in type(optimizer).__mro__)
 
 
 def _complex_parameter(params: Iterable[tuple[str, torch.Tensor]]) -> Refusal | None:
@@ -119,8 +128,6 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
             "ZenFlow": engine.zenflow,
             "SuperOffload": engine.super_offload(),
             "Reflow": getattr(engine._config.zero_config, "reflow", None) is not None,
-            # Under ZeRO, DeepSpeed replaces the gradient with Muon's update while it reduces.
-            "Muon": "muon" in type(inner).__name__.lower(),
             "L-BFGS": isinstance(inner, torch.optim.LBFGS),
             "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
             "ZeRO++ quantization": engine.zero_quantized_weights() or engine.zero_quantized_gradients(),

@@ -10,7 +10,7 @@ from torch import Tensor
 from dsdecouple.backend.store import Store
 from dsdecouple.devices import device_of
 from dsdecouple.overrides import overridden
-from dsdecouple.shards import Shards
+from dsdecouple.shards import Master, Shards, rebase_all
 
 
 class ZeroStore(Store):
@@ -27,13 +27,22 @@ class ZeroStore(Store):
         return shards
 
 
+def offloaded_gradients(masters: Sequence[Master], shards: Shards) -> list[Tensor]:
+    """With optimizer offload, the shards are views of the masters' `.grad`."""
+    rebase_all(shard for master in masters for shard in master.shards_among(shards))
+    return [master.tensor.grad for master in masters if master.tensor.grad is not None]
+
+
 class FlatGroupStore(ZeroStore):
     """ZeRO-1 and ZeRO-2: each rank owns one run of each flattened parameter group."""
 
-    uses = "_hp_optimizer_states_linked real_dp_process_group"
+    uses = """
+        _hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state real_dp_process_group update_lp_params
+    """
 
     def relink_moments(self) -> None:
         self.optimizer._hp_optimizer_states_linked = False  # DeepSpeed's accessors look for them only once.
+        self.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _exchanging_weights(self, flat_groups: Sequence[Tensor]) -> AbstractContextManager[None]:
         """Around the wrapper's step, which ends in an all-gather of these."""

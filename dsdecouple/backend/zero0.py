@@ -33,11 +33,21 @@ class GradStore(Store):
     @abstractmethod
     def _find_masters(self) -> list[Master]: ...
 
-    def _master_each(self, tensors: Iterable[Tensor]) -> list[Master]:
+    def _master_each(self, groups: Iterable[Iterable[Tensor]]) -> list[Master]:
+        tensors = ((position, tensor) for position, group in enumerate(groups) for tensor in group)
         return [
-            Master(tensor, [index], [Slot(index, 0, tensor.numel(), 0)])
-            for index, tensor in enumerate(tensors)
+            Master(tensor, [index], position, slots=[Slot(index, 0, tensor.numel(), 0)])
+            for index, (position, tensor) in enumerate(tensors)
         ]
+
+    def write_weights(self) -> None:
+        for master in [] if self.updates_in_place else self.masters:
+            flat = master.tensor.detach()
+            for slot, values in zip(
+                master.slots, [flat] if self.has_whole_masters else master.views_of(flat), strict=True
+            ):
+                weight = self.params[slot.index].data
+                weight.copy_(values.view(weight.shape))
 
     def has_gradient(self) -> bool:
         # Not from `with_gradient`: the loop can assign or clear `.grad` itself.
@@ -147,8 +157,9 @@ class PlainStore(GradStore):
         return self.optimizer
 
     def _find_masters(self) -> list[Master]:
-        self._index([group["params"] for group in self.optimizer.param_groups])
-        return self._master_each(self.params)
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        self._index(groups)
+        return self._master_each(groups)
 
     def follow_new_groups(self) -> bool:
         known = len(self.params)

@@ -3,14 +3,23 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from deepspeed import DeepSpeedEngine
+from torch import Tensor
 
 from dsdecouple.backend.zero0 import GradStore
 from dsdecouple.devices.plain import assemble
 from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
 from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Shards, Slot
+
+UNDO_COUNTS = "_dsdecouple_undo_counts"
+"""An attribute of the wrapper, if the layer was on when that was made."""
+
+
+def weights_of(wrapper: Any) -> list[Tensor]:
+    return [param for group in wrapper.fp16_groups for param in group]
 
 
 class _LowPrecisionStore(GradStore):
@@ -48,6 +57,7 @@ class _LowPrecisionStore(GradStore):
         if self._dummy_step_stands and (self._masters_are_loaded or self._is_untrained()):
             for master in self.masters:
                 self.inner_optimizer.state.pop(master.tensor, None)
+            vars(self.optimizer).pop(UNDO_COUNTS, do_nothing)()
             if not self._masters_are_loaded:
                 self.optimizer.refresh_fp32_params()
         self._dummy_step_stands = self._masters_are_loaded = False
@@ -59,7 +69,9 @@ class _LowPrecisionStore(GradStore):
         self._dummy_step_stands &= bool(self.optimizer.overflow)
 
     def _is_untrained(self) -> bool:
-        counts = (float(moments.get("step", 0)) for moments in self.inner_optimizer.state.values())
+        counts = (
+            float(self.inner_optimizer.state.get(each.tensor, {}).get("step", 0)) for each in self.masters
+        )
         by_engine = self._counted_by_engine and self.engine.global_steps
         stepped = by_engine or self.optimizer.loss_scale_config.cur_iter
         return not stepped and max(counts, default=0) <= 1
@@ -83,11 +95,12 @@ class _LowPrecisionStore(GradStore):
 class UnfusedStore(_LowPrecisionStore):
     """`FP16_UnfusedOptimizer`, in fp16 or bf16: a master copy of each parameter."""
 
+    has_whole_masters = True
     uses = "fp32_groups fused_lamb_legacy"
 
     def _find_masters(self) -> list[Master]:
         self._index(self.optimizer.fp16_groups)
-        return self._master_each(tensor for group in self.optimizer.fp32_groups for tensor in group)
+        return self._master_each(self.optimizer.fp32_groups)
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
@@ -120,8 +133,8 @@ class FusedStore(_LowPrecisionStore):
     def _find_masters(self) -> list[Master]:
         masters = []
         numbered = self._index(self.optimizer.fp16_groups)
-        for tensor, indices in zip(self.optimizer.fp32_groups_flat, numbered, strict=True):
-            master, offset = Master(tensor, indices), 0
+        for position, indices in enumerate(numbered):
+            master, offset = Master(self.optimizer.fp32_groups_flat[position], indices, position), 0
             for index in indices:
                 master.slots.append(Slot(index, 0, self.params[index].numel(), offset))
                 offset += self.params[index].numel()

@@ -1,7 +1,8 @@
 """`DeepSpeedZeroOptimizer`: ZeRO-1 and ZeRO-2."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed.comm as dist
@@ -11,8 +12,9 @@ from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm
 from torch import Tensor
 
 from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
-from dsdecouple.backend.zero import FlatGroupStore
-from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.backend.zero import FlatGroupStore, offloaded_gradients
+from dsdecouple.errors import PhaseOrderError
+from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden
 from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, rebase_all
 
@@ -27,6 +29,7 @@ class Zero12Store(FlatGroupStore):
     frees_gradient_in_step = True
     uses = """
         _epilogue_ran_this_backward _get_preflattened_grad_partition _global_grad_norm _release_ipg_buffers
+        _get_flat_partition_unpadded>=0.20.2 _update_model_bit16_weights get_flat_partition
         all_grad_tensors averaged_gradients backward_epilogue bit16_groups bit16_groups_flat
         check_grad_overflow compute_grad_norm extra_large_param_to_reduce get_gradient_for_reduction
         finalize_gradient_accumulation_boundary get_param_id grad_partition_insertion_offset grad_start_offset
@@ -49,7 +52,7 @@ class Zero12Store(FlatGroupStore):
         for position, indices in enumerate(self._index(optimizer.bit16_groups)):
             group = optimizer.real_dp_process_group[position]
             rank = dist.get_rank(group)
-            master = Master(optimizer.single_partition_of_fp32_groups[position], indices)
+            master = Master(optimizer.single_partition_of_fp32_groups[position], indices, position, group)
             for param in optimizer.params_in_partition[position]:
                 param_id = optimizer.get_param_id(param)
                 start = int(optimizer.grad_start_offset[position][rank][param_id])
@@ -62,7 +65,28 @@ class Zero12Store(FlatGroupStore):
             self.bucketed_on_arrival = range(len(self.params))
 
     def start_phases(self) -> None:
+        if not self._fills_unused and (tagged := self._taken_for_muon()):
+            if self.has_gradient():
+                raise PhaseOrderError(
+                    "ZeRO has taken this optimizer for its own Muon, because of its name and the parameters' "
+                    "use_muon, and has altered the gradient. Call engine.start_phases() before the first backward."
+                )
+            for name in {"get_flat_partition", "_get_flat_partition_unpadded"}.intersection(
+                dir(self.optimizer)
+            ):
+                self.cleanup.callback(intercept(self.optimizer, name, partial(_untagged, tagged)))
         self._fills_unused = True
+
+    def _taken_for_muon(self) -> list[Tensor]:
+        """ZeRO goes by the optimizer's name and this attribute, and puts its own update in their gradient."""
+        is_named_so = "muon" in type(self.inner_optimizer).__name__.lower()
+        return [param for param in self.params if is_named_so and getattr(param, "use_muon", False)]
+
+    def write_weights(self) -> None:
+        with self._exchanging_weights(self.optimizer.bit16_groups_flat):
+            self.optimizer.update_lp_params()
+        for position in range(len(self.masters)):
+            self.optimizer._update_model_bit16_weights(position)
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
@@ -204,6 +228,13 @@ class Zero12Store(FlatGroupStore):
         optimizer._epilogue_ran_this_backward = False
 
 
+def _untagged(params: list[Tensor], stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for param in params:
+            stack.enter_context(added(param, use_muon=False))
+        return stock(*args, **kwargs)
+
+
 def _with_padding(master: Master, flat: Tensor) -> list[Tensor]:
     """Cut a flat gradient into the list that DeepSpeed keeps, which has the padding in it too."""
     pieces, filled = [], 0
@@ -236,6 +267,9 @@ class Zero12OffloadStore(Zero12Store):
         rebase_all(shards.values())
         with self._lean_step():
             yield
+
+    def gradients_of(self, masters: Sequence[Master], shards: Shards) -> list[Tensor]:
+        return offloaded_gradients(masters, shards)
 
     def _resume(self, held: Shards) -> None:
         super()._resume({index: Shard(old.slot, old.data.clone(), old.factor) for index, old in held.items()})

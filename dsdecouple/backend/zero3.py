@@ -1,8 +1,8 @@
 """ZeRO-3: each rank owns one run of each parameter."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.params import fill_missing_grads, full_shape, requires_grad_flipped
+from dsdecouple.backend.partitioning import wait_for_prefetches
 from dsdecouple.backend.persistent import Persistent
-from dsdecouple.backend.zero import ZeroStore
+from dsdecouple.backend.zero import ZeroStore, offloaded_gradients
 from dsdecouple.overrides import do_nothing, overridden, overridden_if_present, while_alive
 from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Master, Placement, Run, Shard, Shards, Slot, rebase_all
@@ -26,6 +27,7 @@ class Zero3Store(ZeroStore):
     """Each backward adds its reduced gradients to a buffer that outlives the window."""
 
     frees_gradient_in_step = True
+    empties_groups = True
     _restarts_after_boundary = False
     uses = """
         _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _fill_missing_grad_partitions>=0.20.2
@@ -35,7 +37,8 @@ class Zero3Store(ZeroStore):
         fp32_partitioned_groups_flat ipg_buckets independent_gradient_partition_epilogue leaf_parameters
         micro_step_id offloaded_states parameter_offload persistent_parameters
         reduce_and_partition_stream reduce_ready_partitions_and_remove_grads reset_cpu_buffers
-        unscale_and_clip_grads
+        unscale_and_clip_grads _reassign_or_swap_out_partitioned_parameters invalidate_secondary_tensor
+        sub_group_to_group_id
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -44,10 +47,11 @@ class Zero3Store(ZeroStore):
         super().__init__(engine)
         self.masters, self.placements = [], []
         for position, indices in enumerate(self._index(optimizer.fp16_groups)):
-            master, offset = Master(optimizer.fp32_partitioned_groups_flat[position], indices), 0
+            tensor, offset = optimizer.fp32_partitioned_groups_flat[position], 0
+            group = optimizer._get_param_partition_group(self.params[indices[0]])
+            master = Master(tensor, indices, optimizer.sub_group_to_group_id[position], group)
             for index in indices:
                 param: Any = self.params[index]
-                group = optimizer._get_param_partition_group(param)
                 start = param.partition_numel() * dist.get_rank(group)
                 numel = min(param.partition_numel(), param.ds_numel - start)
                 if numel > 0:
@@ -165,12 +169,25 @@ class Zero3Store(ZeroStore):
                 self.optimizer,
                 check_overflow=do_nothing,
                 _get_norm_groups=lambda: [torch.zeros((), device="cpu")],
-                _partition_all_parameters=partial(self._persistent.release_the_others, offload),
+                _partition_all_parameters=partial(
+                    self._persistent.release_the_others, offload, self.foreign_params
+                ),
                 unscale_and_clip_grads=do_nothing,
                 persistent_parameters=[param for param in persistent if id(param) not in self.index_of],
             ),
         ):
             yield
+        self._persistent.gather()
+
+    def write_weights(self) -> None:
+        optimizer = self.optimizer
+        wait_for_prefetches(list(self.engine.module.parameters()))
+        self._persistent.release_the_others(optimizer.parameter_offload, self.foreign_params)
+        for position in range(len(self.masters)):
+            optimizer._reassign_or_swap_out_partitioned_parameters(position)
+        optimizer.invalidate_secondary_tensor()
+        if frozen := [param for param in optimizer.persistent_parameters if id(param) not in self.index_of]:
+            frozen[0].all_gather(frozen)
         self._persistent.gather()
 
     def _run_of(self, master: Master) -> Tensor | None:
@@ -280,7 +297,7 @@ class Zero3OffloadStore(Zero3Store):
     """With optimizer offload, the buffer is copied to the `.grad` of the master weights at a boundary."""
 
     uses = """
-        _can_copy_back_from_cpu_adam>=0.20.2 _combined_grad_scale>=0.20.2 _constant_buffered_norm2
+        _combined_grad_scale>=0.20.2 _constant_buffered_norm2
         _deferred_grad_scale>=0.20.2 _offload_copied_param_ids>=0.20.2 _offload_grad_set_param_ids>=0.20.2
         get_param_id norm_for_param_grads partial_offload subgroup_to_device
     """
@@ -302,12 +319,6 @@ class Zero3OffloadStore(Zero3Store):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
-        # CPUAdam's shortcut writes the model's weights before those left out have been restored.
-        shortcut = (
-            {}
-            if len(self.with_gradient) == len(self.params)
-            else {"_can_copy_back_from_cpu_adam": do_nothing}
-        )
         # CPUAdam can apply one factor as it reads the gradient. For other optimizers it takes a pass.
         factors = {shard.factor for shard in shards.values()}
         if len(factors) != 1 or 0.0 in factors:
@@ -324,10 +335,18 @@ class Zero3OffloadStore(Zero3Store):
                 self.optimizer,
                 _combined_grad_scale=lambda _norm: divisor,
                 _deferred_grad_scale={},  # The shards keep the factor, so DeepSpeed need not.
-                **shortcut,
             ),
         ):
             yield
+
+    def stepping_by(self, step: Callable[[], None]) -> AbstractContextManager[None]:
+        for backup in self.inner_optimizers[1:]:  # As the wrapper's step does.
+            for given, own in zip(self.inner_optimizer.param_groups, backup.param_groups, strict=True):
+                own.update({key: given[key] for key in ("lr", "betas", "eps", "weight_decay")})
+        return super().stepping_by(step)
+
+    def gradients_of(self, masters: Sequence[Master], shards: Shards) -> list[Tensor]:
+        return offloaded_gradients(masters, shards)
 
     def _restore(self, held: Shards) -> None:
         super()._restore(held)

@@ -1,6 +1,6 @@
 """Shortcuts for CPUs, where caches and page faults decide the time, and long fp32 sums lose digits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsdecouple.buckets import in_buckets
 from dsdecouple.devices.piecewise import Piecewise
 from dsdecouple.devices.plain import Device, Exchange, GradientsOf
 
@@ -61,7 +62,9 @@ def _norms_by_rows(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor
     """Tensors share a buffer, since a few operations for each would take longer than the sums."""
     buffer = torch.empty(0, dtype=dtype, device="cpu")
     row_norms = []
-    for parts in _chunks(part for tensor in tensors for part in _in_whole_rows(tensor)):
+    for parts in in_buckets(
+        (part for tensor in tensors for part in _in_whole_rows(tensor)), torch.numel, _CHUNK
+    ):
         chunk = parts[0]
         if len(parts) > 1 or chunk.dtype != dtype:
             sizes = [part.numel() for part in parts]
@@ -78,15 +81,3 @@ def _in_whole_rows(tensor: Tensor) -> Sequence[Tensor]:
     if not rest:
         return flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat]
     return [*flat[:-rest].split(_CHUNK), torch.constant_pad_nd(flat[-rest:], (0, _ROW - rest))]
-
-
-def _chunks(parts: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    chunk: list[Tensor] = []
-    room = _CHUNK
-    for part in parts:
-        if part.numel() > room:
-            yield chunk
-            chunk, room = [], _CHUNK
-        chunk.append(part)
-        room -= part.numel()
-    yield chunk

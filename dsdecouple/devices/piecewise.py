@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import optimizer as torch_optimizer
 
 from dsdecouple.devices.plain import GradientsOf, assemble, fill
 from dsdecouple.overrides import overridden
@@ -33,11 +32,6 @@ class Piecewise:
         """Not if anyone else's code runs within the step. It would expect one call, and a whole gradient."""
         if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
             return False
-        for when in ("pre", "post"):
-            # Without these private tables, a hook cannot be ruled out.
-            own = getattr(optimizer, f"_optimizer_step_{when}_hooks", True)
-            if own or getattr(torch_optimizer, f"_global_optimizer_{when}_hooks", True):
-                return False
         step = optimizer.step
         while getattr(step, "__globals__", {}).get("__name__", "").startswith(_TRUSTED_WRAPPERS):
             step = getattr(step, "__wrapped__", None)

@@ -237,6 +237,24 @@ class Engine(_Base):  # type: ignore[misc]
             yield
 
     @contextmanager
+    def gathered_optimizer_state(self, params: Tensors | None = None) -> Iterator[None]:
+        """Inside, `optimizer.state[p]` is whole, as in PyTorch. Edits and deletions are kept.
+
+        Args:
+            params: The parameters or modules whose state to gather, if not all.
+        """
+        controller = _ready(self, "gathered_optimizer_state()")
+        selection = access.select(controller, params)
+        controller.phase_called()
+        if controller.view is None:
+            yield
+            return
+        controller.store.require_reloaded("optim_states")
+        indices = range(len(controller.store.params)) if selection is None else sorted(selection)
+        with controller.view.gather_states(indices):
+            yield
+
+    @contextmanager
     def keep_gathered(self, params: Tensors | None = None) -> Iterator[None]:
         """Hold ZeRO-3 parameters whole, for a double backward or an edit. Below ZeRO-3 this holds nothing.
 

@@ -14,6 +14,7 @@ from dsdecouple.engine import gradient_access as access
 from dsdecouple.engine import update
 from dsdecouple.engine.api import Engine
 from dsdecouple.gradients.ledger import clip_coefficient
+from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -103,7 +104,7 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
 
     def wrapper(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
         alive = registry.controllers()
-        if not alive or not (args or "parameters" in kwargs):
+        if not alive or is_borrowing() or not (args or "parameters" in kwargs):
             return stock(*args, **kwargs)
         kwargs = dict(kwargs)
         given, *others = args or [kwargs.pop("parameters")]

@@ -8,11 +8,13 @@ from dsdecouple.activation.patches import Add, Describe, Patch, method
 from dsdecouple.backend import lifetime, support
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
+from dsdecouple.backend.param_groups import note_groups
 from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.engine import joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.optimizers import dummy_step
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -63,6 +65,8 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("destroy"), _destroy),
     (of_engine("set_train_batch_size"), stock_methods.set_train_batch_size),
     ([("torch.nn.modules.module", "Module.zero_grad")], stock_methods.module_zero_grad),
+    (points.WRAPPING, note_groups),
+    (points.DUMMY_STEP, dummy_step.take),
     (points.BACKWARD_PROLOGUE, hooks.prologue),
     (points.OUTPUT_GRADIENT, hooks.output_gradient),
     (points.BACKWARD_EPILOGUE, hooks.epilogue),
@@ -106,6 +110,13 @@ def stopping() -> None:
         )
     for controller in alive:
         controller.weight_edits.sync_masters()
+        if controller.view is not None and not (
+            controller.view.suits_stock or controller.store.has_whole_masters
+        ):
+            controller.warn_once(
+                f"Without dsdecouple, DeepSpeed shows {type(controller.view.optimizer).__name__} flat shards, and "
+                "neither uses nor saves its state. Call dsdecouple.enable() before the next update or save."
+            )
         if controller.mode is Mode.PHASES:
             controller.zero_grad()  # What is left has been applied, and stock would apply it again.
         registry.remove(controller)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from dsdecouple import arguments
-from dsdecouple.engine import update
+from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, update
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import cannot_add_group
+from dsdecouple.optimizers.groups import nested
+from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.overrides import Stock, intercept, while_alive
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -71,7 +73,11 @@ def watch_optimizers(controller: Controller) -> None:
     redirect(returned, "step", _optimizer_step)
     redirect(returned, "zero_grad", _optimizer_zero_grad)
     if inner is not returned:
-        redirect(returned, "state_dict", _optimizer_state_dict)
+        redirect(returned, "state_dict", optimizer_checkpoints.state_dict)
+        redirect(returned, "load_state_dict", optimizer_checkpoints.load_state_dict)
+        for each in nested(controller.engine.basic_optimizer):
+            for name in own_methods(each):
+                redirect(each, name, partial(optimizer_calls.own_method, name))
         for each in {inner, controller.engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
             redirect(each, "step", _inner_step)
             redirect(each, "zero_grad", _inner_zero_grad)
@@ -87,7 +93,7 @@ def _passes_through(controller: Controller) -> bool:
 
 def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     loop = controller.stock_loop
-    if loop is not None and (loop.is_in_step or not loop.is_edited):
+    if loop is not None and (loop.is_in_step or not loop.needs_phases):
         return loop.optimizer_step(partial(stock, *args, **kwargs))
     return _step_with_closure(controller.engine, *args, **kwargs)
 
@@ -96,17 +102,11 @@ def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwa
     _zero_grad(controller, partial(stock, *args, **kwargs), _set_to_none(*args, **kwargs), of_optimizer=True)
 
 
-def _optimizer_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    controller.require_complete_update("optimizer.state_dict()")
-    controller.weight_edits.sync_masters()
-    return stock(*args, **kwargs)
-
-
 # Of the optimizer inside DeepSpeed's wrapper, which sees only master weights and finds no gradient.
 
 
 def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    if controller.stock_loop is not None and not controller.stock_loop.is_edited:
+    if controller.stock_loop is not None and not controller.stock_loop.needs_phases:
         return stock(*args, **kwargs)
     return _step_with_closure(controller.engine, *args, **kwargs)
 

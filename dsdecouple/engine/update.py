@@ -5,12 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.engine import optimizer_calls
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
-from dsdecouple.optimizers.unused import skipping_unused
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Progress
@@ -47,6 +45,7 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
         norm = controller.ledger.norm_for_update(along=may_have_edits)
         applied = math.isfinite(norm)
         controller.store.undo_dummy_step()
+        controller.open_view()
         micro_batches = window.micro_batches_used(backend.accumulation_steps)
         if applied:
             controller.weight_edits.switch_on()
@@ -67,24 +66,31 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
 def _move_weights(
     controller: Controller, micro_batches: int, step_scheduler: bool, lr_kwargs: dict[str, Any] | None
 ) -> BaseException | None:
-    """Returns an exception from the scheduler or a monitor, which comes after all weights have moved."""
-    backend, store, weight_edits = controller.backend, controller.store, controller.weight_edits
-    try:
-        with backend.guarding_update(controller.half_updated):
-            with (
-                store.loss_scale.in_unscaled_update(),
-                store.applying(store.collect()),
-                skipping_unused(store),
-            ):
-                late_error = backend.apply_update(micro_batches, step_scheduler, lr_kwargs)
-            weight_edits.after_update()
-    except BaseException:
-        order_gathers_after_writes()  # Some weights may have moved.
-        controller.update_failed()
-        raise
-    if not store.updates_in_place:
-        # ZeRO writes past autograd, which would go on through a graph of the old weights unawares.
-        torch.autograd.graph.increment_version([store.params[index] for index in store.with_gradient])
+    """Returns an exception from a hook, the scheduler or a monitor, which comes after all weights have moved."""
+    backend, store, view = controller.backend, controller.store, controller.view
+    with optimizer_calls.firing_hooks(controller) as fire_post_hooks:
+        # A post hook sees the new weights, and the learning rate that they were stepped with.
+        defers_scheduler = step_scheduler and fire_post_hooks is not None and controller.engine.lr_scheduler
+        try:
+            with backend.guarding_update(controller.half_updated):
+                with store.loss_scale.in_unscaled_update(), (view or store).applying(store.collect()):
+                    late_error = backend.apply_update(
+                        micro_batches, step_scheduler and not defers_scheduler, lr_kwargs
+                    )
+                optimizer_calls.weights_moved(controller, store.with_gradient)
+        except BaseException:
+            order_gathers_after_writes()  # Some weights may have moved.
+            if view is not None and not view.suits_stock:  # Also on a rank that has had nothing to step.
+                controller.half_updated()
+            controller.update_failed()
+            raise
+        try:
+            if fire_post_hooks is not None:
+                fire_post_hooks()
+            if defers_scheduler:
+                scheduler_step(controller.engine, lr_kwargs or {})
+        except BaseException as error:
+            return error
     return late_error
 
 
@@ -154,13 +160,11 @@ def _check_can_update(controller: Controller) -> None:
     controller.require_not_withheld()
     if store.updates_in_place:
         return
-    masters = {id(master.tensor) for master in store.masters}
-    for position, group in enumerate(store.inner_optimizer.param_groups):
-        if not masters.issuperset(map(id, group["params"])):
-            raise UnsupportedError(
-                f"optimizer.param_groups[{position}] has a parameter that was added after "
-                f"deepspeed.initialize(), as by add_param_group(). Take it out again. {cannot_add_group()}"
-            )
+    if (position := controller.added_group()) is not None:
+        raise UnsupportedError(
+            f"optimizer.param_groups[{position}] has a parameter that was added after "
+            f"deepspeed.initialize(), as by add_param_group(). Take it out again. {cannot_add_group()}"
+        )
     for param in controller.frozen_at_start:
         if param.requires_grad and param.grad is not None and not registry.trainers_of(param):
             raise UnsupportedError(

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.engine import resharding
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 
@@ -25,10 +26,13 @@ def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def load(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    path, client_state = stock(*args, **kwargs)
-    if (controller := registry.find(engine)) is not None and path is not None:
+    if (controller := registry.find(engine)) is None:
+        return stock(*args, **kwargs)
+    options = inspect.signature(stock).bind(*args, **kwargs).arguments
+    with resharding.if_needed(controller, options["load_dir"], options.get("tag")):
+        path, client_state = stock(*args, **kwargs)
+    if path is not None:
         controller.weight_edits.after_load(engine.module.parameters())
-        options = inspect.signature(stock).bind(*args, **kwargs).arguments
         if options.get("load_optimizer_states", True) and not options.get("load_module_only", False):
             controller.optimizer_loaded()
     return path, client_state

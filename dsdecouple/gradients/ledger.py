@@ -2,18 +2,15 @@
 
 import math
 import zlib
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
-import deepspeed.comm as dist
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
+from dsdecouple.gradients.gathering import gather
 from dsdecouple.gradients.norms import Measurement, measure
 from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all
 
@@ -21,7 +18,6 @@ Selection = Collection[int] | None
 """Indices of parameters, or None for all."""
 
 _TORCH_CLIP_EPSILON = 1e-6
-_GATHER_BUCKET = 1 << 26
 
 
 class Ledger:
@@ -29,6 +25,8 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.revision = 0
+        """Goes up with each change of the gradient."""
         self.forget()
 
     def clear(self) -> None:
@@ -51,6 +49,7 @@ class Ledger:
         self.note_edit()
 
     def note_edit(self) -> None:
+        self.revision += 1
         self._known_norm: float | None = None
         """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
         self._last_clip: tuple[float, float] | None = None
@@ -96,34 +95,8 @@ class Ledger:
         self._check_overflow()
         store = self.store
         shards = store.collect(indices)
-        by_group: dict[ProcessGroup | None, list[list[int]]] = {}
-        room: defaultdict[ProcessGroup | None, int] = defaultdict(int)
-        for index in sorted(store.with_gradient.intersection(indices)):
-            group = store.placements[index].sharded_over
-            if room[group] <= 0:
-                by_group.setdefault(group, []).append([])
-                room[group] = _GATHER_BUCKET
-            by_group[group][-1].append(index)
-            room[group] -= full_shape(store.params[index]).numel()
-        gradients: dict[int, Tensor] = {}
-        for group, buckets in by_group.items():
-            for bucket in buckets:
-                gradients.update(self._gather_bucket(bucket, shards, group))
-        return gradients
-
-    def _gather_bucket(
-        self, indices: Sequence[int], shards: Shards, group: ProcessGroup | None
-    ) -> dict[int, Tensor]:
-        shapes = [full_shape(self.store.params[index]) for index in indices]
-        sizes = [shape.numel() for shape in shapes]
-        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=self.store.engine.device)
-        parts = flat.split(sizes)
-        for index, part in zip(indices, parts, strict=True):
-            if index in shards:
-                shards[index].slice_of(part).copy_(shards[index].read())
-        if group is not None:
-            dist.all_reduce(flat, group=group)
-        return {index: part.view(shape) for index, part, shape in zip(indices, parts, shapes, strict=True)}
+        groups = {at: store.placements[at].sharded_over for at in store.with_gradient.intersection(indices)}
+        return dict(gather(store, shards, groups))
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
         """Replace gradients. A shard that would get the values it has keeps its bits."""

@@ -13,6 +13,10 @@ from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
+from dsdecouple.optimizers.choosing import open_view
+from dsdecouple.optimizers.groups import is_borrowing
+from dsdecouple.optimizers.kinds import Kind
+from dsdecouple.optimizers.view import View
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
 from dsdecouple.weights.edits import WeightEdits
@@ -37,6 +41,10 @@ class Controller:
         self.trained = {id(param): param for param in params}
         self.frozen_at_start = [param for param in engine.param_names if not param.requires_grad]
 
+        self.view: View | None = None
+        """What a wrapped optimizer is shown, from the first phase call on."""
+        self.cleanup.callback(self.close_view)
+
         self.stock_loop: StockLoop | None = StockLoop(self)
         """None after the first phase call."""
         self.activity = Activity.IDLE
@@ -48,6 +56,8 @@ class Controller:
         self.default_threshold: Callable[[], float] | None = None
         """Under an opt-in, what `step()` clips to in place of DeepSpeed's default."""
         self.warns_of_missing_clip = False
+        self.shares_model = False
+        """Other engines train other parameters of the model that this one's belong to."""
         self._faulty_name = ""
         self._is_half_updated = False
         self._conflicts: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
@@ -90,6 +100,14 @@ class Controller:
         named = self.engine.module.named_parameters()
         return {name: param for name, param in named if id(param) in self.trained and id(param) not in frozen}
 
+    def added_group(self) -> int | None:
+        """The position of a group with a parameter that a wrapped optimizer has been given since."""
+        known = {id(master.tensor) for master in self.store.masters}
+        if self.view is not None and not self.view.suits_stock:
+            known.update(id(param) for params in self.view.groups.params for param in params)
+        groups = enumerate(self.store.inner_optimizer.param_groups)
+        return next((at for at, group in groups if not known.issuperset(map(id, group["params"]))), None)
+
     def is_first(self, topic: str) -> bool:
         is_new = topic not in self._topics
         self._topics.add(topic)
@@ -118,6 +136,10 @@ class Controller:
     def require_idle(self, call: str) -> None:
         self.require_driven(call)
         self.require_outside_gathered_grads(call)
+        if is_borrowing():
+            raise PhaseOrderError(
+                f"{call} cannot be called within this optimizer's step(). Use p.grad there."
+            )
         if self.activity is Activity.BACKWARD:
             remedy = Fault.INTERRUPTED_BACKWARD.value
             raise PhaseOrderError(f"{call} cannot be called during a backward. {remedy}")
@@ -161,10 +183,24 @@ class Controller:
         """An opt-in does without the threshold at which DeepSpeed would clip each update by default."""
         self.default_threshold, self.warns_of_missing_clip = threshold, warns
 
+    def model_shared(self) -> None:
+        self.shares_model = True
+
     def phase_called(self) -> None:
-        self.stock_loop = None
         self.store.start_phases()
+        if self.stock_loop is not None:
+            self.open_view()
+        self.stock_loop = None
         self.weight_edits.switch_on()
+
+    def open_view(self, at_least: Kind = Kind.ELEMENTWISE) -> None:
+        if self.view is None and not self.store.updates_in_place and self.added_group() is None:
+            self.view = open_view(self.store, self.warn_once, at_least)
+
+    def close_view(self) -> None:
+        view, self.view = self.view, None
+        if view is not None:
+            view.close()
 
     def optimizer_loaded(self) -> None:
         self._is_half_updated = False

@@ -90,6 +90,6 @@ def _can_share(controller: Controller) -> bool:
 def _set(alive: list[Controller]) -> None:
     _references[:] = map(weakref.ref, alive)
     for controller in alive:
-        if controller.backend.has_store and controller.store.uses_dot_grad:
+        if controller.backend.has_store:
             untrained = (each for each in controller.engine.param_names if id(each) not in controller.trained)
             controller.store.foreign_params = list(filter(trainers_of, untrained))

@@ -22,6 +22,12 @@ class StockLoop:
         """Some backward has had `inputs=`, so a window may be meant to stay without a gradient."""
         self.window_started()
 
+    @property
+    def needs_phases(self) -> bool:
+        """For this window, or for the state that earlier ones have left in the optimizer."""
+        view = self._controller.view
+        return self.is_edited or (view is not None and (self._has_seen_inputs or not view.suits_stock))
+
     # The controller's events.
 
     def window_started(self) -> None:
@@ -124,8 +130,8 @@ class StockLoop:
 
     def _stock_update_is_wrong(self) -> bool:
         controller = self._controller
-        if self.is_edited or controller.fault is not None:
-            return self.is_edited
+        if self.needs_phases or controller.fault is not None:
+            return self.needs_phases
         if self._has_seen_inputs and not controller.store.has_gradient():
             return True
         return controller.ledger.overflowed or controller.store.loss_scale.stock_clips_scaled
@@ -138,6 +144,7 @@ class StockLoop:
         if controller.activity is not Activity.BACKWARD and not steps_locally:
             store.restore_for_stock()
         controller.weight_edits.sync_masters()
+        controller.close_view()
 
     @contextmanager
     def _in_update(self) -> Iterator[None]:

@@ -185,18 +185,6 @@ def test_an_optimizer_for_a_tensor_outside_the_models(setup):
     assert_as_ddp(script, setup, gradient_accumulation_steps=2)
 
 
-@pytest.mark.parametrize("together", [True, False])
-def test_two_optimizers_on_one_model_are_refused(together):
-    with runs.fresh_process():
-        accelerator, model = runs.make_accelerator("z2"), runs.net()
-        items = [model, models.sgd(model.first), models.sgd(model.last)]
-        if not together:
-            accelerator.prepare(items.pop(0), items.pop(0))
-        with pytest.raises(dsdecouple.UnsupportedError, match=r"Two optimizers .* parameter group"):
-            accelerator.prepare(*items)
-        assert len(accelerator._models) == (not together)
-
-
 def test_an_optimizer_with_only_some_of_its_models_is_refused():
     with runs.fresh_process():
         accelerator, (first, _, last) = runs.make_accelerator("z2"), _three_models()

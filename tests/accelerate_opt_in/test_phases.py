@@ -156,14 +156,9 @@ def calls_autograd_and_clips_the_groups(accelerator):
     return norm
 
 
-@pytest.mark.parametrize("setup", ["z0", "z2"])
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
 def test_torchs_functions_on_what_the_optimizer_has(setup):
     assert_as_ddp(calls_autograd_and_clips_the_groups, setup)
-
-
-def test_the_empty_groups_of_zero_3_are_refused():
-    with runs.fresh_process(), pytest.raises(ValueError, match="parameters is empty"):
-        calls_autograd_and_clips_the_groups(runs.make_accelerator("z3"))
 
 
 def test_unscale_gradients_keeps_an_overflow_from_being_edited_away():

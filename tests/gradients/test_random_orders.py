@@ -18,10 +18,36 @@ from dsdecouple.state import registry
 from tests.harness import models
 from tests.harness.parity import assert_close, loss_on, make_engine, make_reference, weights_of
 from tests.harness.setups import EVERY, device, tolerance_of
+from tests.optimizers import zoo
 
 SOAK = int(os.environ.get("SOAK_EXAMPLES", "0"))
 QUICK = ["z0", "z1", "z2", "z3", "z1-overlap", "z2-offload", "z3-offload", "z2-fp16-growing"]
 
+
+class PerTensor(zoo.Simple):
+    """It is smooth, so that gradients that cancel do not magnify their rounding."""
+
+    def direction(self, param, momentum, group):
+        return momentum / (1 + momentum.norm())
+
+
+class AcrossTensors(zoo.Simple):
+    def step(self, closure=None):
+        weights = [param for group in self.param_groups for param in group["params"] if param.requires_grad]
+        self.size = torch.nn.utils.get_total_norm(weights).item()
+        super().step()
+
+    def direction(self, param, momentum, group):
+        return momentum * 3 / self.size
+
+
+class WithCounts(zoo.Simple):
+    def direction(self, param, momentum, group):
+        self.state[param]["step"] = self.state[param].get("step", 0) + 1
+        return momentum / self.state[param]["step"]
+
+
+OPTIMIZERS = [models.sgd, models.sgd, *map(zoo.of_groups, (WithCounts, PerTensor, AcrossTensors))]
 parts = st.sampled_from([None, None, "first", "tied", "last"])
 names = st.sampled_from(["first.weight", "middle.weight", "tied.bias", "last.bias"])
 
@@ -33,9 +59,9 @@ def part_of(engine, name):
 class Loop(RuleBasedStateMachine):
     setup = None
 
-    @initialize(gas=st.integers(1, 3))
-    def start(self, gas):
-        options = {"gas": gas, "scheduler": models.decaying, "gradient_clipping": 0.6}
+    @initialize(gas=st.integers(1, 3), optimizer=st.sampled_from(OPTIMIZERS))
+    def start(self, gas, optimizer):
+        options = {"gas": gas, "optimizer": optimizer, "scheduler": models.decaying, "gradient_clipping": 0.6}
         if "growing" in self.setup:  # A real overflow would be skipped, which PyTorch has no cause to.
             options["fp16"] = {
                 "enabled": True,
@@ -126,6 +152,13 @@ class Loop(RuleBasedStateMachine):
             param = engine.module.get_parameter(name)
             with engine.keep_gathered(param):
                 param.data[0] = 0.125
+
+    @rule(name=names)
+    def forget_state(self, name):
+        for engine in self.pair:
+            param = engine.module.get_parameter(name)
+            with engine.gathered_optimizer_state(param):
+                engine.optimizer.state.pop(param, None)
 
     @rule()
     def update(self):

@@ -106,6 +106,9 @@ class Reference(nn.Module):
     def gathered_grads(self, params=None):
         return contextlib.nullcontext()
 
+    def gathered_optimizer_state(self, params=None):
+        return contextlib.nullcontext()
+
     def keep_gathered(self, params=None):
         return contextlib.nullcontext()
 

@@ -17,6 +17,8 @@ def adopt(accelerator: Any) -> None:
         wrappers = [wrapper for wrapper in accelerator._optimizers if wrapper.optimizer is engine.optimizer]
         model.has_lost_optimizer = bool(model.engines) and not wrappers
         for wrapper in wrappers:
-            PhasedOptimizer.take_over(wrapper, engine.client_optimizer, engine.parameters()).bind([model], [])
+            PhasedOptimizer.take_over(wrapper, engine.client_optimizer, engine.parameters()).bind(
+                [model], [engine], []
+            )
             model.announce(accelerator)
             tensor_backward.PATCH.apply()

@@ -14,6 +14,7 @@ from dsdecouple.backend.lifetime import is_destroyed, is_engine
 from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, trainer, unfinished_saves, unprepared
+from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
 from dsdecouple.integrations.core.model import destroy
 from dsdecouple.overrides import Stock, added, overridden
@@ -65,7 +66,8 @@ def free_memory(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> An
         unprepared.forget(accelerator)
         for engine in filter(is_engine, accelerator._models):
             if not is_destroyed(engine) and engine is not trainer.kept_engine(accelerator):
-                destroy(engine)
+                model = Prepared.find(engine)
+                destroy(engine, model.engines[1:] if model else ())
         accelerator.deepspeed_engine_wrapped = None
     return stock(*args, **kwargs)
 

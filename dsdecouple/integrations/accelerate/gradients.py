@@ -45,5 +45,5 @@ def clip_grad_value_(_stock: Any, _accelerator: Any, parameters: Any, clip_value
 def unscale_gradients(_stock: Any, accelerator: Any, optimizer: object = None) -> None:
     chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     for each in accelerator._optimizers if optimizer is None else chosen:
-        for model in getattr(each, "models", ()):
-            model.front.unscale_grads_()
+        for engine in getattr(each, "engines", ()):
+            engine.unscale_grads_()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from torch import Tensor
 import dsdecouple
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
-from dsdecouple.optimizers.split import Part
-from dsdecouple.optimizers.user_optimizer import check_can_load, refuse_group
+from dsdecouple.integrations.core.split import Part, following
+from dsdecouple.integrations.core.user_optimizer import check_can_load, refuse_group
+from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.overrides import intercept
 
 
@@ -30,6 +33,8 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
     params: list[Tensor]
     models: list[Prepared]
     """It has none while no prepared model has its parameters."""
+    engines: list[Any]
+    """Its own, one in each model."""
     parts: list[Part]
     """One for each engine, if there are several."""
 
@@ -39,24 +44,27 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         wrapper.__class__ = cls
         vars(wrapper).pop("step", None)  # A scheduler's copy of stock's.
         wrapper.source, wrapper.params, wrapper.models, wrapper.parts = source, list(params), [], []
+        wrapper.engines = []
         wrapper._is_accelerate_prepared = True
         taken: PhasedOptimizer = wrapper
         return taken
 
-    def bind(self, models: list[Prepared], parts: list[Part]) -> None:
-        self.models, self.parts = models, parts
-        self.optimizer = self.source if parts else models[0].front.optimizer
+    def bind(self, models: list[Prepared], engines: list[Any], parts: list[Part]) -> None:
+        self.models, self.engines, self.parts = models, engines, parts
+        self.optimizer = self.source if parts else engines[0].optimizer
         self.__has_overflow__ = hasattr(self.optimizer, "overflow")
         if parts:  # The program may go on calling its own, which no engine has.
             intercept(self.source, "step", lambda _, closure=None: self._step(closure))
             intercept(self.source, "zero_grad", lambda _, set_to_none=True: self._zero_grad(set_to_none))
             intercept(self.source, "add_param_group", refuse_group)
+            for name in own_methods(self.source):
+                intercept(self.source, name, partial(self._call_parts, name))
 
     @property
     def param_groups(self) -> Any:
         """The program's optimizer keeps the groups that DeepSpeed drops."""
-        given = [] if self.parts else [each for model in self.models for each in model.optimizers.values()]
-        return (given[0].source if given else self.optimizer).param_groups
+        given = None if self.parts or not self.models else self.models[0].optimizers.get(self.engines[0])
+        return (given.source if given else self.optimizer).param_groups
 
     @param_groups.setter
     def param_groups(self, groups: Any) -> None:
@@ -85,9 +93,9 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._require_one_state("load_state_dict()")
-        for model in self.models:
+        for engine in self.engines:
             remedy = "Use accelerator.save_state() and load_state(), or load torch's state before prepare()."
-            check_can_load(model.front, state_dict, remedy)
+            check_can_load(engine, state_dict, remedy)
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -100,9 +108,9 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         return is_on() and bool(self.gradient_state.sync_gradients)
 
     def _zero_grad(self, set_to_none: bool | None) -> None:
-        for model in self.models:
+        for model, engine in zip(self.models, self.engines, strict=True):
             model.start_phases()
-            model.front.optimizer.zero_grad(set_to_none=set_to_none is None or set_to_none)
+            engine.optimizer.zero_grad(set_to_none=set_to_none is None or set_to_none)
 
     def _step(self, closure: Callable[[], object] | None) -> None:
         if closure is not None:
@@ -115,20 +123,34 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def _update(self) -> bool:
         """False for a gradient that is not finite. A step with no gradient is not a skipped one on DDP."""
-        first, engines = self.models[0], [model.front for model in self.models]
+        first, engines = self.models[0], self.engines
         skipped_before = [engine.skipped_steps for engine in engines]
-        if self.parts:  # One optimizer makes one decision: the clip and the skip are over all of its models.
-            if first.threshold is not None and not any(engine.was_clipped() for engine in engines):
-                dsdecouple.clip_grad_norm_(self.params, first.threshold)
-            for part in self.parts:
-                part.push_settings()
-            for engine in [engine for engine in engines if not math.isfinite(engine.grad_norm())] or engines:
-                engine.optimizer_step()
-        elif stock_scripts.has_stepped_itself(first):
+        if self.parts:
+            self._update_parts()
+        elif engines[0] is first.front and stock_scripts.has_stepped_itself(first):
             return bool(first.front.was_step_applied())
         else:
-            first.update(first.front)
+            first.update(engines[0])
         return skipped_before == [engine.skipped_steps for engine in engines]
+
+    def _update_parts(self) -> None:
+        """One optimizer makes one decision: the clip, the skip and the hooks are for all of its models."""
+        threshold, engines = self.models[0].threshold, self.engines
+        if threshold is not None and not any(engine.was_clipped() for engine in engines):
+            dsdecouple.clip_grad_norm_(self.params, threshold)
+        if overflowed := [engine for engine in engines if not math.isfinite(engine.grad_norm())]:
+            for engine in overflowed:
+                engine.optimizer_step()
+            return
+        hooks.fire(self.source, "pre")
+        with hooks.silenced(*(part.optimizer for part in self.parts)), following(self.parts):
+            for engine in engines:
+                engine.optimizer_step()
+        hooks.fire(self.source, "post")
+
+    def _call_parts(self, name: str, _stock: object, /, *args: Any, **kwargs: Any) -> Any:
+        with following(self.parts):
+            return [getattr(part.optimizer, name)(*args, **kwargs) for part in self.parts][-1]
 
     def _step_outside_engines(self, closure: Callable[[], object] | None) -> None:
         if not self.gradient_state.sync_gradients:

@@ -1,12 +1,13 @@
 """Finds which models an optimizer trains, by its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim
 from torch import Tensor, nn
 
 from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.integrations.core.skeletons import check_skeletons_suffice
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -44,9 +45,14 @@ def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn
     return [module for module in modules if module in chosen]
 
 
-def two_optimizers(module: nn.Module) -> Exception:
-    return Prepared.refusal(
-        f"Two optimizers train one model, {type(module).__name__}, but a DeepSpeed engine has only one. "
-        "Merge them into one optimizer with a parameter group for each, or prepare each part of the model "
-        "as a model of its own. If the first is no longer needed, call accelerator.free_memory() before."
-    )
+def check_can_join(params: Sequence[Tensor], module: nn.Module, taken: Container[Tensor]) -> None:
+    """For a further optimizer of a model."""
+    wanted = set(params)
+    for name, param in module.named_parameters():
+        if param in wanted and param in taken:
+            raise Prepared.refusal(
+                f"Two optimizers have {name} of {type(module).__name__}, and under DeepSpeed each would keep a "
+                "master copy of its own. Give each parameter group to one optimizer only. If the first is no "
+                "longer needed, call accelerator.free_memory() before."
+            )
+    check_skeletons_suffice(module, Prepared.opt_in)

@@ -25,8 +25,9 @@ from dsdecouple.integrations.accelerate import (
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
 from dsdecouple.integrations.core.model import destroy
-from dsdecouple.optimizers.split import Part, split
-from dsdecouple.optimizers.user_optimizer import UserOptimizer, check_is_unused
+from dsdecouple.integrations.core.skeletons import MONITORS, skeleton_of
+from dsdecouple.integrations.core.split import Part, split
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.overrides import Stock, added
 
 
@@ -60,7 +61,10 @@ class _Training:
     scheduler: Any = None
     """One that the engine is to own."""
     parts: list[Part] = field(default_factory=list)
+    joins: bool = False
+    """Its model has another optimizer before it."""
     models: list[Prepared] = field(default_factory=list)
+    engines: list[Any] = field(default_factory=list)
 
 
 class _Call:
@@ -88,10 +92,13 @@ class _Call:
         accelerator = self._accelerator
         trainings = self._plan()
         _extend(accelerator._models, list(self._engines.values()))
-        training_of = {module: training for training in trainings for module in training.modules}
+        training_of = {module: each for each in trainings if not each.joins for module in each.modules}
         for module in [*self._engines, *self._new]:
             if module in training_of or module in self._new:
                 self._make_engine(module, training_of.get(module))
+        for training in trainings:
+            if training.joins:
+                self._join(training)
         if self._loaders:
             with configs.own_config(accelerator, self._loaders, None, None):
                 self._call_stock()
@@ -108,7 +115,7 @@ class _Call:
         _point_stock_at_an_engine(accelerator)
         unprepared.watch(accelerator)
         for training in trainings:
-            for model in training.models:
+            for model in () if training.joins else training.models:
                 tensor_backward.PATCH.apply()
                 model.announce(accelerator)
         return tuple(self._results.get(id(item), item) for item in self._args)
@@ -130,20 +137,23 @@ class _Call:
                 )
 
         modules = [*self._engines, *self._new]
-        taken = {model.module for each in known for model in each.models}
+        taken = {model.module: set[Tensor](model.trained()) for each in known for model in each.models}
         for training in trainings:
             training.modules = pairing.models_of(training.params, modules)
             if not training.params and len(self._new) == 1:  # DummyOptim(None) stands for them all.
                 training.modules = self._new
             for module in training.modules:
                 if module in taken:
-                    raise pairing.two_optimizers(module)
-                taken.add(module)
+                    pairing.check_can_join(
+                        training.params or list(module.parameters()), module, taken[module]
+                    )
+                    training.joins = True
+                taken.setdefault(module, set()).update(training.params or module.parameters())
             self._check_is_configured(training)
             self._find_scheduler(training, alone=len(trainings) == 1)
             self._check(training)
             if len(training.modules) > 1:
-                training.parts = split(training.source, training.modules)
+                training.parts = split(training.source, training.modules, self._accelerator.device)
         return trainings
 
     def _check_is_configured(self, training: _Training) -> None:
@@ -177,6 +187,12 @@ class _Call:
                 "optimizer of their own."
             )
         is_configured = is_dummy or training.scheduler is not None or "scheduler" in self._config
+        if training.joins and (len(training.modules) > 1 or is_configured or "optimizer" in self._config):
+            raise Prepared.refusal(
+                "A model's second optimizer has to be a torch optimizer of that model alone, with a torch "
+                "scheduler if any. Take both out of the DeepSpeed config, and pass an optimizer over several "
+                "models first."
+            )
         if len(training.modules) > 1 and is_configured:
             raise Prepared.refusal(
                 "An optimizer over several models has to be a torch optimizer, with a torch scheduler if "
@@ -210,6 +226,22 @@ class _Call:
         _extend(accelerator._models, [engine])
         if training is not None:
             training.models.append(model)
+            training.engines.append(engine)
+
+    def _join(self, training: _Training) -> None:
+        accelerator, [module] = self._accelerator, training.modules
+        model, user = Prepared.find(self._engines[module]), UserOptimizer(training.source, self._config)
+        assert model is not None
+        skeleton = skeleton_of(module, set(training.params))
+        with (
+            configs.own_config(accelerator, [], skeleton, user.optimizer) as config,
+            added(accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]),
+        ):
+            for key in MONITORS:
+                config.pop(key, None)
+            engine, _ = self._stock(skeleton, user.optimizer)
+        model.add_engine(engine, user)
+        training.models, training.engines = [model], [engine]
 
     def _call_stock(self, *items: object) -> list[Any]:
         """The dataloaders go with the first call, which takes the batch size from them."""
@@ -227,7 +259,7 @@ class _Call:
         self._results[id(source)] = wrapper
         if training.models:
             wrapper.params = wrapper.params or list(training.modules[0].parameters())
-            wrapper.bind(training.models, training.parts)
+            wrapper.bind(training.models, training.engines, training.parts)
         if training.scheduler is not None:
             self._results[id(training.scheduler)] = schedulers.give_to_engine(wrapper, training.scheduler)
 

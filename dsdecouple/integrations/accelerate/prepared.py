@@ -1,4 +1,4 @@
-"""A model that Accelerate has prepared. It has one engine."""
+"""A model that Accelerate has prepared. Its first optimizer's engine is the front."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+import dsdecouple
 from dsdecouple import activation
 from dsdecouple.backend import checkpoints
-from dsdecouple.integrations.accelerate import training_arguments
+from dsdecouple.backend.params import requires_grad_flipped
+from dsdecouple.integrations.accelerate import further_engines, training_arguments
+from dsdecouple.integrations.core import failed_saves
 from dsdecouple.integrations.core.model import ManagedModel
 from dsdecouple.overrides import Stock, intercept
 from dsdecouple.state import registry
@@ -27,7 +30,8 @@ class Prepared(ManagedModel):
         self._gradient_state = accelerator.gradient_state
         handlers: dict[str, Any] = {"train": self._set_mode, "eval": self._set_mode}
         handlers["no_sync"] = lambda _stock: self.no_sync()
-        if self.engines and engine.zero_optimization_partition_weights():
+        handlers["zero_grad"] = self._zero_grad
+        if self.engines:
             handlers |= {"save_checkpoint": self._save_checkpoint, "load_checkpoint": self._load_checkpoint}
         for name, handler in handlers.items():
             intercept(engine, name, _while_on(handler))
@@ -48,6 +52,15 @@ class Prepared(ManagedModel):
                 warns=not self._trainer_fills_clipping,
             )
 
+    def update(self, engine: Any, **options: Any) -> None:
+        """A written threshold is for the whole model, as it would be with one optimizer."""
+        if self.threshold is not None and len(self.engines) > 1 and not engine.was_clipped():
+            waiting = [each for each in self.engines if each is engine or _awaits_clip(each)]
+            dsdecouple.clip_grad_norm_(
+                [p for each in waiting for p in self.trained_by(each).values()], self.threshold
+            )
+        super().update(engine, **options)
+
     def announce(self, accelerator: Any) -> None:
         arguments, clipping = self.training_arguments, None
         loss = f"accelerator.backward() divides it by {accelerator.gradient_accumulation_steps}"
@@ -66,15 +79,41 @@ class Prepared(ManagedModel):
         self.front.training = self.module.training
         return self.front
 
+    def _zero_grad(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        for engine in self.engines[1:]:
+            engine.zero_grad(*args, **kwargs)
+
     def _save_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        excludes_frozen = bool(kwargs.get("exclude_frozen_parameters"))
-        with checkpoints.saving_untrained(self.front, self.trained(), excludes_frozen=excludes_frozen):
+        front, others = self.front, self.engines[1:]
+        if not others and not front.zero_optimization_partition_weights():
             return stock(*args, **kwargs)
 
+        def save_front(*args: Any, **kwargs: Any) -> Any:
+            # DeepSpeed's converter finds the other engines' parameters only among the frozen ones.
+            theirs = [
+                param for each in others for param in self.trained_by(each).values() if param.requires_grad
+            ]
+            own, excludes_frozen = (
+                self.trained_by(front).values(),
+                bool(kwargs.get("exclude_frozen_parameters")),
+            )
+            with (
+                requires_grad_flipped(theirs),
+                checkpoints.saving_untrained(front, own, excludes_frozen=excludes_frozen),
+            ):
+                return stock(*args, **kwargs)
+
+        failed_saves.require_complete_updates(self.engines)
+        return further_engines.save(front, others, save_front, *args, **kwargs)
+
     def _load_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        path, loaded = stock(*args, **kwargs)
-        checkpoints.restore_untrained(self.front, self.trained(), loaded or {})
-        return path, loaded
+        def load_front(*args: Any, **kwargs: Any) -> Any:
+            path, loaded = stock(*args, **kwargs)
+            checkpoints.restore_untrained(self.front, set(self.trained_by(self.front).values()), loaded or {})
+            return path, loaded
+
+        return further_engines.load(self.front, self.engines[1:], load_front, *args, **kwargs)
 
 
 def is_on() -> bool:
@@ -83,6 +122,10 @@ def is_on() -> bool:
 
 def models_of(accelerator: Any) -> list[Prepared]:
     return list(filter(None, map(Prepared.find, accelerator._models)))
+
+
+def _awaits_clip(engine: Any) -> bool:
+    return registry.controller_of(engine).window.had_backward and not engine.was_clipped()
 
 
 def _while_on(handler: Stock) -> Callable[..., Any]:

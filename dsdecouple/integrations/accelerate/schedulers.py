@@ -28,7 +28,7 @@ def clash_with_config() -> ValueError:
 
 
 def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
-    engine = wrapper.models[0].front
+    engine = wrapper.engines[0]
     if engine.lr_scheduler is None:  # Stock hands it over only in some cases.
         if not isinstance(scheduler, DummyScheduler):
             engine.lr_scheduler = scheduler
@@ -48,7 +48,7 @@ def wrap(accelerator: Any, scheduler: Any) -> Any:
     )
     if belongs_to_engine(scheduler):
         return _wrap_late(owner, scheduler)
-    if owner is not None and any(model.front.lr_scheduler is not None for model in owner.models):
+    if owner is not None and any(engine.lr_scheduler is not None for engine in owner.engines):
         raise clash_with_config()
     return AcceleratedScheduler(
         scheduler,

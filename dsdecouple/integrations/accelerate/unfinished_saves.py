@@ -14,12 +14,19 @@ from accelerate.utils import gather_object
 from dsdecouple.backend.checkpoints import wait_for_background_writer, writes_in_background
 from dsdecouple.backend.lifetime import is_engine
 from dsdecouple.errors import incomplete_checkpoint
+from dsdecouple.integrations.accelerate.prepared import models_of
 from dsdecouple.integrations.core import failed_saves
 from dsdecouple.overrides import Stock, overridden
 
 _MARKER = "dsdecouple_unfinished"
 _WRITTEN_BY_TORCH = (
-    *("pytorch_model*/*.pt", "dsdecouple_*.pt", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
+    *(
+        "pytorch_model*/*.pt",
+        "pytorch_model*/dsdecouple_optimizer_*/*.pt",
+        "dsdecouple_*.pt",
+        "random_states_*.pkl",
+        "custom_checkpoint_*.pkl",
+    ),
     *("scheduler*.bin", "sampler*.bin", "dl_state_dict*.bin"),
 )
 
@@ -28,6 +35,7 @@ _WRITTEN_BY_TORCH = (
 def marking(accelerator: Any) -> Iterator[None]:
     """The marker is there from any rank's first write until all ranks have made their last."""
     prepared = list(filter(is_engine, accelerator._models))
+    prepared += [engine for model in models_of(accelerator) for engine in model.engines[1:]]
     failed_saves.require_complete_updates(prepared)
     markers: list[Path] = []
     overwrites = False

@@ -6,23 +6,15 @@ import torch
 from torch import Tensor
 
 from dsdecouple.backend.params import full_shape
+from dsdecouple.buckets import in_buckets
 
 BUCKET_BYTES = 25 << 20  # As DDP's.
 
 
 def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """In their order. A tensor that is larger than a bucket has one to itself."""
-    bucket: list[Tensor] = []
-    filled = 0
-    for tensor in tensors:
-        size = full_shape(tensor).numel() * tensor.element_size()
-        if bucket and filled + size > BUCKET_BYTES:
-            yield bucket
-            bucket, filled = [], 0
-        bucket.append(tensor)
-        filled += size
-    if bucket:
-        yield bucket
+    return in_buckets(
+        tensors, lambda tensor: full_shape(tensor).numel() * tensor.element_size(), BUCKET_BYTES
+    )
 
 
 def communicate(

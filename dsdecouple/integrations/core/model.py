@@ -16,7 +16,7 @@ from dsdecouple.backend import lifetime
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.core.buffers import broadcast_buffers
-from dsdecouple.optimizers.user_optimizer import UserOptimizer
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.state import registry
 
 _Kind = TypeVar("_Kind", bound="ManagedModel")
@@ -74,6 +74,8 @@ class ManagedModel:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
+            if len(self.engines) > 1:
+                controller.model_shared()
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
         """For new engines, which are destroyed if the opt-in cannot drive them."""
@@ -85,6 +87,13 @@ class ManagedModel:
         except BaseException:
             self.release()
             raise
+
+    def add_engine(self, engine: Any, optimizer: UserOptimizer) -> None:
+        """Around a skeleton of the module."""
+        self.engines.append(engine)
+        self._trained[engine] = registry.controller_of(engine).named_trained()
+        self.find_untrained(trained_ids())
+        self.start({engine: optimizer})
 
     def log_start(self, *, loss: str, scheduler: str, clipping: str | None = None) -> None:
         """Say on rank 0 which threshold applies, who divides the loss and who steps the scheduler."""

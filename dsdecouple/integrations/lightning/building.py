@@ -1,8 +1,7 @@
 """Makes the engines for a module and any number of optimizers.
 
-Each of several optimizers gets an engine around a skeleton that holds just its parameters, and is never
-called. One more engine, around the whole module, casts it, runs its forward and under ZeRO-3 gathers for
-it. So no submodule is hooked twice, and optimizers need not line up with submodules.
+Each of several optimizers gets an engine around a skeleton. One more engine, around the whole module, casts it,
+runs its forward and under ZeRO-3 gathers for it.
 """
 
 import argparse
@@ -11,12 +10,12 @@ from typing import Any
 
 from torch import nn
 
-from dsdecouple.backend.lifetime import share_prefetches
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.core.skeletons import MONITORS, check_skeletons_suffice, skeleton_of
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.integrations.lightning.assembly import Assembly
-from dsdecouple.optimizers.user_optimizer import UserOptimizer, check_is_unused
 
-_ONLY_FOR_TRAINING = ("optimizer", "scheduler", "tensorboard", "wandb", "comet", "csv_monitor")
+_ONLY_FOR_TRAINING = ("optimizer", "scheduler", *MONITORS)
 
 
 def assemble(
@@ -28,15 +27,15 @@ def assemble(
     """`initialize` is the strategy's own way of making an engine."""
     for optimizer in optimizers:
         check_is_unused(optimizer)
-    owned = _names_by_optimizer(module, optimizers)
+    _check_ownership(module, optimizers)
     given = [UserOptimizer(optimizer, strategy.config) for optimizer in optimizers]
     if len(optimizers) == 1:
         front = initialize(module, given[0])
         engines = [front]
     else:
-        _check_skeletons_suffice(module)
+        check_skeletons_suffice(module, Assembly.opt_in)
         front = _front(strategy, module)
-        skeletons = [_skeleton(module, names) for names in owned]
+        skeletons = [skeleton_of(module, set(parameters_of(optimizer))) for optimizer in optimizers]
         engines = [initialize(*pair) for pair in zip(skeletons, given, strict=True)]
     assembly = Assembly(front, engines)
     assembly.start(dict(zip(engines, given, strict=True)))
@@ -61,7 +60,7 @@ def parameters_of(optimizer: Any) -> list[nn.Parameter]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _names_by_optimizer(module: nn.Module, optimizers: Sequence[Any]) -> list[list[str]]:
+def _check_ownership(module: nn.Module, optimizers: Sequence[Any]) -> None:
     names = {param: name for name, param in module.named_parameters()}
     owners: dict[nn.Parameter, int] = {}
     for position, optimizer in enumerate(optimizers):
@@ -77,26 +76,6 @@ def _names_by_optimizer(module: nn.Module, optimizers: Sequence[Any]) -> list[li
                     f"Optimizers {owners[param]} and {position} both have {names[param]}, and under "
                     "DeepSpeed each would keep a master copy of its own. Give it to one optimizer only."
                 )
-    return [
-        [name for param, name in names.items() if owners.get(param) == position]
-        for position in range(len(optimizers))
-    ]
-
-
-def _check_skeletons_suffice(module: nn.Module) -> None:
-    """An engine knows these two by their modules, and would treat their bare parameters as any other."""
-    from deepspeed.moe.layer import MoE
-
-    for name, part in module.named_modules():
-        if isinstance(part, MoE):
-            raise UnsupportedError(
-                f"{name} is a DeepSpeed MoE layer, which the lightning opt-in trains only in a module "
-                "with one optimizer. Merge the optimizers into parameter groups of one."
-            )
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse and part.weight.requires_grad:
-            raise UnsupportedError(
-                f"{name} has sparse gradients, which the lightning opt-in cannot drive. Use sparse=False."
-            )
 
 
 def _front(strategy: Any, module: nn.Module) -> Any:
@@ -113,18 +92,3 @@ def _front(strategy: Any, module: nn.Module) -> Any:
         dist_init_required=False,
     )
     return engine
-
-
-def _skeleton(module: nn.Module, names: list[str]) -> nn.Module:
-    """These parameters of the module, under the same names."""
-    root = nn.Module()
-    for name in names:
-        *path, last = name.split(".")
-        holder = root
-        for step in path:
-            if step not in holder._modules:
-                holder.add_module(step, nn.Module())
-            holder = holder.get_submodule(step)
-        holder.register_parameter(last, module.get_parameter(name))
-    share_prefetches(module, root)
-    return root

@@ -163,6 +163,10 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     )
 
 
+def _reshards(folder: Path, model: SavedModel) -> bool:
+    return any(files.has_whole_states(folder / saved.folder / layout.TAG) for saved in model.engines)
+
+
 def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly: Assembly) -> None:
     faults = []
     if len(model.engines) != len(assembly.engines):
@@ -171,7 +175,7 @@ def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly
         own = _describe(assembly, engine, saved.folder)
         if saved.zero_stage != own.zero_stage:
             faults.append(f"it is for ZeRO-{saved.zero_stage}, not ZeRO-{own.zero_stage}")
-        if saved.zero_stage and manifest.world_size != dist.get_world_size():
+        if saved.zero_stage and manifest.world_size != dist.get_world_size() and not _reshards(folder, model):
             faults.append(f"it is for {manifest.world_size} ranks, not {dist.get_world_size()}")
         # An unwrapped optimizer holds frozen parameters too, and checks its groups itself.
         differing = sorted(saved.parameters.keys() ^ own.parameters.keys())

@@ -13,6 +13,7 @@ from dsdecouple.activation.patches import Patch, method, methods
 from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.backward import backward
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.integrations.lightning import building, fabric_checkpoints
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
@@ -22,7 +23,6 @@ from dsdecouple.integrations.lightning.assembly import (
     with_written_threshold,
 )
 from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
-from dsdecouple.optimizers.user_optimizer import UserOptimizer
 from dsdecouple.overrides import overridden
 from dsdecouple.state.registry import controller_of
 

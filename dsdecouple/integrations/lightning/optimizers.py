@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from dsdecouple.integrations.core.user_optimizer import check_can_load, refuse_group
 from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
-from dsdecouple.optimizers.user_optimizer import check_can_load, refuse_group
 
 
 def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,9 +7,9 @@ from torch import nn
 
 from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.integrations.lightning import building
 from dsdecouple.integrations.lightning.assembly import Assembly, with_written_threshold
-from dsdecouple.optimizers.user_optimizer import UserOptimizer
 
 _LAST = "_dsdecouple_last_assembly"
 

@@ -1,35 +1,60 @@
-"""Keeps parameters without a gradient still, as PyTorch does, inside a flat master tensor."""
+"""An optimizer that needs whole tensors, but has a state for flat shards, which cannot be converted.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+It goes on as DeepSpeed calls it. Only parameters without a gradient are held still.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsdecouple.backend.store import Store
-from dsdecouple.overrides import overridden
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers.view import Record, View
+from dsdecouple.overrides import Stock, overridden
 from dsdecouple.requirements import uses
-from dsdecouple.shards import Master
+from dsdecouple.shards import Master, Shards
 
 uses("torch", "_foreach_copy_ _foreach_zero_")
 
 
-@contextmanager
-def skipping_unused(store: Store) -> Iterator[None]:
-    """Within this, the inner optimizer's step leaves their values and moments as they are."""
-    affected = {
-        id(master.tensor): master
-        for master in store.masters
-        if not store.with_gradient.issuperset(master.indices)
-    }
-    with ExitStack() as stack:
-        if affected and not store.updates_in_place:
-            for optimizer in store.inner_optimizers:
+class FlatView(View):
+    fires_hooks = False
+    suits_stock = True
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        store = self.store
+        affected = {
+            key: each
+            for key, each in self._masters.items()
+            if not store.with_gradient.issuperset(each.indices)
+        }
+        with self.showing(), store.applying(shards), ExitStack() as stack:
+            for optimizer in store.inner_optimizers if affected else ():
                 stack.enter_context(_skipping(optimizer, affected, store.with_gradient))
-        yield
-    if affected:
+            yield
         store.relink_moments()
+
+    def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
+        with self.showing():
+            return False, work()
+
+    def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
+        return stock(), None
+
+    def gather_states(self, indices: Collection[int]) -> AbstractContextManager[None]:
+        raise UnsupportedError(
+            "This optimizer's state belongs to flat shards, so no parameter has one of its own. To start "
+            "afresh, make a new engine, and load its checkpoint with load_optimizer_states=False."
+        )
+
+    def _rest(self) -> None:
+        self._show_as_deepspeed()
+
+    def _misses(self, key: object) -> bool:
+        return id(key) in self.store.index_of
 
 
 @contextmanager

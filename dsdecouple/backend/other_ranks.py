@@ -1,0 +1,117 @@
+"""A ZeRO checkpoint that another number of ranks has saved. Its files are mapped, and read a tensor at a time."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend.param_groups import settings_of
+from dsdecouple.backend.params import has_partition, write_full
+from dsdecouple.backend.store import Store
+from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.overrides import overridden
+from dsdecouple.requirements import uses
+
+uses("engine", "_get_all_ckpt_names _load_zero_checkpoint load_module_state_dict")
+
+
+class OtherRanks:
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store, self.folder = store, folder
+        self._model = files.model_state(folder)
+        self.moments = functools.cache(functools.partial(files.zero_masters, folder))
+        """Lazy whole tensors by name, given the moment's key."""
+
+    @classmethod
+    def find(cls, store: Store, load_dir: Any, tag: object) -> "OtherRanks | None":
+        engine = store.engine
+        if (
+            not engine.zero_optimization()
+            or engine.load_universal_checkpoint()
+            or engine.use_node_local_storage()
+        ):
+            return None
+        folder = files.folder_of(load_dir, tag)
+        is_same_stage = files.is_of_zero3(folder) == engine.zero_optimization_partition_weights()
+        if files.partition_count(folder) in (0, engine.seq_dp_world_size) or not is_same_stage:
+            return None
+        found = cls(store, folder)
+        return None if found._model["dp_world_size"] == engine.seq_dp_world_size else found
+
+    @functools.cached_property
+    def by_rank(self) -> list[dict[str, Any]]:
+        """What each one's wrapper has saved."""
+        files.check_partitions(self.folder)
+        return [files.optimizer_state(self.folder, rank) for rank in range(self._model["dp_world_size"])]
+
+    @property
+    def has_whole_states(self) -> bool:
+        return files.has_whole_states(self.folder)
+
+    def flat_states(self) -> Iterator[tuple[list[str], dict[str, Any], torch.Size]]:
+        """For each master: the names of its parameters, and its state and its shape on rank 0."""
+        states = files.inner_state(self.by_rank[0])["state"]
+        for position, shapes in enumerate(self._model["param_shapes"]):
+            flat = states.get(position, {})
+            sizes = [value.shape for value in flat.values() if torch.is_tensor(value) and value.dim()]
+            yield list(shapes), flat, max(sizes, default=torch.Size([0]))
+
+    def load_settings(self) -> None:
+        saved = files.inner_state(self.by_rank[0])["param_groups"]
+        for group, own in zip(self._store.inner_optimizer.param_groups, saved, strict=True):
+            group.update(files.copied(settings_of(own)))
+
+    @contextmanager
+    def loading(self, load_states: Callable[[], None]) -> Iterator[None]:
+        """Have `load_checkpoint()` take rank 0's model file, and each rank its new share of the rest."""
+        engine, load_module = self._store.engine, self._store.engine.load_module_state_dict
+        if engine.has_moe_layers:
+            raise UnsupportedError(
+                "A model with DeepSpeed's MoE layer resumes only on as many ranks as have saved it, which were "
+                f"{self._model['dp_world_size']}."
+            )
+        weights = files.zero_masters(self.folder)
+        trained = {name for shapes in self._model["param_shapes"] for name in shapes}
+        if differing := sorted(trained ^ {engine.param_names[param] for param in self._store.params}):
+            raise DecoupleError(
+                f"Only one of {self.folder} and this engine trains {differing[0]}. Nothing has been loaded."
+            )
+
+        def load_without_fragments(checkpoint: dict[str, Any], **options: Any) -> None:
+            if engine.zero_optimization_partition_weights():
+                checkpoint["frozen_param_fragments"] = None
+            load_module(checkpoint=checkpoint, **options)
+
+        def load_partitions(*_folder: object, load_optimizer_states: bool = True) -> bool:
+            self._load_weights(weights)
+            if load_optimizer_states:
+                first, wrapper = self.by_rank[0], self._store.optimizer
+                for key in {"loss_scaler", "dynamic_loss_scale", "overflow"}.intersection(first):
+                    setattr(wrapper, key, first[key])
+                load_states()
+            return True
+
+        with overridden(
+            engine,
+            _get_all_ckpt_names=lambda *_: [str(files.model_file(self.folder))],
+            load_module_state_dict=load_without_fragments,
+            _load_zero_checkpoint=load_partitions,
+        ):
+            yield
+
+    @torch.no_grad()
+    def _load_weights(self, weights: dict[str, Any]) -> None:
+        store = self._store
+        names = store.engine.param_names
+        for master in store.masters:
+            for slot, view in zip(master.slots, master.views_of(master.tensor.detach()), strict=True):
+                whole = files.materialized(weights[names[store.params[slot.index]]])
+                view.copy_(whole.reshape(-1).narrow(0, slot.start, slot.numel))
+        for param, name in names.items():
+            if has_partition(param) and id(param) not in store.index_of and name in weights:
+                write_full(param, files.materialized(weights[name]))
+        store.write_weights()

@@ -1,0 +1,21 @@
+"""Cuts a sequence into buckets of a bounded size."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def in_buckets(items: Iterable[_Item], size_of: Callable[[_Item], int], limit: int) -> Iterator[list[_Item]]:
+    """In their order. An item that is larger than the limit has a bucket to itself."""
+    bucket: list[_Item] = []
+    filled = 0
+    for item in items:
+        size = size_of(item)
+        if bucket and filled + size > limit:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(item)
+        filled += size
+    if bucket:
+        yield bucket

@@ -1,0 +1,107 @@
+"""The optimizer's code that runs outside its step: its step hooks, and methods such as `eval()`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers.elementwise import ElementwiseView
+from dsdecouple.optimizers.groups import nested
+from dsdecouple.optimizers.per_tensor import PerTensorView
+from dsdecouple.optimizers.view import View
+from dsdecouple.overrides import Stock, overridden
+from dsdecouple.state.controller import Controller
+
+
+@contextmanager
+def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
+    """Around an update. It fires the pre hooks, and gives what fires the post hooks, if there are any."""
+    view = controller.view
+    if view is None or not view.fires_hooks or not hooks.has_any(view.optimizer):
+        yield None
+        return
+
+    def fire_post_hooks() -> None:
+        work = partial(hooks.fire, view.optimizer, "post")
+        if not isinstance(view, ElementwiseView):
+            work()
+        elif view.watching_writes(work)[0]:
+            controller.weight_edits.sync_masters()
+            _write_weights(controller)
+
+    with view.with_hooks() as show_gradient:
+        show_gradient()
+        revision = controller.ledger.revision
+        hooks.fire(view.optimizer, "pre")
+        if controller.ledger.revision != revision:  # A hook has clipped through the engine.
+            show_gradient()
+        controller.weight_edits.sync_masters()
+        yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
+
+
+def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    view, work = controller.view, partial(stock, *args, **kwargs)
+    if view is None or view.is_showing:
+        return work()
+    touches, result = view.touches_weights(work)
+    if touches:
+        return _call(controller, view, name, work)
+    return _block(controller, view, name, result) if isinstance(result, AbstractContextManager) else result
+
+
+def weights_moved(controller: Controller, indices: Iterable[int]) -> None:
+    store = controller.store
+    controller.weight_edits.after_update()
+    if not store.updates_in_place:
+        # ZeRO writes past autograd, which would go on through a graph of the old weights unawares.
+        torch.autograd.graph.increment_version([store.params[index] for index in indices])
+
+
+def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]) -> Any:
+    call = f"optimizer.{name}()"
+    controller.require_idle(call)
+    controller.require_complete_update(call)
+    controller.store.require_reloaded("lp_params", "hp_params", "optim_states")
+    controller.weight_edits.switch_on()
+    controller.weight_edits.sync_masters()
+    zeroings: list[Callable[[], None]] = []
+    with ExitStack() as stack:
+        stack.enter_context(controller.backend.delegating())
+        for each in nested(view.optimizer):  # The engine's gradient is dropped once the method is done.
+            later = partial(_postpone, zeroings, view.optimizer.zero_grad)
+            stack.enter_context(overridden(each, zero_grad=later))
+        has_written, result = view.call(name, work)
+    if has_written:
+        _write_weights(controller)
+    for zero_grad in zeroings:
+        zero_grad()
+    return result
+
+
+@contextmanager
+def _block(
+    controller: Controller, view: View, name: str, block: AbstractContextManager[Any]
+) -> Iterator[Any]:
+    """For a method that swaps weights in for the length of a `with` block."""
+    if isinstance(view, PerTensorView):
+        raise UnsupportedError(
+            f"optimizer.{name}() returns a context manager, which cannot be run a bucket at a time. Call "
+            'dsdecouple.set_optimizer_kind(optimizer, "global") before the set-up.'
+        )
+    with ExitStack() as stack:
+        entered = _call(controller, view, name, block.__enter__)
+        stack.push(lambda *error: _call(controller, view, name, partial(block.__exit__, *error)))
+        yield entered
+
+
+def _write_weights(controller: Controller) -> None:
+    controller.store.write_weights()
+    weights_moved(controller, range(len(controller.store.params)))
+
+
+def _postpone(queue: list[Callable[[], None]], function: Stock, *args: Any, **kwargs: Any) -> None:
+    queue.append(partial(function, *args, **kwargs))

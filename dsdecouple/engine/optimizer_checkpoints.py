@@ -1,0 +1,121 @@
+"""Saving and loading a wrapped optimizer. What DeepSpeed's format lacks goes in a record beside it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+
+from dsdecouple.backend import checkpoints
+from dsdecouple.backend.checkpoint_files import RECORD
+from dsdecouple.errors import DecoupleError
+from dsdecouple.optimizers.elementwise import ElementwiseView
+from dsdecouple.optimizers.everything import CopiesView, GlobalView
+from dsdecouple.optimizers.kinds import Kind
+from dsdecouple.optimizers.per_tensor import PerTensorView
+from dsdecouple.optimizers.view import Record, View
+from dsdecouple.overrides import Stock, do_nothing, overridden
+from dsdecouple.state.controller import Controller
+
+# Users keep these: docs/optimizers.md has the layout, and every later release reads version 1.
+_VERSION = 1
+
+
+def state_dict(controller: Controller, stock: Stock) -> Any:
+    controller.require_complete_update("optimizer.state_dict()")
+    controller.weight_edits.sync_masters()
+    if (view := controller.view) is None:
+        return stock()
+    saved, record = view.save(stock)
+    if record is not None:
+        optimizer, update = type(view.optimizer).__name__, controller.engine.global_steps
+        saved[RECORD] = {
+            "version": _VERSION,
+            "kind": view.choice.kind.value,
+            "optimizer": optimizer,
+            "update": update,
+            **record,
+        }
+    return saved
+
+
+def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    saved, takes_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
+    record = saved.get(RECORD) if isinstance(saved, Mapping) and takes_states else None
+    if isinstance(controller.view, CopiesView):
+        with controller.view.as_saved():
+            result = stock(*args, **kwargs)
+        controller.close_view()
+        controller.open_view()
+        return result
+    if record is None:
+        with replacing_state(controller, None, keeps_state=not takes_states):
+            return stock(*args, **kwargs)
+
+    is_whole = check(controller, record) is not Kind.ELEMENTWISE
+    if is_whole and controller.store.has_whole_masters:  # The state is DeepSpeed's own.
+        result = stock(*args, **kwargs)
+        controller.open_view(Kind(record["kind"]))
+        return result
+    if is_whole:
+        _require_one_update(controller, record)
+    with (
+        replacing_state(controller, Kind(record["kind"])),
+        overridden(controller.store.inner_optimizer, load_state_dict=do_nothing)
+        if is_whole
+        else nullcontext(),
+    ):
+        result = stock(*args, **kwargs)
+    if isinstance(controller.view, ElementwiseView | PerTensorView | GlobalView) and (
+        is_whole or controller.view.suits_stock
+    ):
+        controller.view.restore(record)
+    return result
+
+
+def check(controller: Controller, record: Record) -> Kind:
+    if record["version"] > _VERSION:
+        raise DecoupleError("This checkpoint is from a later release of dsdecouple. Upgrade dsdecouple.")
+    kind, own = Kind(record["kind"]), type(controller.engine.basic_optimizer).__name__
+    if kind is not Kind.ELEMENTWISE and record["optimizer"] != own:
+        raise DecoupleError(
+            f"The checkpoint has the state of {record['optimizer']}, and this optimizer is {own}. Resume with "
+            "that, or pass load_optimizer_states=False."
+        )
+    return kind
+
+
+@contextmanager
+def replacing_state(
+    controller: Controller, kind: Kind | None, *, keeps_state: bool = False
+) -> Iterator[None]:
+    """Inside, the optimizer is as DeepSpeed has it. Afterwards its view suits a state of this kind."""
+    store, was_open = controller.store, controller.view is not None
+    controller.close_view()
+    states = [(each, each.state) for each in store.inner_optimizers if "state" in vars(each)]
+    try:
+        yield
+        for each, state in states:  # The program may hold this object.
+            if each.state is not state:
+                state.clear()
+                state.update(each.state)
+                each.state = state
+        if not keeps_state:
+            View.forget_state(store)
+        for master in store.masters if kind not in (None, Kind.ELEMENTWISE) else ():
+            store.inner_optimizer.state.pop(master.tensor, None)
+        was_open |= kind is not None
+    finally:
+        if was_open:
+            controller.open_view(kind or Kind.ELEMENTWISE)
+
+
+def _require_one_update(controller: Controller, record: Record) -> None:
+    updates: list[int | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(updates, record["update"])
+    if len(set(updates)) > 1:
+        controller.half_updated()  # The weights have been loaded.
+        raise DecoupleError(
+            f"The ranks' files in this checkpoint are from different updates ({updates}), as after a save "
+            "over it that failed. Load another checkpoint."
+        )

@@ -1,0 +1,66 @@
+"""Resumes a checkpoint on another number of ranks than have saved it, which DeepSpeed refuses."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from dsdecouple.backend.checkpoint_files import RECORD, copied, materialized
+from dsdecouple.backend.other_ranks import OtherRanks
+from dsdecouple.engine import optimizer_checkpoints
+from dsdecouple.errors import DecoupleError
+from dsdecouple.optimizers.cohorts import counts_of, is_marker
+from dsdecouple.optimizers.elementwise import ElementwiseView
+from dsdecouple.optimizers.everything import GlobalView
+from dsdecouple.optimizers.kinds import Kind
+from dsdecouple.optimizers.states import State
+from dsdecouple.optimizers.whole import WholeView
+from dsdecouple.state.controller import Controller
+
+
+def if_needed(controller: Controller, folder: Any, tag: object) -> AbstractContextManager[None]:
+    """Around `load_checkpoint()`. An elementwise optimizer alone has DeepSpeed's checkpoint, and its rules."""
+    saved = OtherRanks.find(controller.store, folder, tag) if controller.is_driven else None
+    if saved is None or not (saved.has_whole_states or controller.shares_model):
+        return nullcontext()
+    records = [own.get(RECORD) for own in saved.by_rank]
+    if saved.has_whole_states and len({record and record["update"] for record in records}) > 1:
+        raise DecoupleError(
+            f"The files in {saved.folder} are from different updates, as after a save over it that failed. "
+            "Nothing has been loaded. Load another checkpoint."
+        )
+    return saved.loading(lambda: _load_states(controller, saved, records))
+
+
+def _load_states(controller: Controller, saved: OtherRanks, records: list[Any]) -> None:
+    kind = Kind.ELEMENTWISE if records[0] is None else optimizer_checkpoints.check(controller, records[0])
+    with optimizer_checkpoints.replacing_state(controller, kind):
+        for master in controller.store.masters:
+            controller.store.optimizer_of(master).state.pop(master.tensor, None)
+    view = controller.view
+    if isinstance(view, GlobalView) and kind is Kind.GLOBAL:
+        view.load(copied(records[0]["state_dict"]))
+    elif isinstance(view, WholeView) and kind is Kind.PER_TENSOR:
+        view.restore_by_name(records)
+    elif isinstance(view, ElementwiseView):
+        saved.load_settings()
+        view.assign(_elementwise_states(controller, saved, records[0]))
+    else:
+        raise DecoupleError(
+            f"{saved.folder} has a state for flat shards, which this optimizer can resume only on "
+            f"{len(records)} ranks. Use as many, or pass load_optimizer_states=False."
+        )
+
+
+def _elementwise_states(
+    controller: Controller, saved: OtherRanks, record: Any
+) -> Iterator[tuple[int, State]]:
+    cohorts = {name: counts for names, counts in (record["cohorts"] if record else ()) for name in names}
+    index_of = {controller.name_of(param): index for index, param in enumerate(controller.store.params)}
+    for names, flat, shape in saved.flat_states():
+        is_split = not cohorts.keys().isdisjoint(names)
+        for name in names:
+            counts = cohorts.get(name, {}) if is_split else counts_of(flat, shape)
+            moments = {
+                key: materialized(saved.moments(key)[name]) for key, own in counts.items() if is_marker(own)
+            }
+            yield index_of[name], counts | moments

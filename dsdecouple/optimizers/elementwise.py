@@ -1,0 +1,306 @@
+"""An optimizer that treats each element by itself is shown this rank's flat master weights."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from dsdecouple.backend.params import full_shape
+from dsdecouple.buckets import in_buckets
+from dsdecouple.gradients.gathering import gather
+from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers.cohorts import (
+    Cohorts,
+    Indices,
+    copy_of,
+    entries_in,
+    is_marker,
+    lead,
+    staying_in_place,
+    steps_of,
+)
+from dsdecouple.optimizers.counts import OneStep
+from dsdecouple.optimizers.groups import show
+from dsdecouple.optimizers.kinds import Source
+from dsdecouple.optimizers.methods import own_methods
+from dsdecouple.optimizers.states import State, has_stepped, placed
+from dsdecouple.optimizers.view import Record, View, master_views
+from dsdecouple.optimizers.watching import Call, Watching
+from dsdecouple.overrides import Stock, overridden
+from dsdecouple.shards import Master, Shard, Shards
+
+_BATCH = 1 << 24  # Elements. One call takes this many masters, and their gradients exist at once.
+
+Part = tuple[Master, list[Tensor]]
+"""A master itself, or the runs of one of its cohorts."""
+
+
+class ElementwiseView(View):
+    suits_stock = True
+    _has_gradients = False
+    """The masters' `.grad` is ready, and hooks may have edited it."""
+
+    @property
+    def has_cohorts(self) -> bool:
+        return any(map(entries_in, self.store.inner_optimizers))
+
+    @contextmanager
+    def applying(self, shards: Shards) -> Iterator[None]:
+        store = self.store
+        # DeepSpeed's own calls of the optimizer have shortcuts, and are right where nobody can tell them apart.
+        suits_deepspeed = (
+            self.choice.source is Source.KNOWN
+            and len(store.with_gradient) == len(store.params)
+            and not (
+                self.has_cohorts or hooks.has_any(self.optimizer) or hooks.has_foreign_wrapper(self.optimizer)
+            )
+        )
+        with overridden(self, is_showing=True), hooks.silenced(self.optimizer, *store.inner_optimizers):
+            if not suits_deepspeed:
+                with self.showing(), store.stepping_by(partial(self._step, shards)):
+                    yield
+                return
+            with self.showing() if store.empties_groups else nullcontext(), store.applying(shards):
+                if store.empties_groups:
+                    show(store.inner_optimizer, ([] for _ in store.masters_by_group))
+                yield
+
+    @contextmanager
+    def with_hooks(self) -> Iterator[Callable[[], None]]:
+        store = self.store
+        if store.uses_dot_grad:
+            self.groups.show_all()
+            try:
+                yield store.unscale
+            finally:
+                self._rest()
+            return
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self, _has_gradients=True))
+            yield lambda: stack.enter_context(self._gradients(self._used_masters(), store.collect()))
+
+    def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
+        def refuse_looks(call: Call, result: object) -> None:
+            if call.name == "grad":
+                raise self._needs_more(f"{name}() reads gradients", "global")
+            if self.choice.source is Source.PROBED and call.looks_beyond_elements(result):
+                raise self._needs_more(f"{name}() calls {call.name} on whole tensors", "global")
+
+        with self.showing(), self._parts(self.store.masters, None) as parts:
+            self._show(self.store.inner_optimizer, parts)
+            with Watching(after=refuse_looks):
+                return self.watching_writes(work)
+
+    def watching_writes(self, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """A write to an empty run counts too, so all ranks agree."""
+        storages = {_storage(master.tensor) for master in self.store.masters}
+        writes: list[str] = []
+
+        def note(call: Call) -> None:
+            writes.extend(call.name for tensor in call.written if _storage(tensor) in storages)
+
+        with Watching(before=note):
+            result = work()
+        return bool(writes), result
+
+    def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
+        with self.showing():
+            self._show_as_deepspeed()
+            entries = self._take_entries()
+            try:
+                saved = stock()
+            finally:
+                self._put_back(entries)
+        cohorts = [(list(map(self._name_of, key)), own) for each in entries for key, own in each.items()]
+        return saved, {"cohorts": cohorts} if cohorts or own_methods(self.optimizer) else None
+
+    def restore(self, record: Record) -> None:
+        index_of, master_of = self._indices_by_name(), self._master_of
+        for names, counts in record["cohorts"]:
+            indices = tuple(sorted(index_of[name] for name in names))
+            master = master_of[indices[0]]
+            self.store.optimizer_of(master).state[indices] = self._placed(counts, master)
+
+    @contextmanager
+    def gather_states(self, indices: Collection[int]) -> Iterator[None]:
+        store, state = self.store, self.optimizer.state
+        with overridden(self, is_showing=True):
+            state.update((store.params[index], own) for index, own in self._whole_states(indices).items())
+            try:
+                yield
+            finally:
+                state = self.optimizer.state  # The loop may have replaced it.
+                edited = {index: state.pop(store.params[index], {}) for index in indices}
+            self.assign(edited.items())
+
+    def assign(self, states: Iterable[tuple[int, Mapping[str, Any]]]) -> None:
+        """Take this rank's part of whole states. An empty one makes a parameter start afresh."""
+        master_of, keys = self._master_of, self._keys_by_master()
+        changed: dict[Master, tuple[Cohorts, dict[int, State]]] = {}
+        with overridden(self, is_showing=True):
+            for index, state in states:
+                master = master_of[index]
+                if master not in changed:
+                    changed[master] = Cohorts(self.store.optimizer_of(master), master, keys[master]), {}
+                cohorts, counts = changed[master]
+                own = cohorts.set_state(index, state, full_shape(self.store.params[index]))
+                counts[index] = self._placed(self.store.adapt_counts(master, own), master)
+            for cohorts, counts in changed.values():
+                cohorts.regroup(counts)
+                cohorts.store()
+        self.store.relink_moments()
+
+    def _step(self, shards: Shards) -> None:
+        store, is_probed = self.store, self.choice.source is Source.PROBED
+        in_one_call = self._has_gradients or hooks.has_foreign_wrapper(self.optimizer)
+        # FusedAdam takes the last tensor's count for all in a call.
+        counts_once = any(cls.__name__ == "FusedAdam" for cls in type(self.optimizer).__mro__)
+        one = None if self.choice.source is Source.KNOWN else OneStep(self.optimizer)
+
+        def refuse_looks(call: Call, result: object) -> None:
+            if call.looks_beyond_elements(result):
+                raise self._needs_more(f"step() has begun to call {call.name} on whole tensors", "global")
+
+        def step(optimizer: Any) -> None:
+            with Watching(after=refuse_looks) if is_probed and not in_one_call else nullcontext():
+                optimizer.step()
+
+        limit = sys.maxsize if in_one_call else _BATCH
+        for batch in in_buckets(self._used_masters(), lambda master: master.tensor.numel(), limit):
+            with (
+                nullcontext() if self._has_gradients else self._gradients(batch, shards),
+                self._parts(batch, store.with_gradient) as parts,
+            ):
+                calls = defaultdict(list)
+                for number, part in enumerate(parts):
+                    calls[store.optimizer_of(part[0]), number * counts_once].append(part)
+                for (optimizer, _), own in calls.items():
+                    self._show(optimizer, own)
+                    step(optimizer) if one is None else one.call(partial(step, optimizer))
+                    show(optimizer, ([] for _ in store.masters_by_group))
+        if one is not None:
+            one.finish()
+        store.relink_moments()
+
+    @contextmanager
+    def _gradients(self, masters: Sequence[Master], shards: Shards) -> Iterator[None]:
+        before = [master.tensor.grad for master in masters]
+        try:
+            for master, gradient in zip(masters, self.store.gradients_of(masters, shards), strict=True):
+                master.tensor.grad = gradient
+            yield
+        finally:
+            for master, earlier in zip(masters, before, strict=True):
+                master.tensor.grad = earlier
+
+    @contextmanager
+    def _parts(self, masters: Sequence[Master], used: set[int] | None) -> Iterator[list[Part]]:
+        """For a step of the `used` parameters, or with None for all, without gradients."""
+        keys, parts, split = self._keys_by_master(), [], []
+        with ExitStack() as stack:
+            for master in masters:
+                if not keys[master] and (used is None or used.issuperset(master.indices)):
+                    parts.append((master, [master.tensor]))
+                    if self.choice.source is not Source.KNOWN:
+                        stack.enter_context(staying_in_place(master.tensor, self.optimizer))
+                    continue
+                split.append(cohorts := Cohorts(self.store.optimizer_of(master), master, keys[master]))
+                gradient = None if used is None else master.tensor.grad
+                for cohort in cohorts.all if used is None else cohorts.split_off(used):
+                    parts.append((master, stack.enter_context(cohorts.runs_of(cohort, gradient))))
+            yield parts
+        for cohorts in split:
+            cohorts.store()
+
+    def _show(self, optimizer: Any, parts: Iterable[Part]) -> None:
+        by_master: defaultdict[Master, list[Tensor]] = defaultdict(list)
+        for master, tensors in parts:
+            by_master[master] += tensors
+        by_group = self.store.masters_by_group
+        show(optimizer, ([each for master in own for each in by_master.get(master, ())] for own in by_group))
+
+    def _whole_states(self, indices: Collection[int]) -> dict[int, State]:
+        store, keys, master_of, wanted = self.store, self._keys_by_master(), self._master_of, set(indices)
+        flat = {
+            master.tensor: store.optimizer_of(master).state.get(master.tensor, {}) for master in store.masters
+        }
+        states = {
+            index: copy_of(counts)
+            for master in store.masters
+            for cohort, counts in Cohorts(store.optimizer_of(master), master, keys[master]).all
+            for index in wanted.intersection(cohort)
+            if counts
+        }
+        slots = {slot.index: slot for master in store.masters for slot in master.slots}
+        for key in sorted({key for own in states.values() for key, value in own.items() if is_marker(value)}):
+            views = master_views(store, lambda tensor: flat[tensor].get(key))  # noqa: B023 (called at once)
+            having = {at: master_of[at].sharded_over for at, own in states.items() if is_marker(own.get(key))}
+            shards = {index: Shard(slots[index], view, 1.0) for index, view in views.items()}
+            for index, whole in gather(store, shards, having):
+                states[index][key] = whole.to(states[index][key].dtype)
+        return dict(sorted(states.items()))
+
+    def _used_masters(self) -> list[Master]:
+        return [
+            master for master in self.store.masters if not self.store.with_gradient.isdisjoint(master.indices)
+        ]
+
+    def _keys_by_master(self) -> defaultdict[Master, list[Indices]]:
+        keys: defaultdict[Master, list[Indices]] = defaultdict(list)
+        found = [key for each in self.store.inner_optimizers for key in entries_in(each)]
+        for key in found:
+            keys[self._master_of[key[0]]].append(key)
+        return keys
+
+    def _placed(self, counts: State, master: Master) -> State:
+        group = self.store.optimizer_of(master).param_groups[master.group]
+        return placed(counts, master.tensor.device, group)
+
+    def _adopt_state(self) -> None:
+        """From a program that has loaded or stepped its optimizer before DeepSpeed got it."""
+        store, inner = self.store, self.store.inner_optimizer
+        earlier = {
+            key: self.optimizer.state.pop(key) for key in list(self.optimizer.state) if self._is_param(key)
+        }
+        self.optimizer.state = inner.state  # They differ where ZeRO has built the optimizer anew.
+        if not any(has_stepped(inner.state.get(master.tensor)) for master in store.masters):
+            self.adopt(earlier)
+
+    def adopt(self, states: Mapping[Any, State]) -> None:
+        index_of = self.store.index_of
+        self.assign(
+            (index_of[id(key)], own)
+            for key, own in states.items()
+            if id(key) in index_of and has_stepped(own)
+        )
+
+    def _is_param(self, key: object) -> bool:
+        return isinstance(key, Tensor) and key in self.store.engine.param_names
+
+    def _rest(self) -> None:
+        self._show_masters()
+
+    def _misses(self, key: object) -> bool:
+        return id(key) in self.store.index_of
+
+    def _is_own_entry(self, key: object) -> bool:
+        return type(key) is tuple
+
+    def _stateful(self) -> list[Any]:
+        return self.store.inner_optimizers
+
+    def _take_entries(self) -> list[dict[Any, State]]:
+        """Stock has one count for a master, and gets the highest."""
+        for master, keys in self._keys_by_master().items():
+            state = self.store.optimizer_of(master).state
+            if state.get(master.tensor):
+                lead(state[master.tensor], max((state[key] for key in keys), key=steps_of))
+        return super()._take_entries()
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

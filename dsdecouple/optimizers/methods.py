@@ -1,0 +1,20 @@
+"""An optimizer's own methods, such as a schedule-free one's `train()` and `eval()`, may write weights."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+
+from dsdecouple.optimizers.kinds import known_kind
+
+
+def own_methods(optimizer: Any) -> list[str]:
+    """The public ones that neither torch's base class nor a known optimizer has."""
+    known = [cls for cls in type(optimizer).__mro__ if cls is Optimizer or known_kind(cls)]
+    return [
+        name
+        for name, _ in inspect.getmembers(type(optimizer), inspect.isfunction)
+        if not name.startswith("_")
+        and not any(hasattr(cls, name) for cls in known)
+        and not isinstance(inspect.getattr_static(type(optimizer), name), staticmethod)
+    ]

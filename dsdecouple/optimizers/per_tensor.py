@@ -1,0 +1,114 @@
+"""An optimizer that needs whole tensors, one at a time. Each has an owner rank, which alone holds its state."""
+
+from collections.abc import Callable, Collection, Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from dsdecouple.errors import DecoupleError
+from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers.counts import OneStep
+from dsdecouple.optimizers.groups import borrowed, lend_each, take_back
+from dsdecouple.optimizers.kinds import Source
+from dsdecouple.optimizers.owners import Owners
+from dsdecouple.optimizers.view import Record, master_views
+from dsdecouple.optimizers.whole import WholeView, broadcast
+from dsdecouple.overrides import overridden
+from dsdecouple.shards import Shards
+
+
+class PerTensorView(WholeView):
+    def open(self) -> None:
+        self._owners = Owners(self.store)
+        super().open()
+
+    def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
+        def watched() -> Any:
+            with self._refusing_gradients(name):
+                return work()
+
+        with self.showing():
+            return True, self._on_owners(name, watched, {}, ())
+
+    def restore(self, record: Record) -> None:
+        index_of = self._indices_by_name()
+        if not all(self._holds(index_of[name]) for states in record["states"] for name in states):
+            raise DecoupleError(
+                "The checkpoint's optimizer has its parameters in another order, or in other groups. Resume "
+                "as it was saved, or pass load_optimizer_states=False."
+            )
+        self.restore_by_name([record])
+
+    @contextmanager
+    def gather_states(self, indices: Collection[int]) -> Iterator[None]:
+        store, wanted = self.store, set(indices)
+        guests = [store.params[index] for index in indices if not self._holds(index)]
+        with overridden(self, is_showing=True):
+            for round_ in self._owners.rounds:
+                for rank, bucket in enumerate(round_.buckets):
+                    if chosen := [index for index in bucket if index in wanted]:
+                        self._share_states(chosen, rank, round_.group)
+            try:
+                yield
+            finally:
+                for each in self._stateful():
+                    for param in guests:
+                        each.state.pop(param, None)
+
+    def _share_states(self, indices: list[int], owner: int, group: dist.ProcessGroup) -> None:
+        params, stateful = self.store.params, self._stateful()
+        own = [
+            {index: each.state[params[index]] for index in indices if params[index] in each.state}
+            for each in stateful
+        ]
+        for each, states in zip(
+            stateful, broadcast(own, owner, self.store.engine.device, group), strict=True
+        ):
+            each.state.update(
+                (params[at], self._placed(state, at)) for at, state in states.items() if not self._holds(at)
+            )
+
+    def _step(self, shards: Shards) -> None:
+        with hooks.silenced(self.optimizer):
+            self._on_owners("step", self.optimizer.step, shards, self.store.with_gradient)
+
+    def _on_owners(self, name: str, work: Callable[[], Any], shards: Shards, used: Container[int]) -> Any:
+        params, weights = self.store.params, master_views(self.store)
+        one, result, failure = OneStep(self.optimizer), None, None
+        with borrowed(params):
+            for round_ in self._owners.rounds:
+                own = [params[index] for index in round_.own]
+                lend_each(own, self._owners.fetch(round_, weights, shards, used))
+                if own and failure is None:
+                    self.groups.show_only(own)
+                    try:
+                        result = one.call(work)
+                    except Exception as error:  # The other ranks would wait for this one's buckets.
+                        failure = error
+                self._owners.send_back(round_, [take_back(param) for param in own], weights)
+        heard: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(
+            heard, (failure and f"{type(failure).__name__}: {failure}", one.report, one.is_consistent)
+        )
+        if failure is not None:
+            raise failure
+        for rank, (cause, report, is_consistent) in enumerate(heard):
+            if cause:
+                raise DecoupleError(
+                    f"{type(self.optimizer).__name__}.{name}() has failed on rank {rank}. {cause}"
+                )
+            one.hear(report)
+            one.is_consistent &= is_consistent
+        one.finish()
+        if not one.is_consistent and self.choice.source is Source.PROBED:
+            raise self._needs_more(
+                f"{name}() has begun to set values that depend on several tensors", "global"
+            )
+        return result
+
+    def _holds(self, index: int) -> bool:
+        return self._owners.owns(index)
+
+    def _misses(self, key: object) -> bool:
+        return id(key) in self.store.index_of

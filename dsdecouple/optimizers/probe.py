@@ -1,0 +1,234 @@
+"""Tells what an optimizer has to be shown, by stepping copies of it on small stand-ins for all parameters.
+
+One copy sees everything, as in PyTorch. The others see flat shards, or one tensor at a time, and must agree.
+"""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from dsdecouple.backend.params import full_shape
+from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers.copies import copy_of
+from dsdecouple.optimizers.counts import OneStep, entries_of, is_scalar, tables_of
+from dsdecouple.optimizers.groups import Groups, borrowed, lend, lend_each, nested, show, take_back
+from dsdecouple.optimizers.watching import Call, Watching
+
+_LONGEST_SIDE = 8
+_LEAST_RATE = 1e-2  # A warm-up starts at 0, which would hide everything.
+_GRADIENT_SIZES = (1e-2, 1e-2, 1e-2, 1e-2, 1e-2, 1e4)  # The last sets off any clip.
+# Counts jump after the second step: past any warm-up, and up to a multiple of most periods.
+_JUMP = 2**7 * 3**3 * 5**4 * 7 - 4
+
+
+class ProbeError(Exception):
+    """Completes "because ..."."""
+
+
+class Probe:
+    """Its checks raise if the optimizer does not pass them, with any exception that the optimizer raises."""
+
+    def __init__(self, groups: Groups, trained: list[Tensor], device: torch.device) -> None:
+        self._groups, self._params, self._device = groups, trained, device
+        self._shapes = [_small(full_shape(param)) for param in trained]
+        self._full_shapes = {full_shape(param) for param in trained}
+        self._sizes = [shape.numel() for shape in self._shapes]
+        self._expected: tuple[Tensor, Tensor, list[Any]]
+
+    def run_whole(self) -> None:
+        """What the other two compare with."""
+        groups = self._copy()
+        held = [leaf.clone() for leaf in _leaves(groups.optimizer) if not is_scalar(leaf)]
+
+        def step(weights: Tensor, grads: Tensor) -> Tensor:
+            lend_each(self._params, zip(self._cut(weights), self._cut(grads), strict=True))
+            groups.show_only(self._params)
+            groups.optimizer.step()
+            return torch.cat([take_back(param).reshape(-1) for param in self._params])
+
+        with Watching(before=_refuse_collectives):
+            self._expected = self._run(groups.optimizer, step)
+        if not self._expected[1].isfinite().all():
+            raise ProbeError("its trial steps were not finite")
+        if not _are_equal(held, [leaf for leaf in _leaves(groups.optimizer) if not is_scalar(leaf)]):
+            raise ProbeError("it keeps tensors outside its state")
+        if not all(isinstance(key, Tensor) for each in nested(groups.optimizer) for key in each.state):
+            raise ProbeError("it has a state that belongs to no parameter")
+
+    def check_per_tensor(self) -> None:
+        groups = self._copy()
+
+        def step(weights: Tensor, grads: Tensor) -> Tensor:
+            one, results = OneStep(groups.optimizer), []
+            for param, *tensors in zip(self._params, self._cut(weights), self._cut(grads), strict=True):
+                lend(param, *tensors)
+                groups.show_only([param])
+                one.call(groups.optimizer.step)
+                results.append(take_back(param).reshape(-1))
+            one.finish()
+            if not one.is_consistent:
+                raise ProbeError("the values in its groups depend on the tensors")
+            return torch.cat(results)
+
+        _, actual, leaves = self._run(groups.optimizer, step)
+        if not torch.equal(actual, self._expected[1]) or not _are_equal(leaves, self._expected[2]):
+            raise ProbeError("one tensor's update depends on the others")
+
+    def check_elementwise(self) -> None:
+        groups = self._copy()
+        optimizer = groups.optimizer
+        if len(nested(optimizer)) > 1 or any(optimizer.state.values()):
+            raise ProbeError("it wraps another optimizer, or starts with a state for each parameter")
+        numbers = dict(
+            zip(map(id, self._params), torch.arange(sum(self._sizes)).split(self._sizes), strict=True)
+        )
+        shards = []
+        for position, params in enumerate(groups.params):
+            if own := [numbers[id(param)] for param in params if id(param) in numbers]:
+                for places in torch.cat(own).to(self._device).chunk(2):
+                    shards.append((position, places, torch.empty_like(places, dtype=torch.float32)))
+
+        def step(weights: Tensor, grads: Tensor) -> Tensor:
+            one, results = OneStep(optimizer), torch.empty_like(weights)
+            for position, places, shard in shards:
+                lend(shard, weights[places], grads[places])
+                show(optimizer, [[shard] * (at == position) for at in range(len(groups.params))])
+                one.call(watched_step)
+                results[places] = shard
+            one.finish()
+            return results
+
+        def watched_step() -> None:
+            with Watching(after=_refuse_looks):
+                optimizer.step()
+
+        start, expected, leaves = self._expected
+        _, actual, own_leaves = self._run(optimizer, step)
+        change = (expected - start).abs()
+        # Vectorized kernels round the end of a tensor differently.
+        slack = 1e-5 * (change + change.mean(1, keepdim=True)) + 5e-7 * start.abs()
+        if not ((actual - expected).abs() <= slack).all() or not _are_equal(own_leaves, leaves):
+            raise ProbeError("it updates a flat shard differently")
+        for _, _, shard in shards:
+            values = optimizer.state[shard].values()
+            if not all(is_scalar(value) or getattr(value, "shape", None) == shard.shape for value in values):
+                raise ProbeError("its state is not shaped like its parameters")
+
+    def _copy(self) -> Groups:
+        def shrink(tensor: Tensor) -> Tensor:
+            small = tensor.detach()[tuple(map(slice, _small(tensor.shape)))]
+            return small.to(self._device, torch.float32 if small.is_floating_point() else None, copy=True)
+
+        groups = copy_of(self._groups, self._full_shapes, shrink)
+        groups.show_only(self._params)
+        for table, _ in tables_of(groups.optimizer):
+            if "params" in table and table.get("lr") is not None:
+                table["lr"] = table["lr"] + max(_LEAST_RATE - float(table["lr"]), 0.0)
+        if callable(train := getattr(groups.optimizer, "train", None)):
+            train()  # A schedule-free optimizer refuses to step otherwise.
+        return groups
+
+    def _run(
+        self, optimizer: Any, step: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, list[Any]]:
+        """The weights before and after each step, and the optimizer's own values at the end."""
+        generator, starts, results, earlier = torch.Generator().manual_seed(0), [], [], {}
+        for number, size in enumerate(_GRADIENT_SIZES):
+            drawn = torch.randn(2, sum(self._sizes), generator=generator, dtype=torch.float32, device="cpu")
+            weights, grads = drawn.to(self._device)
+            starts.append(weights)
+            results.append(step(weights.clone(), grads * size).detach())
+            if number == 0:
+                earlier = {(id(table), key): float(table[key]) for table, key in _numbers(optimizer)}
+            for table, key in _numbers(optimizer) if number == 1 else ():
+                if float(table[key]) - 1 == earlier.get((id(table), key)):
+                    table[key] = table[key] + _JUMP
+        return torch.stack(starts), torch.stack(results), list(_leaves(optimizer))
+
+    def _cut(self, flat: Tensor) -> list[Tensor]:
+        # Copies, since a kernel's rounding can depend on alignment.
+        return [
+            part.view(shape).clone()
+            for part, shape in zip(flat.split(self._sizes), self._shapes, strict=True)
+        ]
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Around each check. It leaves the parameters and the random generators as they were."""
+        device, is_host = self._device, self._device.type == "cpu"
+
+        def drawn() -> tuple[object, ...]:
+            on_device = [] if is_host else torch.get_device_module(device).get_rng_state(device).tolist()
+            _, keys, *rest = numpy.random.get_state()
+            return torch.get_rng_state().tolist(), on_device, random.getstate(), list(keys), rest
+
+        python, of_numpy, before = random.getstate(), numpy.random.get_state(), drawn()
+        with (
+            torch.random.fork_rng([] if is_host else [device], device_type=device.type),
+            torch.compiler.set_stance("force_eager"),
+            torch.autocast(device.type, enabled=False),
+            warnings.catch_warnings(),
+            hooks.silenced(),
+            borrowed(param for own in self._groups.params for param in own),
+        ):
+            warnings.simplefilter("ignore")
+            try:
+                yield
+                if drawn() != before:
+                    raise ProbeError("it draws random numbers")
+            finally:
+                random.setstate(python)
+                numpy.random.set_state(of_numpy)
+
+
+def _small(shape: torch.Size) -> torch.Size:
+    return torch.Size(min(side, _LONGEST_SIDE) for side in shape)
+
+
+def _refuse_collectives(call: Call) -> None:
+    if call.module.startswith("torch.distributed"):
+        raise ProbeError("it communicates")
+
+
+def _refuse_looks(call: Call, result: object) -> None:
+    if call.looks_beyond_elements(result):
+        raise ProbeError(f"it calls {call.name} on whole tensors")
+
+
+def _numbers(optimizer: Any) -> list[tuple[dict[str, Any], str]]:
+    tables = [table for table, _ in tables_of(optimizer)]
+    tables += [own for each in nested(optimizer) for own in getattr(each, "state", {}).values()]
+    unique = {id(table): table for table in tables if isinstance(table, dict)}
+    return [
+        (table, key)
+        for table in unique.values()
+        for key, value in table.items()
+        if type(value) in (int, float) or (isinstance(value, Tensor) and value.numel() == 1)
+    ]
+
+
+def _leaves(optimizer: Any) -> Iterator[Any]:
+    """The scalars and tensors in its groups and attributes."""
+
+    def walk(value: object) -> Iterator[Any]:
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from walk(item)
+        elif not isinstance(value, torch.nn.Parameter) and (isinstance(value, Tensor) or is_scalar(value)):
+            yield value
+
+    for table, _ in tables_of(optimizer):
+        yield from walk([value for _, value in sorted(entries_of(table))])
+
+
+def _are_equal(ours: list[Any], theirs: list[Any]) -> bool:
+    return len(ours) == len(theirs) and all(
+        torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
+        for a, b in zip(ours, theirs, strict=True)
+    )

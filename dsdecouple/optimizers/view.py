@@ -1,0 +1,200 @@
+"""What the views of an optimizer under one of DeepSpeed's wrappers have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from dsdecouple.backend.store import Store
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers.counts import Snapshot
+from dsdecouple.optimizers.groups import Groups, nested, show
+from dsdecouple.optimizers.kinds import Choice
+from dsdecouple.optimizers.methods import own_methods
+from dsdecouple.optimizers.states import State, WatchedState
+from dsdecouple.optimizers.watching import Call, Watching
+from dsdecouple.overrides import Stock, added, overridden, while_alive
+from dsdecouple.shards import Shards
+
+Record = dict[str, Any]
+"""What a checkpoint has beside DeepSpeed's own. docs/optimizers.md describes it."""
+
+_SET_ASIDE = "_dsdecouple_set_aside"
+
+
+class _Reached(BaseException):
+    """Not an `Exception`, which the optimizer might catch."""
+
+
+class View(ABC):
+    """It is open from `open()` to `close()`. Before and after, the optimizer is as DeepSpeed has it."""
+
+    fires_hooks = True
+    """The update takes several calls of `step()`, so the caller fires the step hooks."""
+    suits_stock = False
+    """Stock's update can go on from this view's state."""
+
+    def __init__(self, store: Store, groups: Groups, choice: Choice, warn: Callable[[str], None]) -> None:
+        self.store, self.groups, self.choice, self._warn = store, groups, choice, warn
+        self.optimizer = groups.optimizer
+        self.is_showing = False
+        """The layer is calling the optimizer."""
+        self._is_tripping = False
+        self._masters = {id(master.tensor): master for master in store.masters}
+        self._master_of = {index: master for master in store.masters for index in master.indices}
+        self._cleanup = ExitStack()
+
+    def open(self) -> None:
+        wrapper = self.store.optimizer
+        update, entries = vars(wrapper).pop(_SET_ASIDE, (None, []))
+        if update == self.store.engine.global_steps:  # Otherwise stock has moved on without them.
+            self._put_back(entries)
+        watch = partial(while_alive(self, View._on_state_use), lambda _key: True)
+        watched: dict[int, WatchedState] = {}
+        for each in [self.store.inner_optimizer, *nested(self.optimizer)]:
+            if (state := vars(each).get("state")) is not None:
+                own = state if isinstance(state, WatchedState) else WatchedState(state, watch)
+                each.state, own.on_use = watched.setdefault(id(state), own), watch
+        # Frameworks hand out the wrapper, and look there for such methods as eval().
+        names = [name for name in own_methods(self.optimizer) if not hasattr(wrapper, name)]
+        self._cleanup.enter_context(added(wrapper, **{name: getattr(self.optimizer, name) for name in names}))
+        with self.showing():
+            self._adopt_state()
+
+    def close(self) -> None:
+        self.is_showing = True
+        self._cleanup.close()
+        self._show_as_deepspeed()
+        vars(self.store.optimizer)[_SET_ASIDE] = self.store.engine.global_steps, self._take_entries()
+
+    @staticmethod
+    def forget_state(store: Store) -> None:
+        """Of a view that has been closed."""
+        vars(store.optimizer).pop(_SET_ASIDE, None)
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        with overridden(self, is_showing=True):
+            try:
+                yield
+            finally:
+                self._rest()
+
+    def touches_weights(self, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """Run a method up to its first use of a weight or a state, and undo that. Or else give its result.
+
+        Most calls of `train()` find nothing to do, and so cost nothing.
+        """
+
+        def trip(call: Call) -> None:
+            if any(id(each) in self._masters or id(each) in self.store.index_of for each in call.tensors):
+                raise _Reached
+
+        before = Snapshot(self.optimizer)
+        with suppress(_Reached), overridden(self, is_showing=True, _is_tripping=True), Watching(before=trip):
+            return False, work()
+        before.restore(before.changed())
+        return True, None
+
+    @contextmanager
+    def with_hooks(self) -> Iterator[Callable[[], None]]:
+        """Around an update that has step hooks. Gives what renews the gradient that they are shown."""
+        yield lambda: None
+
+    def adopt(self, states: Mapping[Any, State]) -> None:
+        """Take on states that are kept under the model's parameters."""
+        self.optimizer.state.update(states)
+
+    @abstractmethod
+    def applying(self, shards: Shards) -> AbstractContextManager[None]:
+        """Make the wrapper's step apply these shards."""
+
+    @abstractmethod
+    def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """Run one of the optimizer's own methods. Returns whether masters were written, and its result."""
+
+    @abstractmethod
+    def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
+        """What the wrapper's `state_dict()` gives, and what that lacks."""
+
+    @abstractmethod
+    def gather_states(self, indices: Collection[int]) -> AbstractContextManager[None]:
+        """Inside, `optimizer.state` has these parameters' whole states on every rank."""
+
+    @abstractmethod
+    def _rest(self) -> None:
+        """Fill the groups for the time between updates."""
+
+    @abstractmethod
+    def _misses(self, key: object) -> bool:
+        """Whether `optimizer.state[key]` is not what it would be in PyTorch."""
+
+    def _adopt_state(self) -> None:  # noqa: B027
+        """Take on what `optimizer.state` has under the model's parameters."""
+
+    def _is_own_entry(self, key: object) -> bool:
+        """Whether this view keeps something under this key of the state that DeepSpeed does not expect."""
+        return False
+
+    def _stateful(self) -> list[Any]:
+        by_state = {id(each.state): each for each in nested(self.optimizer)[::-1] if "state" in vars(each)}
+        return list(by_state.values())
+
+    def _take_entries(self) -> list[dict[Any, State]]:
+        states = [each.state for each in self._stateful()]
+        return [{key: state.pop(key) for key in list(state) if self._is_own_entry(key)} for state in states]
+
+    def _put_back(self, entries: Iterable[Mapping[Any, State]]) -> None:
+        for each, own in zip(self._stateful(), entries, strict=False):
+            each.state.update(own)
+
+    def _show_masters(self) -> None:
+        by_group = self.store.masters_by_group
+        show(self.store.inner_optimizer, ([master.tensor for master in own] for own in by_group))
+
+    def _show_as_deepspeed(self) -> None:
+        self.groups.show_all()  # For the optimizers that it wraps.
+        if self.store.empties_groups:
+            show(self.store.inner_optimizer, ([] for _ in self.store.masters_by_group))
+        else:
+            self._show_masters()
+
+    def _name_of(self, index: int) -> str:
+        return str(self.store.engine.param_names[self.store.params[index]])
+
+    def _indices_by_name(self) -> dict[str, int]:
+        return {self._name_of(index): index for index in range(len(self.store.params))}
+
+    def _on_state_use(self, _stock: object, key: object) -> bool:
+        if self._is_tripping:
+            raise _Reached
+        if self.is_showing or not self._misses(key):
+            return True
+        self._warn(
+            "optimizer.state[p] is not p's state under DeepSpeed, where the ranks share it out. To read, "
+            "edit or delete it, use `with engine.gathered_optimizer_state():` on every rank. "
+            "dsdecouple.engine_of(model) gives the engine."
+        )
+        return self._is_own_entry(key)
+
+    def _needs_more(self, what: str, kind: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{type(self.optimizer).__name__}.{what}, but it is run as {self.choice.kind.value!r}, because "
+            f"{self.choice.reason}. Call dsdecouple.set_optimizer_kind(optimizer, {kind!r}) before the set-up."
+        )
+
+
+def master_views(
+    store: Store, tensor_of: Callable[[Tensor], Any] = lambda tensor: tensor
+) -> dict[int, Tensor]:
+    """This rank's run of each parameter in the masters, or in tensors that are laid out as they are."""
+    views: dict[int, Tensor] = {}
+    for master in store.masters:
+        if isinstance(flat := tensor_of(master.tensor), Tensor) and flat.shape == master.tensor.shape:
+            is_whole = len(master.slots) == 1 and master.slots[0].numel == flat.numel()
+            own = [flat.detach()] if is_whole else master.views_of(flat.detach())
+            views.update(zip((slot.index for slot in master.slots), own, strict=True))
+    return views

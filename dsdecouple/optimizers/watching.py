@@ -1,0 +1,85 @@
+"""Sees what an optimizer's code does with tensors."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_READS_WHOLE = frozenset(
+    [
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "stride",
+        "__len__",
+        "data_ptr",
+        "equal",
+        "allclose",
+        "tolist",
+        "numpy",
+    ]
+)
+_WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "data="])
+
+
+class Call(NamedTuple):
+    """Of a torch function, or of a tensor's attribute. The name of an assignment ends in `=`."""
+
+    module: str
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(_tensors([*self.args, *self.kwargs.values()]))
+
+    @property
+    def written(self) -> list[Tensor]:
+        is_in_place = self.name in _WRITES or (self.name.endswith("_") and not self.name.endswith("__"))
+        return list(_tensors([self.kwargs.get("out"), *self.args[: int(is_in_place)]]))
+
+    def looks_beyond_elements(self, result: object) -> bool:
+        """Whether the result would be another for a part of a tensor than for all of it."""
+        sizes = {tensor.numel() for tensor in self.tensors} - {0, 1}
+        if not sizes or self.name.startswith("new_"):
+            return False
+        largest = max((each.numel() for each in _tensors([result])), default=max(sizes))
+        return self.name in _READS_WHOLE or largest != max(sizes)
+
+
+class Watching(TorchFunctionMode):
+    def __init__(
+        self,
+        before: Callable[[Call], None] = lambda _call: None,
+        after: Callable[[Call, object], None] = lambda _call, _result: None,
+    ) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+        call = Call(getattr(func, "__module__", None) or "", name, args, kwargs)
+        self._before(call)
+        result = func(*args, **kwargs)
+        self._after(call, result)
+        return result
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
