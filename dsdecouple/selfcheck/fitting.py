@@ -150,7 +150,7 @@ def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
     config = fitted.config
     optimizer = config.get("optimizer", {})
     kind, params = str(optimizer.get("type", "")).lower(), optimizer.get("params")
-    if kind in ("adam", "adamw", "muon"):
+    if kind in ("adam", "adamw") or (kind == "muon" and config.get("zero_optimization", {}).get("stage")):
         # On a CPU, DeepSpeed's own Adams would have to be compiled first. Muon is made only to be refused.
         is_asked_for = isinstance(params, dict) and params.get("torch_adam", False)
         torch_adam = on_cpu or kind == "muon" or is_asked_for
@@ -160,11 +160,15 @@ def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
             f"The optimizer is {whose} {optimizer['type']}, with settings of the check's own."
         )
     else:
-        config.pop("optimizer", None)
-        config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
+        take_any_optimizer(config)
         stand_in = f", in place of {optimizer['type']}" if kind else ""
         fitted.notes.append(f"The optimizer is torch's AdamW{stand_in}.")
         torch_adam = True
     offload = config.get("zero_optimization", {}).get("offload_optimizer")
     if torch_adam and isinstance(offload, dict) and offload.pop("ratio", 1) != 1:
         fitted.notes.append("The whole optimizer is offloaded, since a ratio needs DeepSpeed's Adam.")
+
+
+def take_any_optimizer(config: Config) -> None:
+    config.pop("optimizer", None)
+    config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 import dsdecouple
 from dsdecouple.selfcheck.config_file import Config, ConfigError
-from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit
+from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit, take_any_optimizer
 from dsdecouple.selfcheck.joining import TIMEOUT, join_ranks
 from dsdecouple.selfcheck.meeting import meet
 from dsdecouple.selfcheck.plain import PlainEngine
@@ -27,6 +28,7 @@ _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 def run_check(config: Config) -> Result:
     dsdecouple.enable("engine")  # Raises under the kill switch.
+    logging.getLogger("dsdecouple").setLevel(logging.ERROR)  # It would name each scenario's optimizer.
     device, notes = join_ranks()
     torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn on TF32, which keeps 10 bits.
     result = compare(config, device)
@@ -70,7 +72,7 @@ class _Trial:
         return Row(scenario.name, stock, self._outcome(scenario, scenario.with_phases))
 
     def _outcome(self, scenario: Scenario, run: Callable[[Loop], None]) -> Outcome:
-        engines = self._engines(scenario.engines)
+        engines = self._engines(scenario)
         failure = None
         try:
             self.tolerance, self.setup = _tolerance(engines[0]), _setup(engines[0])
@@ -88,7 +90,7 @@ class _Trial:
         if failure is not None:
             return failure
 
-        plain = [self._plain_engine(seed) for seed in range(scenario.engines)]
+        plain = [self._plain_engine(scenario, seed) for seed in range(scenario.engines)]
         start = _weights(plain)
         loop = self._loop(plain, self._batch)
         loop.loss_factor = 1.0 if getattr(engines[0], "gradient_average", True) else ranks
@@ -102,11 +104,11 @@ class _Trial:
             "matches" if worst <= self.tolerance else "differs", worst if worst < math.inf else None
         )
 
-    def _engines(self, count: int) -> list[Any]:
+    def _engines(self, scenario: Scenario) -> list[Any]:
         """An op may take minutes to compile on one node, or fail to."""
         failure = None
         try:
-            engines = [self._engine(seed) for seed in range(count)]
+            engines = [self._engine(scenario, seed) for seed in range(scenario.engines)]
         except ConfigError as error:
             failure = Outcome("fails", message=str(error))
         if failure := _on_any_rank(failure, _PATIENCE if failure else TIMEOUT):
@@ -131,9 +133,12 @@ class _Trial:
             param.data = (param.data * 256).round() / 256  # Exact in every precision.
         return model.to(self._device)
 
-    def _engine(self, seed: int) -> Any:
+    def _engine(self, scenario: Scenario, seed: int) -> Any:
         model, config = self._model(seed), copy.deepcopy(self._fitted.config)
-        optimizer = None if "optimizer" in config else _adamw(model)
+        if scenario.optimizer is not None:
+            take_any_optimizer(config)
+            (config.get("zero_optimization", {}).get("offload_optimizer") or {}).pop("ratio", None)
+        optimizer = None if "optimizer" in config else _optimizer(scenario, model)
         try:
             engine, *_ = deepspeed.initialize(
                 model=model, optimizer=optimizer, lr_scheduler=_decay, config=config
@@ -144,9 +149,9 @@ class _Trial:
             raise ConfigError(f"DeepSpeed cannot make an engine from it here: {one_line(error)}") from error
         return engine
 
-    def _plain_engine(self, seed: int) -> PlainEngine:
+    def _plain_engine(self, scenario: Scenario, seed: int) -> PlainEngine:
         model = self._model(seed)
-        optimizer = _adamw(model)
+        optimizer = _optimizer(scenario, model)
         steps, window = self._fitted.accumulation_steps, self._fitted.window
         return PlainEngine(model, optimizer, _decay(optimizer), steps, window)
 
@@ -162,7 +167,9 @@ def _on_any_rank(failure: Outcome | None, patience: timedelta) -> Outcome | None
     return next((Outcome(**each) for each in failures if each), None)
 
 
-def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+def _optimizer(scenario: Scenario, model: nn.Module) -> torch.optim.Optimizer:
+    if scenario.optimizer is not None:
+        return scenario.optimizer(model.parameters())
     settings: dict[str, Any] = ADAM
     return torch.optim.AdamW(model.parameters(), **settings)
 

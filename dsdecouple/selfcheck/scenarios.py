@@ -1,12 +1,14 @@
 """Short training loops, each written with the phases, and as one would try it in stock DeepSpeed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from dsdecouple.selfcheck.optimizers import AcrossTensors, PerTensor
 
 WIDTH = 9
 WINDOWS = 3
@@ -138,6 +140,20 @@ def _short_in_stock(loop: Loop) -> None:
         loop.engine.step()
 
 
+def _thaw(loop: Loop) -> None:
+    loop.engine.module[0].requires_grad_(False)
+    for window in loop.windows():
+        loop.update(loop.engine)
+        loop.engine.module[0].requires_grad_(window >= WINDOWS - 2)
+
+
+def _thaw_in_stock(loop: Loop) -> None:
+    loop.engine.module[0].requires_grad_(False)
+    for number in loop.backwards():
+        loop.engine.step()
+        loop.engine.module[0].requires_grad_(number + 1 >= (WINDOWS - 1) * loop.steps)
+
+
 def _two_engines(loop: Loop) -> None:
     first, second = loop.engines
     for number in range(WINDOWS * loop.steps):
@@ -160,6 +176,8 @@ class Scenario(NamedTuple):
     with_phases: Callable[[Loop], None]
     in_stock: Callable[[Loop], None]
     engines: int = 1
+    optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer] | None = None
+    """In place of the config's."""
 
 
 SCENARIOS = [
@@ -171,4 +189,7 @@ SCENARIOS = [
     Scenario("a short last window", _short, _short_in_stock),
     Scenario("a NaN batch", lambda loop: _accumulate(loop, 0), lambda loop: _accumulate_in_stock(loop, 0)),
     Scenario("a loss through a second engine", _two_engines, _two_engines_in_stock, engines=2),
+    Scenario("a layer that thaws late", _thaw, _thaw_in_stock),
+    Scenario("an optimizer of whole tensors", _accumulate, _accumulate_in_stock, optimizer=PerTensor),
+    Scenario("an optimizer across tensors", _accumulate, _accumulate_in_stock, optimizer=AcrossTensors),
 ]

@@ -114,8 +114,8 @@ def test_a_rank_in_a_collective_is_given_up_on_without_another_backend():
 
 @pytest.mark.ranks(2)
 def test_an_engine_that_one_rank_cannot_make_stops_all():
-    def engine(trial, seed, stock=run._Trial._engine):
-        made = stock(trial, seed)
+    def engine(trial, scenario, seed, stock=run._Trial._engine):
+        made = stock(trial, scenario, seed)
         if dist.get_rank() == 1:
             raise ConfigError("no compiler")
         return made
