@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import features, growth, loading, models, update
+from benchmarks import features, growth, loading, models, optimizers, update
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -34,6 +34,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
     parser.add_argument("--no-features", action="store_true", help="leave out inputs=, norms and checkpoints")
     parser.add_argument("--tensors", nargs="*", type=int, default=[300, 3000], help="counts of small tensors")
+    parser.add_argument(
+        "--optimizers",
+        nargs="?",
+        choices=models.SIZES,
+        default="usual",
+        help="their model's size; none leaves them out",
+    )
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -53,6 +60,8 @@ def main() -> None:
         _table(update.HEADER, (row for name in names for row in update.rows(size, name, tokens, args.rounds)))
     if args.tensors:
         _table(growth.HEADER, growth.rows(args.tensors, args.rounds))
+    if args.optimizers:
+        _table(optimizers.HEADER, optimizers.rows(args.optimizers, tokens, args.rounds))
     if not args.no_features:
         shrink = 8 if args.sizes == ["tiny"] else 1
         norms = (features.per_parameter_norms(256 // shrink, stage, args.rounds) for stage in (2, 3))

@@ -34,7 +34,8 @@ class Contender:
     before: Work
     work: Work
     after: Work = nothing
-    layer: bool = False
+    layer: bool | None = False
+    """Whether the layer is switched on for its turns. None leaves it as it is."""
     resident_bytes: int = 0
     work_times: list[float] = field(default_factory=list)
     before_times: list[float] = field(default_factory=list)
@@ -125,7 +126,7 @@ def _turn_of(contender: Contender) -> Iterator[None]:
         contender.before()
         contender.work()
         contender.after()
-    else:
+    elif contender.layer is not None:
         dsdecouple.disable()
     gc.collect()
     yield

@@ -63,12 +63,19 @@ def adamw(params: object) -> torch.optim.Optimizer:
 
 
 def engine_for(
-    model: nn.Module, stage: int, precision: str, max_norm: float, accumulation: int = 1, **zero: object
+    model: nn.Module,
+    stage: int,
+    precision: str,
+    max_norm: float,
+    accumulation: int = 1,
+    optimizer: torch.optim.Optimizer | None = None,
+    **zero: object,
 ) -> object:
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": max_norm,
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # A bucket of the default size would dwarf these models, and hide any change in memory.
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 5_000_000, **zero},
@@ -76,4 +83,6 @@ def engine_for(
         "fp16": {"enabled": precision == "fp16", "initial_scale_power": 7},
     }
     model = model.to(deepspeed.get_accelerator().current_device_name())
-    return deepspeed.initialize(model=model, optimizer=adamw(model.parameters()), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer or adamw(model.parameters()), config=config)[
+        0
+    ]
