@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/muon.py
 
-It needs `accelerate` and `transformers`, and downloads nothing. The text is Python's own help on its language,
-byte by byte. It runs on GPUs if there is one for each rank, and otherwise on the CPU.
+It needs `accelerate` and `transformers`, and downloads nothing. The text is Python's own help on its
+language, byte by byte. It runs on GPUs if there is one for each rank, and otherwise on the CPU.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""A ZeRO checkpoint that another number of ranks has saved. Its files are mapped, and read a tensor at a time."""
+"""A ZeRO checkpoint from another number of ranks. Its files are mapped, and read a tensor at a time."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -71,8 +71,8 @@ class OtherRanks:
         engine, load_module = self._store.engine, self._store.engine.load_module_state_dict
         if engine.has_moe_layers:
             raise UnsupportedError(
-                "A model with DeepSpeed's MoE layer resumes only on as many ranks as have saved it, which were "
-                f"{self._model['dp_world_size']}."
+                "A model with DeepSpeed's MoE layer resumes only on as many ranks as have saved it, which "
+                f"were {self._model['dp_world_size']}."
             )
         weights = files.zero_masters(self.folder)
         trained = {name for shapes in self._model["param_shapes"] for name in shapes}

@@ -23,7 +23,7 @@ class Persistent:
         self._buckets: list[_Bucket] = []
 
     def release_the_others(self, offload: Any, foreign: Iterable[Any]) -> None:
-        """As `offload.partition_all_parameters()`. Another engine renews the persistent ones that it trains."""
+        """As `offload.partition_all_parameters()`. Other engines renew their own persistent ones."""
         released, kept = [], {*self._params, *(id(param) for param in foreign if param.ds_persist)}
         for param in offload.module.parameters():
             param.ds_active_sub_modules.clear()

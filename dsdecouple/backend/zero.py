@@ -37,7 +37,8 @@ class FlatGroupStore(ZeroStore):
     """ZeRO-1 and ZeRO-2: each rank owns one run of each flattened parameter group."""
 
     uses = """
-        _hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state real_dp_process_group update_lp_params
+        _hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state real_dp_process_group
+        update_lp_params
     """
 
     def relink_moments(self) -> None:

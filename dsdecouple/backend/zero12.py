@@ -69,7 +69,8 @@ class Zero12Store(FlatGroupStore):
             if self.has_gradient():
                 raise PhaseOrderError(
                     "ZeRO has taken this optimizer for its own Muon, because of its name and the parameters' "
-                    "use_muon, and has altered the gradient. Call engine.start_phases() before the first backward."
+                    "use_muon, and has altered the gradient. Call engine.start_phases() before the first "
+                    "backward."
                 )
             for name in {"get_flat_partition", "_get_flat_partition_unpadded"}.intersection(
                 dir(self.optimizer)

@@ -79,8 +79,8 @@ def check(controller: Controller, record: Record) -> Kind:
     kind, own = Kind(record["kind"]), type(controller.engine.basic_optimizer).__name__
     if kind is not Kind.ELEMENTWISE and record["optimizer"] != own:
         raise DecoupleError(
-            f"The checkpoint has the state of {record['optimizer']}, and this optimizer is {own}. Resume with "
-            "that, or pass load_optimizer_states=False."
+            f"The checkpoint has the state of {record['optimizer']}, and this optimizer is {own}. Resume "
+            "with that, or pass load_optimizer_states=False."
         )
     return kind
 

@@ -114,8 +114,9 @@ def stopping() -> None:
             controller.view.suits_stock or controller.store.has_whole_masters
         ):
             controller.warn_once(
-                f"Without dsdecouple, DeepSpeed shows {type(controller.view.optimizer).__name__} flat shards, and "
-                "neither uses nor saves its state. Call dsdecouple.enable() before the next update or save."
+                f"Without dsdecouple, DeepSpeed shows {type(controller.view.optimizer).__name__} flat "
+                "shards, and neither uses nor saves its state. Call dsdecouple.enable() before the next "
+                "update or save."
             )
         if controller.mode is Mode.PHASES:
             controller.zero_grad()  # What is left has been applied, and stock would apply it again.

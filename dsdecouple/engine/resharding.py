@@ -18,7 +18,7 @@ from dsdecouple.state.controller import Controller
 
 
 def if_needed(controller: Controller, folder: Any, tag: object) -> AbstractContextManager[None]:
-    """Around `load_checkpoint()`. An elementwise optimizer alone has DeepSpeed's checkpoint, and its rules."""
+    """Around `load_checkpoint()`. A model's only optimizer, if elementwise, keeps DeepSpeed's rules."""
     saved = OtherRanks.find(controller.store, folder, tag) if controller.is_driven else None
     if saved is None or not (saved.has_whole_states or controller.shares_model):
         return nullcontext()

@@ -66,7 +66,7 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
 def _move_weights(
     controller: Controller, micro_batches: int, step_scheduler: bool, lr_kwargs: dict[str, Any] | None
 ) -> BaseException | None:
-    """Returns an exception from a hook, the scheduler or a monitor, which comes after all weights have moved."""
+    """Returns an exception from a hook, the scheduler or a monitor, raised after all weights have moved."""
     backend, store, view = controller.backend, controller.store, controller.view
     with optimizer_calls.firing_hooks(controller) as fire_post_hooks:
         # A post hook sees the new weights, and the learning rate that they were stepped with.

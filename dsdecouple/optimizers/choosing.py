@@ -39,10 +39,10 @@ def open_view(store: Store, warn: Callable[[str], None], at_least: Kind = Kind.E
     view.open()
     if isinstance(view, FlatView):
         warn(
-            f"{type(optimizer).__name__} needs whole tensors, but already has a state for ZeRO's flat shards, "
-            "from a checkpoint or from DeepSpeed's own updates. It goes on seeing shards, so its result is not "
-            "PyTorch's. For that, start with a new state: load with load_optimizer_states=False, and call "
-            "engine.start_phases() before the first update."
+            f"{type(optimizer).__name__} needs whole tensors, but already has a state for ZeRO's flat "
+            "shards, from a checkpoint or from DeepSpeed's own updates. It goes on seeing shards, so its "
+            "result is not PyTorch's. For that, start with a new state: load with "
+            "load_optimizer_states=False, and call engine.start_phases() before the first update."
         )
     elif vars(optimizer).get(kinds.CHOSEN) != choice and not isinstance(view, CopiesView):
         _announce(store, choice)
@@ -73,8 +73,8 @@ def _class_of(store: Store, kind: Kind) -> type[View]:
         return PerTensorView
     if store.engine.has_moe_layers:
         raise UnsupportedError(
-            f"{type(store.engine.basic_optimizer).__name__} has to see all parameters, but DeepSpeed's MoE layer "
-            "gives each rank other experts. If it treats each tensor by itself, call "
+            f"{type(store.engine.basic_optimizer).__name__} has to see all parameters, but DeepSpeed's MoE "
+            "layer gives each rank other experts. If it treats each tensor by itself, call "
             'dsdecouple.set_optimizer_kind(optimizer, "per_tensor"). Otherwise use another optimizer.'
         )
     return GlobalView

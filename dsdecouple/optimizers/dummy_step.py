@@ -1,7 +1,7 @@
 """On ZeRO-0 in 16 bits, DeepSpeed steps the optimizer with zeros as it makes the engine.
 
-A stock loop keeps that step. For the phases, the store undoes what it has done to the masters and their state,
-and this undoes what it has done to the optimizer's counts.
+A stock loop keeps that step. For the phases, the store undoes what it has done to the masters and their
+state, and this undoes what it has done to the optimizer's counts.
 """
 
 from typing import Any

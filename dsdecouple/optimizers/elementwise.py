@@ -51,7 +51,7 @@ class ElementwiseView(View):
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
         store = self.store
-        # DeepSpeed's own calls of the optimizer have shortcuts, and are right where nobody can tell them apart.
+        # DeepSpeed's own calls of the optimizer have shortcuts, and do where nobody can tell them apart.
         suits_deepspeed = (
             self.choice.source is Source.KNOWN
             and len(store.with_gradient) == len(store.params)

@@ -132,9 +132,8 @@ class CopiesView(GlobalView):
         return dict(zip(indices, self.store.gradients_of(masters, shards), strict=True))
 
     def _write(self, whole: Tensor, slot: Slot, view: Tensor) -> None:
-        self._master_of[
-            slot.index
-        ].tensor.data = whole  # It is the same, unless the optimizer has made another.
+        # It is the same, unless the optimizer has made another.
+        self._master_of[slot.index].tensor.data = whole
 
     def _adopt_state(self) -> None:
         super()._adopt_state()

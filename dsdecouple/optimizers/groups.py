@@ -76,7 +76,7 @@ def _fill(group: dict[str, Any], params: list[Tensor], names: list[str] | None) 
 def borrowed(params: Iterable[Tensor]) -> Iterator[None]:
     """Inside, these are empty but for what `lend()` gives them.
 
-    An optimizer is shown the model's own `Parameter` objects, since it may go by their identity or attributes.
+    An optimizer gets the model's own `Parameter` objects, since it may go by their identity or attributes.
     """
     saved = [(param, param.data, param.grad) for param in params]
     restore_partitions = hide_partitions(param for param, _, _ in saved)

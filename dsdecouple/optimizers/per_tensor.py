@@ -1,4 +1,4 @@
-"""An optimizer that needs whole tensors, one at a time. Each has an owner rank, which alone holds its state."""
+"""An optimizer that needs whole tensors, one at a time. Each one's owner rank alone holds its state."""
 
 from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager

@@ -183,7 +183,8 @@ class View(ABC):
     def _needs_more(self, what: str, kind: str) -> UnsupportedError:
         return UnsupportedError(
             f"{type(self.optimizer).__name__}.{what}, but it is run as {self.choice.kind.value!r}, because "
-            f"{self.choice.reason}. Call dsdecouple.set_optimizer_kind(optimizer, {kind!r}) before the set-up."
+            f"{self.choice.reason}. Call dsdecouple.set_optimizer_kind(optimizer, {kind!r}) before the "
+            "set-up."
         )
 
 

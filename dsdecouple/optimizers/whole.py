@@ -1,4 +1,4 @@
-"""Optimizers that are shown the model's own parameters, whole and in fp32, and keep their state under them."""
+"""Optimizers that are shown the model's own parameters, whole and in fp32, and key their state by them."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping

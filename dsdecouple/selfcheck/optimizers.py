@@ -1,4 +1,4 @@
-"""Optimizers of the kinds that flat shards do not suit. They are smooth, so 16 bits do not blur the result."""
+"""Optimizers of the kinds that flat shards do not suit. They are smooth, so 16 bits blur them little."""
 
 from collections.abc import Iterable
 from typing import Any

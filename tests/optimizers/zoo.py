@@ -1,4 +1,4 @@
-"""Optimizers as people publish and write them. Each name maps to its kind, and to what makes it for a model."""
+"""Optimizers as people publish and write them. Each name maps to its kind and to its maker."""
 
 import prodigyopt
 import schedulefree
@@ -286,5 +286,5 @@ def make(name):
 
 
 def tolerance_of(name):
-    """Muon iterates in bf16. The others round a change of 1e-2 in a weight of 1, in each of several updates."""
+    """Muon iterates in bf16. The others round a change of 1e-2 in a weight of 1, in each update."""
     return 1e-2 if "Muon" in name else 1e-4

@@ -1,4 +1,4 @@
-"""Checkpoints of a model with several optimizers. The later ones' engines save into the first one's folder."""
+"""Checkpoints of a model with several optimizers. Later engines save into the first one's folder."""
 
 import inspect
 from collections.abc import Sequence

@@ -51,8 +51,8 @@ def check_can_join(params: Sequence[Tensor], module: nn.Module, taken: Container
     for name, param in module.named_parameters():
         if param in wanted and param in taken:
             raise Prepared.refusal(
-                f"Two optimizers have {name} of {type(module).__name__}, and under DeepSpeed each would keep a "
-                "master copy of its own. Give each parameter group to one optimizer only. If the first is no "
-                "longer needed, call accelerator.free_memory() before."
+                f"Two optimizers have {name} of {type(module).__name__}, and under DeepSpeed each would keep "
+                "a master copy of its own. Give each parameter group to one optimizer only. If the first is "
+                "no longer needed, call accelerator.free_memory() before."
             )
     check_skeletons_suffice(module, Prepared.opt_in)

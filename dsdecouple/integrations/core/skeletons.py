@@ -1,4 +1,4 @@
-"""An engine has one optimizer. A model's further ones each get an engine around a skeleton of their parameters.
+"""An engine has one optimizer. Each further one gets an engine around a skeleton of its parameters.
 
 A skeleton is never called, so no submodule is hooked twice, and optimizers need not line up with submodules.
 """

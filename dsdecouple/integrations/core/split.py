@@ -80,10 +80,10 @@ def split(source: Optimizer, modules: Iterable[Module], device: torch.device) ->
     trained = [param for params in groups.params for param in params if param.requires_grad]
     choice = kinds.stated(source) or kinds.probed(groups, trained, device, device)
     if choice.kind is kinds.Kind.GLOBAL or len(nested(source)) > 1:
+        reason = choice.reason if len(nested(source)) == 1 else "it wraps another"
         raise UnsupportedError(
-            f"{type(source).__name__} trains several models, and each of their engines would step a copy of it. "
-            f"That would not do, because {choice.reason if len(nested(source)) == 1 else 'it wraps another'}. "
-            "Put the models into one module, and prepare that."
+            f"{type(source).__name__} trains several models, and each of their engines would step a copy of "
+            f"it. That would not do, because {reason}. Put the models into one module, and prepare that."
         )
     parts = []
     given: set[int] = set()

@@ -1,7 +1,7 @@
 """Makes the engines for a module and any number of optimizers.
 
-Each of several optimizers gets an engine around a skeleton. One more engine, around the whole module, casts it,
-runs its forward and under ZeRO-3 gathers for it.
+Each of several optimizers gets an engine around a skeleton. One more engine, around the whole module,
+casts it, runs its forward and under ZeRO-3 gathers for it.
 """
 
 import argparse
