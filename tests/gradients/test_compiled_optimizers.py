@@ -45,10 +45,10 @@ def test_orders_and_edits(kind, setup):
     def optimizer(model):
         return kind(models.groups_of(model), lr=0.01, eps=1e-2)
 
-    def whole_groups(engine):
-        # Adam's step count is per flat group, so only whole groups can be left out and come back.
-        for number, group in enumerate([0, 0, 1, 0]):
-            backward_on(engine, number, inputs=models.groups_of(engine.module)[group]["params"])
+    def parts_that_miss_different_updates(engine):
+        module = engine.module
+        for number, part in enumerate([module.first, module.first, module.last, module, module.tied, module]):
+            backward_on(engine, number, inputs=part)
             update(engine)
 
     for loop in (
@@ -58,7 +58,7 @@ def test_orders_and_edits(kind, setup):
         orders.no_zero_grad,
         loops.reads_everywhere,
         loops.edits_everywhere,
-        whole_groups,
+        parts_that_miss_different_updates,
     ):
         reference = make_reference(setup, gas=2, optimizer=models.adamw)
         engine = make_engine(setup, gas=2, optimizer=optimizer)
