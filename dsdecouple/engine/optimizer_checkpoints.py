@@ -55,12 +55,12 @@ def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: 
     is_whole = check(controller, record) is not Kind.ELEMENTWISE
     if is_whole and controller.store.has_whole_masters:  # The state is DeepSpeed's own.
         result = stock(*args, **kwargs)
-        controller.open_view(Kind(record["kind"]))
+        controller.open_view(record)
         return result
     if is_whole:
         _require_one_update(controller, record)
     with (
-        replacing_state(controller, Kind(record["kind"])),
+        replacing_state(controller, record),
         overridden(controller.store.inner_optimizer, load_state_dict=do_nothing)
         if is_whole
         else nullcontext(),
@@ -87,9 +87,9 @@ def check(controller: Controller, record: Record) -> Kind:
 
 @contextmanager
 def replacing_state(
-    controller: Controller, kind: Kind | None, *, keeps_state: bool = False
+    controller: Controller, record: Record | None, *, keeps_state: bool = False
 ) -> Iterator[None]:
-    """Inside, the optimizer is as DeepSpeed has it. Afterwards its view suits a state of this kind."""
+    """Inside, the optimizer is as DeepSpeed has it. Afterwards its view suits the state of this record."""
     store, was_open = controller.store, controller.view is not None
     controller.close_view()
     states = [(each, each.state) for each in store.inner_optimizers if "state" in vars(each)]
@@ -102,12 +102,12 @@ def replacing_state(
                 each.state = state
         if not keeps_state:
             View.forget_state(store)
-        for master in store.masters if kind not in (None, Kind.ELEMENTWISE) else ():
+        for master in store.masters if record and Kind(record["kind"]) is not Kind.ELEMENTWISE else ():
             store.inner_optimizer.state.pop(master.tensor, None)
-        was_open |= kind is not None
+        was_open |= record is not None
     finally:
         if was_open:
-            controller.open_view(kind or Kind.ELEMENTWISE)
+            controller.open_view(record)
 
 
 def _require_one_update(controller: Controller, record: Record) -> None:

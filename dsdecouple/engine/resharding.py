@@ -33,7 +33,7 @@ def if_needed(controller: Controller, folder: Any, tag: object) -> AbstractConte
 
 def _load_states(controller: Controller, saved: OtherRanks, records: list[Any]) -> None:
     kind = Kind.ELEMENTWISE if records[0] is None else optimizer_checkpoints.check(controller, records[0])
-    with optimizer_checkpoints.replacing_state(controller, kind):
+    with optimizer_checkpoints.replacing_state(controller, {"kind": kind.value}):
         for master in controller.store.masters:
             controller.store.optimizer_of(master).state.pop(master.tensor, None)
     view = controller.view

@@ -127,6 +127,8 @@ def _inner_add_param_group(controller: Controller, stock: Stock, param_group: An
 
 
 def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None) -> Any:
+    if closure is not None:
+        optimizer_calls.check_closure(engine)
     with torch.enable_grad():
         loss = None if closure is None else closure()
     applied = Engine.optimizer_step(engine, step_scheduler=False)

@@ -8,14 +8,16 @@ from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import kinds
+from dsdecouple.optimizers.counts import scalars_of
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import CopiesView, GlobalView
 from dsdecouple.optimizers.flat import FlatView
 from dsdecouple.optimizers.groups import Groups
 from dsdecouple.optimizers.kinds import Choice, Kind, Source
 from dsdecouple.optimizers.per_tensor import PerTensorView
-from dsdecouple.optimizers.states import has_stepped
-from dsdecouple.optimizers.view import View
+from dsdecouple.optimizers.states import State, has_stepped
+from dsdecouple.optimizers.view import Record, View
+from dsdecouple.optimizers.whole import WholeView
 
 _log = logging.getLogger("dsdecouple")
 _SHOWN = {
@@ -28,15 +30,21 @@ _SHOWN = {
 }
 
 
-def open_view(store: Store, warn: Callable[[str], None], at_least: Kind = Kind.ELEMENTWISE) -> View:
-    """All ranks call this together. `at_least` is the kind of a state that is about to be loaded."""
+def open_view(store: Store, warn: Callable[[str], None], loaded: Record | None = None) -> View:
+    """All ranks call this together. `loaded` is the record of a state that DeepSpeed has just loaded."""
+    at_least = Kind(loaded["kind"]) if loaded else Kind.ELEMENTWISE
     optimizer = store.engine.basic_optimizer
     groups = Groups(optimizer, given_groups(store))
     choice = _choose(store, groups)
     if choice.kind.rank < at_least.rank:
         choice = Choice(at_least, Source.DECLARED, "its checkpoint was saved so")
+    states = {}
+    if loaded and "cohorts" in loaded and _class_of(store, choice.kind) is FlatView:
+        states = _take_whole_states(ElementwiseView(store, groups, choice, warn), loaded)
     view = _class_of(store, choice.kind)(store, groups, choice, warn)
     view.open()
+    if states and isinstance(view, WholeView):
+        view.restore_by_name([{"states": [states], "scalars": scalars_of(optimizer)}])
     if isinstance(view, FlatView):
         warn(
             f"{type(optimizer).__name__} needs whole tensors, but already has a state for ZeRO's flat "
@@ -48,6 +56,20 @@ def open_view(store: Store, warn: Callable[[str], None], at_least: Kind = Kind.E
         _announce(store, choice)
     vars(optimizer)[kinds.CHOSEN] = choice
     return view
+
+
+def _take_whole_states(view: ElementwiseView, record: Record) -> dict[str, State]:
+    """By name. A flat state that was elementwise when it was saved is each tensor's own, laid end to end."""
+    store = view.store
+    view.open()
+    view.restore(record)
+    with view.showing():
+        states = view.whole_states(range(len(store.params)))
+    view.close()
+    View.forget_state(store)
+    for master in store.masters:
+        store.optimizer_of(master).state.pop(master.tensor, None)
+    return {store.engine.param_names[store.params[index]]: state for index, state in states.items()}
 
 
 def _choose(store: Store, groups: Groups) -> Choice:

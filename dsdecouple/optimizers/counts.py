@@ -29,14 +29,13 @@ def tables_of(optimizer: Any) -> list[tuple[Table, Sequence[Table]]]:
     return list(found.values())
 
 
+def is_own(key: str) -> bool:
+    """Whether this key of a table is neither torch's nor the layer's."""
+    return key not in _STRUCTURE and not key.startswith(("_optimizer_", "_dsdecouple"))
+
+
 def entries_of(table: Table) -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if (
-            key not in _STRUCTURE
-            and not key.startswith(("_optimizer_", "_dsdecouple"))
-            and not callable(value)
-        ):
-            yield key, value
+    return ((key, value) for key, value in table.items() if is_own(key) and not callable(value))
 
 
 def is_scalar(value: object) -> bool:

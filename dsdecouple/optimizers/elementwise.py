@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,10 +26,9 @@ from dsdecouple.optimizers.cohorts import (
 from dsdecouple.optimizers.counts import OneStep
 from dsdecouple.optimizers.groups import show
 from dsdecouple.optimizers.kinds import Source
-from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.states import State, has_stepped, placed
 from dsdecouple.optimizers.view import Record, View, master_views
-from dsdecouple.optimizers.watching import Call, Watching
+from dsdecouple.optimizers.watching import Call, Watching, following
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.shards import Master, Shard, Shards
 
@@ -83,6 +82,18 @@ class ElementwiseView(View):
             stack.enter_context(overridden(self, _has_gradients=True))
             yield lambda: stack.enter_context(self._gradients(self._used_masters(), store.collect()))
 
+    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
+        def refuse_looks(call: Call, result: object) -> None:
+            if call.looks_beyond_elements(result) and call.is_the_programs():
+                raise self._sees_too_little(what, call)
+
+        if self.store.has_whole_masters or self.choice.source is Source.DECLARED:
+            return nullcontext()
+        optimizer = self.store.inner_optimizer
+        shown = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        moments = [value for state in dict.values(optimizer.state) for value in state.values()]
+        return following([*shown, *moments], refuse_looks)
+
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
         def refuse_looks(call: Call, result: object) -> None:
             if call.name == "grad":
@@ -116,7 +127,7 @@ class ElementwiseView(View):
             finally:
                 self._put_back(entries)
         cohorts = [(list(map(self._name_of, key)), own) for each in entries for key, own in each.items()]
-        return saved, {"cohorts": cohorts} if cohorts or own_methods(self.optimizer) else None
+        return saved, {"cohorts": cohorts} if cohorts or self.choice.source is not Source.KNOWN else None
 
     def restore(self, record: Record) -> None:
         index_of, master_of = self._indices_by_name(), self._master_of
@@ -129,7 +140,7 @@ class ElementwiseView(View):
     def gather_states(self, indices: Collection[int]) -> Iterator[None]:
         store, state = self.store, self.optimizer.state
         with overridden(self, is_showing=True):
-            state.update((store.params[index], own) for index, own in self._whole_states(indices).items())
+            state.update((store.params[index], own) for index, own in self.whole_states(indices).items())
             try:
                 yield
             finally:
@@ -156,7 +167,7 @@ class ElementwiseView(View):
 
     def _step(self, shards: Shards) -> None:
         store, is_probed = self.store, self.choice.source is Source.PROBED
-        in_one_call = self._has_gradients or hooks.has_foreign_wrapper(self.optimizer)
+        is_wrapped = hooks.has_foreign_wrapper(self.optimizer)
         # FusedAdam takes the last tensor's count for all in a call.
         counts_once = any(cls.__name__ == "FusedAdam" for cls in type(self.optimizer).__mro__)
         one = None if self.choice.source is Source.KNOWN else OneStep(self.optimizer)
@@ -166,10 +177,11 @@ class ElementwiseView(View):
                 raise self._needs_more(f"step() has begun to call {call.name} on whole tensors", "global")
 
         def step(optimizer: Any) -> None:
-            with Watching(after=refuse_looks) if is_probed and not in_one_call else nullcontext():
+            watch = Watching(after=refuse_looks) if is_probed else nullcontext()
+            with self.guarding("a wrapper", lambda: False) if is_wrapped else watch:
                 optimizer.step()
 
-        limit = sys.maxsize if in_one_call else _BATCH
+        limit = sys.maxsize if self._has_gradients or is_wrapped else _BATCH
         for batch in in_buckets(self._used_masters(), lambda master: master.tensor.numel(), limit):
             with (
                 nullcontext() if self._has_gradients else self._gradients(batch, shards),
@@ -223,7 +235,7 @@ class ElementwiseView(View):
         by_group = self.store.masters_by_group
         show(optimizer, ([each for master in own for each in by_master.get(master, ())] for own in by_group))
 
-    def _whole_states(self, indices: Collection[int]) -> dict[int, State]:
+    def whole_states(self, indices: Collection[int]) -> dict[int, State]:
         store, keys, master_of, wanted = self.store, self._keys_by_master(), self._master_of, set(indices)
         flat = {
             master.tensor: store.optimizer_of(master).state.get(master.tensor, {}) for master in store.masters

@@ -1,5 +1,6 @@
 """What an optimizer has to be shown. Importing this does not import DeepSpeed."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from torch.optim import Optimizer
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.optimizers.groups import Groups, nested
 from dsdecouple.optimizers.hooks import has_foreign_wrapper
-from dsdecouple.optimizers.probe import Probe, ProbeError
+from dsdecouple.optimizers.probe import TRIALS, Probe, ProbeError
 
 # Attributes of an optimizer.
 _DECLARED = "_dsdecouple_declared_kind"
+_HEEDS_CLOSURE = "_dsdecouple_heeds_closure"
 CHOSEN = "_dsdecouple_kind"
 SPARED = "_dsdecouple_takes_no_dummy_step"
 
@@ -90,12 +92,13 @@ def stated(optimizer: Any) -> Choice | None:
 
 def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks: torch.device) -> Choice:
     """All ranks call this. The trial runs on `device`, and the ranks agree through `of_ranks`."""
-    probe = Probe(groups, trained, device)
+    probes = [Probe(groups, trained, device, trial) for trial in TRIALS]
 
-    def failure_of(check: Any) -> str | None:
+    def failure_of(check: Callable[[Probe], None]) -> str | None:
         try:
-            with probe.isolated():
-                check()
+            for probe in probes:
+                with probe.isolated():
+                    check(probe)
         except ProbeError as error:
             return str(error)
         except Exception as error:
@@ -103,10 +106,10 @@ def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks
         return None
 
     kind = Kind.GLOBAL
-    if (reason := failure_of(probe.run_whole)) is None:
-        if (reason := failure_of(probe.check_elementwise)) is None:
+    if (reason := failure_of(Probe.run_whole)) is None:
+        if (reason := failure_of(Probe.check_elementwise)) is None:
             kind, reason = Kind.ELEMENTWISE, "trial steps on flat shards gave the same result"
-        elif (further := failure_of(probe.check_per_tensor)) is None:
+        elif (further := failure_of(Probe.check_per_tensor)) is None:
             kind = Kind.PER_TENSOR
         else:
             reason = further
@@ -115,3 +118,11 @@ def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks
         dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     agreed = list(Kind)[int(highest)]
     return Choice(agreed, Source.PROBED, reason if agreed is kind else "another rank's trial says so")
+
+
+def heeds_closure(optimizer: Any, groups: Callable[[], Groups], trained: list[Tensor]) -> bool:
+    if _HEEDS_CLOSURE not in vars(optimizer):
+        is_known = known_kind(type(optimizer)) is not None
+        probe = None if is_known else Probe(groups(), trained, trained[0].device, TRIALS[0])
+        vars(optimizer)[_HEEDS_CLOSURE] = probe is not None and probe.heeds_closure()
+    return bool(vars(optimizer)[_HEEDS_CLOSURE])

@@ -1,11 +1,13 @@
 """An optimizer that needs whole tensors, one at a time. Each one's owner rank alone holds its state."""
 
 from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import IntEnum
 from typing import Any
 
 import torch.distributed as dist
 
+from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.errors import DecoupleError
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.counts import OneStep
@@ -13,9 +15,18 @@ from dsdecouple.optimizers.groups import borrowed, lend_each, take_back
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.owners import Owners
 from dsdecouple.optimizers.view import Record, master_views
+from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.optimizers.whole import WholeView, broadcast
 from dsdecouple.overrides import overridden
 from dsdecouple.shards import Shards
+
+_HARMLESS = ("requires_grad", "requires_grad=", "requires_grad_", "dtype", "device", "is_leaf")
+
+
+class _Result(IntEnum):
+    """What calls of a method have returned. The highest stands for all."""
+
+    NOTHING, ITSELF, OTHER = range(3)
 
 
 class PerTensorView(WholeView):
@@ -29,7 +40,20 @@ class PerTensorView(WholeView):
                 return work()
 
         with self.showing():
-            return True, self._on_owners(name, watched, {}, ())
+            result = self._on_owners(name, watched, {}, ())
+        if result is _Result.OTHER:  # It is raised once the model has the weights.
+            return True, self._needs_more(f"{name}() returns something for each bucket of tensors", "global")
+        return True, self.optimizer if result is _Result.ITSELF else None
+
+    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
+        def refuse(call: Call) -> None:
+            for param in (tensor for tensor in call.tensors if id(tensor) in self.store.index_of):
+                is_empty = has_partition(param) and not is_gathered(param)
+                is_missing = call.name == "grad" or (is_empty and call.name not in _HARMLESS)
+                if is_missing and not has_grads() and call.is_the_programs():
+                    raise self._sees_too_little(what, call)
+
+        return nullcontext() if self.choice.source is Source.DECLARED else Watching(before=refuse)
 
     def restore(self, record: Record) -> None:
         index_of = self._indices_by_name()
@@ -73,9 +97,9 @@ class PerTensorView(WholeView):
         with hooks.silenced(self.optimizer):
             self._on_owners("step", self.optimizer.step, shards, self.store.with_gradient)
 
-    def _on_owners(self, name: str, work: Callable[[], Any], shards: Shards, used: Container[int]) -> Any:
+    def _on_owners(self, name: str, work: Callable[[], Any], shards: Shards, used: Container[int]) -> _Result:
         params, weights = self.store.params, master_views(self.store)
-        one, result, failure = OneStep(self.optimizer), None, None
+        one, result, failure = OneStep(self.optimizer), _Result.NOTHING, None
         with borrowed(params):
             for round_ in self._owners.rounds:
                 own = [params[index] for index in round_.own]
@@ -83,17 +107,20 @@ class PerTensorView(WholeView):
                 if own and failure is None:
                     self.groups.show_only(own)
                     try:
-                        result = one.call(work)
+                        if (returned := one.call(work)) is not None:
+                            result = max(
+                                result, _Result.ITSELF if returned is self.optimizer else _Result.OTHER
+                            )
                     except Exception as error:  # The other ranks would wait for this one's buckets.
                         failure = error
                 self._owners.send_back(round_, [take_back(param) for param in own], weights)
         heard: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(
-            heard, (failure and f"{type(failure).__name__}: {failure}", one.report, one.is_consistent)
+            heard, (failure and f"{type(failure).__name__}: {failure}", one.report, one.is_consistent, result)
         )
         if failure is not None:
             raise failure
-        for rank, (cause, report, is_consistent) in enumerate(heard):
+        for rank, (cause, report, is_consistent, _) in enumerate(heard):
             if cause:
                 raise DecoupleError(
                     f"{type(self.optimizer).__name__}.{name}() has failed on rank {rank}. {cause}"
@@ -105,7 +132,7 @@ class PerTensorView(WholeView):
             raise self._needs_more(
                 f"{name}() has begun to set values that depend on several tensors", "global"
             )
-        return result
+        return _Result(max(theirs for *_, theirs in heard))
 
     def _holds(self, index: int) -> bool:
         return self._owners.owns(index)

@@ -3,28 +3,48 @@
 One copy sees everything, as in PyTorch. The others see flat shards, or one tensor at a time, and must agree.
 """
 
+import copy
+import itertools
 import random
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from enum import Enum
+from logging import Logger
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.copies import copy_of
-from dsdecouple.optimizers.counts import OneStep, entries_of, is_scalar, tables_of
+from dsdecouple.optimizers.counts import OneStep, is_own, is_scalar, tables_of
 from dsdecouple.optimizers.groups import Groups, borrowed, lend, lend_each, nested, show, take_back
 from dsdecouple.optimizers.watching import Call, Watching
 
 _LONGEST_SIDE = 8
 _LEAST_RATE = 1e-2  # A warm-up starts at 0, which would hide everything.
-_GRADIENT_SIZES = (1e-2, 1e-2, 1e-2, 1e-2, 1e-2, 1e4)  # The last sets off any clip.
-# Counts jump after the second step: past any warm-up, and up to a multiple of most periods.
-_JUMP = 2**7 * 3**3 * 5**4 * 7 - 4
+# Sizes of gradients, which the tensors take in turn. A large one sets off any clip.
+_SMALL, _LARGE, _UNEVEN = (1e-2,), (1e4,), (1e4, 1e-2, 1e-8)
+# A copy of the optimizer has the same ones, or they hold nothing of its own.
+_SHARED = (nn.Parameter, nn.Module, type, FunctionType, MethodType, ModuleType, Enum, Logger)
+
+
+class Trial(NamedTuple):
+    sizes: tuple[tuple[float, ...], ...]
+    """For each step."""
+    jump: int
+    """What is added to every count after the second step."""
+
+
+TRIALS = [
+    Trial((*[_SMALL] * 5, _LARGE), 2**7 * 3**3 * 5**4 * 7 - 4),  # Past any warm-up, and onto most periods.
+    Trial((_UNEVEN, _SMALL, _LARGE, _UNEVEN), 0),
+]
 
 
 class ProbeError(Exception):
@@ -34,8 +54,8 @@ class ProbeError(Exception):
 class Probe:
     """Its checks raise if the optimizer does not pass them, with any exception that the optimizer raises."""
 
-    def __init__(self, groups: Groups, trained: list[Tensor], device: torch.device) -> None:
-        self._groups, self._params, self._device = groups, trained, device
+    def __init__(self, groups: Groups, trained: list[Tensor], device: torch.device, trial: Trial) -> None:
+        self._groups, self._params, self._device, self._trial = groups, trained, device, trial
         self._shapes = [_small(full_shape(param)) for param in trained]
         self._full_shapes = {full_shape(param) for param in trained}
         self._sizes = [shape.numel() for shape in self._shapes]
@@ -52,8 +72,11 @@ class Probe:
             groups.optimizer.step()
             return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
+        drawn = _random_states(self._device)
         with Watching(before=_refuse_collectives):
             self._expected = self._run(groups.optimizer, step)
+        if _random_states(self._device) != drawn:
+            raise ProbeError("it draws random numbers")
         if not self._expected[1].isfinite().all():
             raise ProbeError("its trial steps were not finite")
         if not _are_equal(held, [leaf for leaf in _leaves(groups.optimizer) if not is_scalar(leaf)]):
@@ -119,6 +142,46 @@ class Probe:
             values = optimizer.state[shard].values()
             if not all(is_scalar(value) or getattr(value, "shape", None) == shard.shape for value in values):
                 raise ProbeError("its state is not shaped like its parameters")
+        self._check_rests(optimizer, shards)
+
+    def heeds_closure(self) -> bool:
+        """Whether `step(closure)` does more than `closure()` and then `step()`."""
+
+        def results(*, passes_it: bool) -> Tensor:
+            def step(weights: Tensor, grads: Tensor) -> Tensor:
+                def closure() -> Tensor:
+                    for param, start, grad in zip(
+                        self._params, *map(self._cut, (weights, grads)), strict=True
+                    ):
+                        lend(param, param.data, grad + (param.detach() - start))
+                    return weights.new_full((), 0.5)
+
+                lend_each(self._params, zip(self._cut(weights), self._cut(grads), strict=True))
+                groups.optimizer.step(*[closure] * passes_it)
+                return torch.cat([take_back(param).reshape(-1) for param in self._params])
+
+            with self.isolated(), Watching(before=_refuse_collectives):
+                groups = self._copy()
+                return self._run(groups.optimizer, step)[1]
+
+        with_it = None
+        try:
+            with_it = results(passes_it=True)
+            return not torch.equal(with_it.nan_to_num(), results(passes_it=False).nan_to_num())
+        except Exception:  # One that fails either way cannot be tried.
+            return with_it is not None
+
+    def _check_rests(self, optimizer: Any, shards: list[tuple[int, Tensor, Tensor]]) -> None:
+        """The layer would not show it a parameter without a gradient."""
+        positions = range(len(optimizer.param_groups))
+        show(optimizer, [[shard for at, _, shard in shards if at == position] for position in positions])
+        idle = shards[-1][2]
+        idle.grad = None
+        before = copy.deepcopy([idle, *optimizer.state[idle].values()])
+        with suppress(AttributeError, TypeError):  # It takes every gradient for granted.
+            optimizer.step()
+        if not _are_equal([idle, *optimizer.state[idle].values()], before):
+            raise ProbeError("it also changes a parameter that has no gradient")
 
     def _copy(self) -> Groups:
         def shrink(tensor: Tensor) -> Tensor:
@@ -139,16 +202,18 @@ class Probe:
     ) -> tuple[Tensor, Tensor, list[Any]]:
         """The weights before and after each step, and the optimizer's own values at the end."""
         generator, starts, results, earlier = torch.Generator().manual_seed(0), [], [], {}
-        for number, size in enumerate(_GRADIENT_SIZES):
+        for number, sizes in enumerate(self._trial.sizes):
             drawn = torch.randn(2, sum(self._sizes), generator=generator, dtype=torch.float32, device="cpu")
+            for grad, size in zip(drawn[1].split(self._sizes), itertools.cycle(sizes)):
+                grad.mul_(size)
             weights, grads = drawn.to(self._device)
             starts.append(weights)
-            results.append(step(weights.clone(), grads * size).detach())
+            results.append(step(weights.clone(), grads).detach())
             if number == 0:
                 earlier = {(id(table), key): float(table[key]) for table, key in _numbers(optimizer)}
             for table, key in _numbers(optimizer) if number == 1 else ():
                 if float(table[key]) - 1 == earlier.get((id(table), key)):
-                    table[key] = table[key] + _JUMP
+                    table[key] = table[key] + self._trial.jump
         return torch.stack(starts), torch.stack(results), list(_leaves(optimizer))
 
     def _cut(self, flat: Tensor) -> list[Tensor]:
@@ -162,13 +227,7 @@ class Probe:
     def isolated(self) -> Iterator[None]:
         """Around each check. It leaves the parameters and the random generators as they were."""
         device, is_host = self._device, self._device.type == "cpu"
-
-        def drawn() -> tuple[object, ...]:
-            on_device = [] if is_host else torch.get_device_module(device).get_rng_state(device).tolist()
-            _, keys, *rest = numpy.random.get_state()
-            return torch.get_rng_state().tolist(), on_device, random.getstate(), list(keys), rest
-
-        python, of_numpy, before = random.getstate(), numpy.random.get_state(), drawn()
+        python, of_numpy = random.getstate(), numpy.random.get_state()
         with (
             torch.random.fork_rng([] if is_host else [device], device_type=device.type),
             torch.compiler.set_stance("force_eager"),
@@ -180,11 +239,15 @@ class Probe:
             warnings.simplefilter("ignore")
             try:
                 yield
-                if drawn() != before:
-                    raise ProbeError("it draws random numbers")
             finally:
                 random.setstate(python)
                 numpy.random.set_state(of_numpy)
+
+
+def _random_states(device: torch.device) -> tuple[object, ...]:
+    on_device = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).tolist()
+    _, keys, *rest = numpy.random.get_state()
+    return torch.get_rng_state().tolist(), on_device, random.getstate(), list(keys), rest
 
 
 def _small(shape: torch.Size) -> torch.Size:
@@ -214,17 +277,23 @@ def _numbers(optimizer: Any) -> list[tuple[dict[str, Any], str]]:
 
 
 def _leaves(optimizer: Any) -> Iterator[Any]:
-    """The scalars and tensors in its groups and attributes."""
+    """The scalars and tensors in its groups and attributes, and in the objects that those hold."""
+    seen = set(map(id, nested(optimizer)))
 
     def walk(value: object) -> Iterator[Any]:
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, _SHARED) or id(value) in seen:
+            return
+        if isinstance(value, Tensor) or is_scalar(value):
+            yield value
+        elif isinstance(value, dict | list | tuple | deque):
             for item in value.values() if isinstance(value, dict) else value:
                 yield from walk(item)
-        elif not isinstance(value, torch.nn.Parameter) and (isinstance(value, Tensor) or is_scalar(value)):
-            yield value
+        elif hasattr(value, "__dict__"):
+            seen.add(id(value))
+            yield from walk(vars(value))
 
     for table, _ in tables_of(optimizer):
-        yield from walk([value for _, value in sorted(entries_of(table))])
+        yield from walk([table[key] for key in sorted(filter(is_own, table))])
 
 
 def _are_equal(ours: list[Any], theirs: list[Any]) -> bool:

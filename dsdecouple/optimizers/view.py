@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -104,6 +104,13 @@ class View(ABC):
         """Around an update that has step hooks. Gives what renews the gradient that they are shown."""
         yield lambda: None
 
+    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
+        """Around the program's code, which must not take what is in the groups for whole tensors.
+
+        While `has_grads()`, the parameters have their `.grad`.
+        """
+        return nullcontext()
+
     def adopt(self, states: Mapping[Any, State]) -> None:
         """Take on states that are kept under the model's parameters."""
         self.optimizer.state.update(states)
@@ -114,7 +121,10 @@ class View(ABC):
 
     @abstractmethod
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
-        """Run one of the optimizer's own methods. Returns whether masters were written, and its result."""
+        """Run one of the optimizer's own methods. Returns whether masters were written, and its result.
+
+        In place of a result that cannot be had, it returns the error to raise.
+        """
 
     @abstractmethod
     def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
@@ -179,6 +189,9 @@ class View(ABC):
             "dsdecouple.engine_of(model) gives the engine."
         )
         return self._is_own_entry(key)
+
+    def _sees_too_little(self, what: str, call: Call) -> UnsupportedError:
+        return self._needs_more(f"step() has {what} that uses `{call.name}` of whole parameters", "global")
 
     def _needs_more(self, what: str, kind: str) -> UnsupportedError:
         return UnsupportedError(

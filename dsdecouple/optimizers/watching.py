@@ -1,11 +1,15 @@
 """Sees what an optimizer's code does with tensors."""
 
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 _READS_WHOLE = frozenset(
     [
@@ -45,6 +49,17 @@ class Call(NamedTuple):
         is_in_place = self.name in _WRITES or (self.name.endswith("_") and not self.name.endswith("__"))
         return list(_tensors([self.kwargs.get("out"), *self.args[: int(is_in_place)]]))
 
+    def is_the_programs(self) -> bool:
+        """While it is being made: whether the nearest caller is neither the layer's nor an optimizer's."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        for frame in itertools.dropwhile(lambda frame: frame.f_code.co_name != "__torch_function__", frames):
+            module = str(frame.f_globals.get("__name__"))
+            if module != __name__ and module.startswith(("dsdecouple.", "deepspeed.", "torch.optim.")):
+                return False
+            if module != __name__ and not module.startswith("torch."):
+                return True
+        return False
+
     def looks_beyond_elements(self, result: object) -> bool:
         """Whether the result would be another for a part of a tensor than for all of it."""
         sizes = {tensor.numel() for tensor in self.tensors} - {0, 1}
@@ -75,6 +90,19 @@ class Watching(TorchFunctionMode):
         result = func(*args, **kwargs)
         self._after(call, result)
         return result
+
+
+def following(tensors: Iterable[object], after: Callable[[Call, object], None]) -> Watching:
+    """Watches only the calls on these tensors, and on what is computed from them."""
+    followed = WeakIdKeyDictionary()
+    followed.update((tensor, None) for tensor in _tensors(tensors))
+
+    def follow(call: Call, result: object) -> None:
+        if any(tensor in followed for tensor in call.tensors):
+            followed.update((tensor, None) for tensor in _tensors([result]))
+            after(call, result)
+
+    return Watching(after=follow)
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:

@@ -126,7 +126,9 @@ def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup
     dist.broadcast_object_list(outline, group=group, group_src=source, device=device)
 
     def send(tensor: Tensor) -> Tensor:
-        moved = tensor.to(device).contiguous() if is_source else tensor.new_empty(tensor.shape, device=device)
+        moved = tensor.new_empty(tensor.shape, device=device)
+        if is_source:
+            moved.copy_(tensor)
         dist.broadcast(moved.view(-1).view(torch.uint8), group=group, group_src=source)
         return tensor if is_source else moved.cpu()
 

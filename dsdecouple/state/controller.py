@@ -15,8 +15,7 @@ from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.optimizers.choosing import open_view
 from dsdecouple.optimizers.groups import is_borrowing
-from dsdecouple.optimizers.kinds import Kind
-from dsdecouple.optimizers.view import View
+from dsdecouple.optimizers.view import Record, View
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
 from dsdecouple.weights.edits import WeightEdits
@@ -193,9 +192,9 @@ class Controller:
         self.stock_loop = None
         self.weight_edits.switch_on()
 
-    def open_view(self, at_least: Kind = Kind.ELEMENTWISE) -> None:
+    def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.updates_in_place and self.added_group() is None:
-            self.view = open_view(self.store, self.warn_once, at_least)
+            self.view = open_view(self.store, self.warn_once, loaded)
 
     def close_view(self) -> None:
         view, self.view = self.view, None

@@ -94,7 +94,7 @@ def test_keys_that_do_no_harm_are_noted():
 
 @pytest.mark.parametrize(("kind", "compiles"), [("AdamW", True), ("Muon", False)])
 def test_a_gpu_compiles_only_an_optimizer_that_the_layer_drives(kind, compiles):
-    fitted = fit({"optimizer": {"type": kind}}, ranks=1, on_cpu=False)
+    fitted = fit({"optimizer": {"type": kind}, "zero_optimization": {"stage": 2}}, ranks=1, on_cpu=False)
     assert fitted.config["optimizer"]["params"]["torch_adam"] is not compiles
 
 

@@ -1,5 +1,7 @@
 """Optimizers of each kind under Accelerate, and several on one model."""
 
+import contextlib
+
 import pytest
 import schedulefree
 import torch
@@ -101,6 +103,55 @@ def test_muon_and_adamw_with_a_joint_clip_and_a_scheduler_each(setup):
         return model, norms, [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
 
     assert_as_ddp(script, setup, 1e-2, gradient_accumulation_steps=2)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
+def test_the_models_own_methods_cover_both_optimizers(setup):
+    def steps(accelerator, edit, reset):
+        model, optimizers, _ = with_two(accelerator, sgd_of(zoo.matrices), sgd_of(zoo.vectors))
+        seen, last = [], model.module.last
+        for number in range(3):
+            accelerator.backward(twins.loss_on(model, number))
+            seen.append(edit(model, last))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            reset(model, optimizers[1], last.bias)
+        return model, seen
+
+    def by_torch(model, last):
+        named = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
+        seen = [{name: p.grad.norm() for name, p in named.items()}, last.bias.grad.clone()]
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        for param in named.values():
+            param.grad.mul_(3.0).clamp_(-0.4, 0.4)
+        last.bias.grad = torch.ones_like(last.bias)
+        model.module.first.bias.grad += model.module.first.bias.detach() + last.weight.grad.sum()
+        return [*seen, nn.utils.get_total_norm([last.weight.grad, last.bias.grad], 1)]
+
+    def by_model(model, last):
+        seen = [model.grad_norms(), model.get_grad(last.bias), model.clip_grad_norm_(0.5)]
+        assert list(seen[0]) == [name for name, p in model.module.named_parameters() if p.requires_grad]
+        model.scale_grads_(3.0)
+        model.clip_grad_value_(0.4)
+        model.set_grad(last.bias, torch.ones_like(seen[1]))
+        with model.gathered_grads():
+            model.module.first.bias.grad += model.module.first.bias.detach() + last.weight.grad.sum()
+        for refused in (model.step, model.optimizer_step):
+            with pytest.raises(dsdecouple.UnsupportedError, match="several optimizers"):
+                refused()
+        return [*seen, model.grad_norm(1, params=last)]
+
+    def reset(model, optimizer, param):
+        with model.gathered_optimizer_state() if runs.is_engine(model) else contextlib.nullcontext():
+            del optimizer.state[param]
+
+    assert_as_ddp(
+        lambda accelerator: steps(accelerator, by_model, reset),
+        setup,
+        oracle=lambda accelerator: steps(accelerator, by_torch, reset),
+    )
 
 
 @on_two_ranks

@@ -1,6 +1,7 @@
 """Each kind's state is saved and resumed."""
 
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import dsdecouple
 from tests.harness import disks, models
 from tests.harness.parity import assert_close, assert_identical, make_engine, stock, weights_of
 from tests.optimizers import zoo
-from tests.optimizers.twins import kind_of, loss_on, run, some_parts
+from tests.optimizers.twins import Twins, kind_of, loss_on, run, some_parts
 
 on_two_ranks = pytest.mark.ranks(2)
 
@@ -100,7 +101,8 @@ def test_stock_fails_on_the_other_kinds_and_does_not_start_afresh(setup, tmp_pat
 
 
 @on_two_ranks
-@pytest.mark.parametrize("setup", ["z2", "z3-subgroups"])
+# In fp32, ZeRO-3's phases hand over a view where stock copies, and torch.dot rounds by alignment.
+@pytest.mark.parametrize("setup", ["z2", "z3-bf16-subgroups"])
 @pytest.mark.parametrize("name", ["Adafactor", "Prodigy"])
 @pytest.mark.parametrize("is_started", [False, True])
 def test_a_flat_state_goes_on_as_it_was_with_a_warning(name, setup, is_started, tmp_path):
@@ -192,6 +194,35 @@ def test_a_kind_can_be_raised_at_a_resume(tmp_path):
     for each in (engine, resumed):
         run(each, range(2, 4))
     assert kind_of(resumed) == "global"
+    assert_close(weights_of(resumed), weights_of(engine), 1e-6)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z2", "z3-bf16-subgroups"])
+@pytest.mark.parametrize("kind", ["per_tensor", "global"])
+def test_an_elementwise_state_resumes_as_a_higher_kind(kind, setup, tmp_path):
+    """That is the remedy for an optimizer that has changed its ways."""
+    twins = Twins(setup, zoo.of_groups(zoo.Switching)).train(range(3), some_parts)
+    twins.engine.save_checkpoint(tmp_path)
+    twins.engine = make_engine(setup, optimizer=zoo.of_groups(zoo.Switching), seed=1)
+    dsdecouple.set_optimizer_kind(twins.engine.basic_optimizer, kind)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*flat shards")
+        twins.engine.load_checkpoint(tmp_path)
+    for optimizer in twins.optimizers:
+        optimizer.param_groups[0]["normalize"] = True
+    twins.train(range(3, 6)).check()
+    assert kind_of(twins.engine) == kind
+
+
+@on_two_ranks
+def test_a_state_of_strided_tensors_resumes(tmp_path):
+    engine, resumed = (engine_with("sliced Prodigy", "z2", seed=seed) for seed in range(2))
+    run(engine, range(2))
+    engine.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    for each in (engine, resumed):
+        run(each, range(2, 4))
     assert_close(weights_of(resumed), weights_of(engine), 1e-6)
 
 

@@ -151,12 +151,11 @@ def test_an_optimizer_that_cannot_be_tried_sees_everything():
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])
-def test_an_optimizer_that_changes_its_ways_is_stopped(setup):
-    class Switching(zoo.Simple):
-        def direction(self, param, momentum, group):
-            return momentum / momentum.norm() if group.get("normalize") else momentum
-
-    engine = make_engine(setup, optimizer=zoo.of_groups(Switching))
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_an_optimizer_that_changes_its_ways_is_stopped(setup, has_hook):
+    engine = make_engine(setup, optimizer=zoo.of_groups(zoo.Switching))
+    if has_hook:
+        engine.basic_optimizer.register_step_post_hook(lambda *_: None)
     run(engine, range(2))
     before = [param.tolist() for param in engine.module.parameters()]
     engine.basic_optimizer.param_groups[0]["normalize"] = True

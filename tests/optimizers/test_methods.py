@@ -9,7 +9,14 @@ import torch.distributed as dist
 
 import dsdecouple
 from tests.harness import models
-from tests.harness.parity import assert_same_changes, backward_on, make_engine, make_reference, weights_of
+from tests.harness.parity import (
+    assert_identical,
+    assert_same_changes,
+    backward_on,
+    make_engine,
+    make_reference,
+    weights_of,
+)
 from tests.harness.traffic import Traffic
 from tests.optimizers import zoo
 from tests.optimizers.twins import Twins, run, some_parts
@@ -63,7 +70,7 @@ def test_a_call_with_nothing_to_do_costs_nothing(kind):
 class Averaging(zoo.Simple):
     def step(self, closure=None):
         super().step()
-        for param in self.trained():
+        for param in (param for param in self.trained() if param.grad is not None):
             self.state[param]["average"] = (param.data + self.state[param].get("average", param.data)) / 2
 
     def trained(self):
@@ -123,6 +130,24 @@ def test_a_method_that_needs_more_than_the_step_is_refused():
     twins.train([2]).check()
 
 
+def test_a_result_that_no_rank_has_whole_is_refused():
+    class Telling(zoo.Lamb):
+        def momentum_norm(self):
+            return sum(self.state[p]["momentum"].norm() for g in self.param_groups for p in g["params"])
+
+        def halve(self):
+            for param in (p for group in self.param_groups for p in group["params"] if p.requires_grad):
+                param.data.mul_(0.5)
+            return self
+
+    twins = Twins("z2", zoo.of_groups(Telling)).train(range(2))
+    with pytest.raises(dsdecouple.UnsupportedError, match=r"momentum_norm\(\) returns.*'global'"):
+        twins.optimizers[0].momentum_norm()
+    for optimizer in twins.optimizers:
+        assert optimizer.halve() is optimizer
+    twins.train([2]).check()
+
+
 class Sam(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {})
@@ -171,3 +196,48 @@ def test_they_are_refused_under_a_loss_scale():
     backward_on(engine, 0)
     with pytest.raises(dsdecouple.UnsupportedError, match=r"first_step\(\) reads gradients.*bf16"):
         engine.optimizer.first_step()
+
+
+class SamIfAsked(Sam):
+    def step(self, closure=None):
+        if closure is None:
+            self.base.step()
+        else:
+            self.first_step()
+            with torch.enable_grad():
+                closure()
+            self.second_step()
+
+
+class Polyak(zoo.Simple):
+    def step(self, closure=None):
+        self.loss = 1.0 if closure is None else float(closure())
+        super().step()
+
+    def direction(self, param, momentum, group):
+        return momentum * self.loss
+
+
+@pytest.mark.parametrize("setup", ["z0", "z3"])
+@pytest.mark.parametrize("kind", [SamIfAsked, Polyak])
+def test_an_optimizer_that_depends_on_its_closure_is_refused(kind, setup):
+    engine = make_engine(setup, optimizer=zoo.of_groups(kind))
+    engine.start_phases()
+    before = weights_of(engine)
+    with pytest.raises(dsdecouple.UnsupportedError, match=rf"{kind.__name__}.step\(\) .*closure"):
+        engine.optimizer.step(lambda: backward_on(engine, 0))
+    assert_identical(weights_of(engine), before)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z3"])
+@pytest.mark.parametrize("name", [*zoo.ONE_OF_EACH, "noise", "collectives"])
+def test_any_other_takes_a_closure(name, setup):
+    engine, twin = (make_engine(setup, optimizer=zoo.make(name)) for _ in range(2))
+    for each in (engine, twin):
+        each.start_phases()
+    torch.manual_seed(0)
+    engine.optimizer.step(lambda: backward_on(engine, 0))
+    torch.manual_seed(0)
+    backward_on(twin, 0)
+    twin.optimizer.step()
+    assert_identical(weights_of(engine), weights_of(twin))

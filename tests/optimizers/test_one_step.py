@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import dsdecouple
 from dsdecouple.optimizers import elementwise, owners
 from tests.harness import models
 from tests.harness.parity import assert_close, backward_on, check, make_engine, update
@@ -118,6 +119,72 @@ def test_a_post_hook_edits_the_weights_in_its_groups(setup):
     for optimizer in twins.optimizers:
         optimizer.register_step_post_hook(clamp)
     twins.train(range(3)).check()
+
+
+def having_gradients(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def normalizes(optimizer, *_):
+    for param in having_gradients(optimizer):
+        param.grad.div_(param.grad.square().sum().sqrt())
+
+
+def limits_the_matrices(optimizer, *_):
+    for param in optimizer.param_groups[0]["params"]:
+        if param.requires_grad and param.ndim == 2:
+            param.data.renorm_(2, 0, 0.3)
+
+
+def attach(optimizer, when, code):
+    if when == "wrapper":
+        step = optimizer.step
+        optimizer.step = lambda: (code(optimizer), step())
+    else:
+        getattr(optimizer, f"register_step_{when}_hook")(code)
+
+
+NEEDING_WHOLE_TENSORS = [
+    ("Adam", "pre", normalizes),
+    ("Adam", "post", limits_the_matrices),
+    ("Adam", "wrapper", normalizes),
+    ("Adafactor", "pre", normalizes),
+    ("Adafactor", "post", limits_the_matrices),
+]
+
+
+@pytest.mark.parametrize(("name", "when", "code"), NEEDING_WHOLE_TENSORS)
+@pytest.mark.parametrize("setup", ["z0-fp16", "z3"])
+def test_code_around_the_step_gets_whole_tensors_or_an_error(name, when, code, setup):
+    def twins_with(kind):
+        def make(model):
+            optimizer = zoo.make(name)(model)
+            attach(optimizer, when, code)
+            if kind:
+                dsdecouple.set_optimizer_kind(optimizer, kind)
+            return optimizer
+
+        return Twins(setup, make)
+
+    if setup == "z3":
+        with pytest.raises(dsdecouple.UnsupportedError, match=r"step\(\) has a .*set_optimizer_kind"):
+            twins_with(None).train(range(1))
+    twins_with("global" if setup == "z3" else None).train(range(3)).check()
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adafactor"])
+def test_a_hook_may_use_other_tensors_and_the_engine(name):
+    twins, seen = Twins("z3", zoo.make(name)), ([], [])
+    for each, optimizer, log in zip((twins.engine, twins.reference), twins.optimizers, seen, strict=True):
+
+        def look(optimizer, *_, each=each, log=log):
+            log.append([each.grad_norm(), torch.arange(4.0).mean()])
+            with each.gathered_grads():
+                log.append([each.module.last.weight.grad.norm(), each.module.last.weight.norm()])
+
+        optimizer.register_step_pre_hook(look)
+    twins.train(range(2)).check()
+    assert_close(*seen, 1e-5)
 
 
 @pytest.mark.parametrize("setup", ["z0-bf16", "z1", "z2-bf16-offload", "z3-subgroups", "z3-bf16-offload"])

@@ -66,6 +66,11 @@ class NormalizesLater(Simple):
         return momentum / momentum.norm() if group["k"] > 1000 else momentum
 
 
+class Switching(Simple):
+    def direction(self, param, momentum, group):
+        return momentum / momentum.norm() if group.get("normalize") else momentum
+
+
 class ByAttribute(Simple):
     def direction(self, param, momentum, group):
         return momentum * getattr(param, "lr_scale", 1.0)
@@ -144,6 +149,49 @@ class Clipping(optim.SGD):
     def step(self, closure=None):
         torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 3.0)
         super().step()
+
+
+class ClipsAtFirst(Simple):
+    """As AdaGC does."""
+
+    def step(self, closure=None):
+        if self.param_groups[0].get("k", 0) < 100:
+            torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 3.0)
+        super().step()
+
+
+class SkipsSpikes(optim.SGD):
+    def step(self, closure=None):
+        grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if all(grad.norm() < 2.0 for grad in grads):
+            super().step()
+
+
+class Schedule:
+    steps = 0
+
+    def __call__(self):
+        self.steps += 1
+        return 1.0 if self.steps < 500 else 0.1
+
+
+class CountsInAHelper(Lamb):
+    def __init__(self, params):
+        super().__init__(params)
+        self.schedule = Schedule()
+
+    def step(self, closure=None):
+        self.factor = self.schedule()
+        super().step()
+
+
+class DecaysAll(Simple):
+    """Also the parameters that have no gradient."""
+
+    def step(self, closure=None):
+        super().step()
+        for param in (p for group in self.param_groups for p in group["params"] if self.state.get(p)):
+            param.data.mul_(0.99)
 
 
 class SharesTheWork(Simple):
@@ -267,6 +315,7 @@ ZOO = {
     "by name": ("per_tensor", lambda model: ByName(model.named_parameters())),
     "use_muon": ("per_tensor", tagged(TaggedMuon, use_muon=True)),
     "flags in the state": ("per_tensor", FlagsInState),
+    "no gradient needed": ("per_tensor", of_groups(DecaysAll)),
     "own count": ("per_tensor", of_groups(CountsItself)),
     "centralized": ("per_tensor", of_groups(Centralized, lr=0.02, eps=1e-2)),
     "subclass of Adagrad": ("per_tensor", of_groups(type("Mine", (optim.Adagrad,), {}), eps=1e-2)),
@@ -274,6 +323,10 @@ ZOO = {
     "Prodigy": ("global", prodigy),
     "by position": ("global", of_groups(ByPosition)),
     "own clip": ("global", of_groups(Clipping, lr=0.05)),
+    "own clip in a warm-up": ("global", of_groups(ClipsAtFirst)),
+    "own skip": ("global", of_groups(SkipsSpikes, lr=0.05)),
+    "count in a helper": ("global", of_groups(CountsInAHelper)),
+    "sliced Prodigy": ("global", of_groups(prodigyopt.Prodigy, d0=1e-2, eps=1e-2, slice_p=11)),
     "noise": ("global", of_groups(Noisy)),
     "collectives": ("global", of_groups(SharesTheWork)),
     "own lists": ("global", KeepsItsOwnLists),

@@ -13,6 +13,8 @@ from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor
 
 import dsdecouple
+from dsdecouple.engine.api import Engine
+from dsdecouple.engine.optimizer_calls import check_closure
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
 from dsdecouple.integrations.core.split import Part, following
@@ -114,6 +116,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def _step(self, closure: Callable[[], object] | None) -> None:
         if closure is not None:
+            check_closure(self.engines[0])
             with torch.enable_grad():
                 closure()
         self._is_overflow = not self._update()
@@ -138,14 +141,14 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         threshold, engines = self.models[0].threshold, self.engines
         if threshold is not None and not any(engine.was_clipped() for engine in engines):
             dsdecouple.clip_grad_norm_(self.params, threshold)
-        if overflowed := [engine for engine in engines if not math.isfinite(engine.grad_norm())]:
+        if overflowed := [engine for engine in engines if not math.isfinite(Engine.grad_norm(engine))]:
             for engine in overflowed:
-                engine.optimizer_step()
+                Engine.optimizer_step(engine)
             return
         hooks.fire(self.source, "pre")
         with hooks.silenced(*(part.optimizer for part in self.parts)), following(self.parts):
             for engine in engines:
-                engine.optimizer_step()
+                Engine.optimizer_step(engine)
         hooks.fire(self.source, "post")
 
     def _call_parts(self, name: str, _stock: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,10 @@ from dsdecouple import activation
 from dsdecouple.backend import checkpoints
 from dsdecouple.backend.params import requires_grad_flipped
 from dsdecouple.integrations.accelerate import further_engines, training_arguments
+from dsdecouple.integrations.accelerate.joint_methods import JointMethods
 from dsdecouple.integrations.core import failed_saves
 from dsdecouple.integrations.core.model import ManagedModel
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.overrides import Stock, intercept
 from dsdecouple.state import registry
 
@@ -51,6 +53,12 @@ class Prepared(ManagedModel):
                 lambda: 0.0 if arguments is None else float(arguments.max_grad_norm),
                 warns=not self._trainer_fills_clipping,
             )
+
+    def add_engine(self, engine: Any, optimizer: UserOptimizer) -> None:
+        if len(self.engines) == 1:
+            for name, handler in JointMethods(self.engines).handlers().items():
+                intercept(self.front, name, _while_on(handler))
+        super().add_engine(engine, optimizer)
 
     def update(self, engine: Any, **options: Any) -> None:
         """A written threshold is for the whole model, as it would be with one optimizer."""

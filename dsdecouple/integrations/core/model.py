@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dsdecouple.backend import lifetime
+from dsdecouple.engine.api import Engine
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.core.buffers import broadcast_buffers
@@ -157,8 +158,8 @@ class ManagedModel:
     def update(self, engine: Any, **options: Any) -> None:
         """A written threshold applies, unless the loop's own clip has won."""
         if self.threshold is not None and not engine.was_clipped():
-            engine.clip_grad_norm_(self.threshold)
-        engine.optimizer_step(**options)
+            Engine.clip_grad_norm_(engine, self.threshold)
+        Engine.optimizer_step(engine, **options)
 
     def share_buffers(self, when: Callable[[], bool], *, every_update: bool = True) -> None:
         """Give all ranks rank 0's buffers now, and as DDP does before the forwards where `when()` holds."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import dsdecouple
 from dsdecouple.activation.patches import Patch, method, methods
 from dsdecouple.backend.lifetime import has_wrapper
+from dsdecouple.engine.optimizer_calls import check_closure
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.backward import backward
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
@@ -153,6 +154,8 @@ def _optimizer_step(stock: Any, _plugin: Any, optimizer: Any, **kwargs: Any) -> 
     if engine is None:
         return stock(optimizer, **kwargs)
     closure = kwargs.pop("closure", None)
+    if closure is not None:
+        check_closure(engine)
     with torch.enable_grad():
         result = None if closure is None else closure()
     assembly_with(engine).update(engine, step_scheduler=False, **kwargs)

@@ -8,6 +8,7 @@ import torch
 import wrapt
 
 from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
+from dsdecouple.engine.optimizer_calls import check_closure
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.integrations.core.backward import AutogradCall, backward
 from dsdecouple.integrations.lightning import averaging, skipping, trainer_checkpoints, trainer_setup
@@ -156,6 +157,8 @@ def _optimizer_step(stock: Any, plugin: Any, optimizer: Any, model: Any, closure
             "This optimizer has no engine, because DeepSpeed makes them once, at the start of fit(). "
             "Return it from configure_optimizers(), or call fit() again."
         )
+    if engine is not None:
+        check_closure(engine)
     with torch.enable_grad():
         result = closure()
         plugin._after_closure(model, optimizer)
