@@ -12,7 +12,7 @@ import dsdecouple
 from tests.harness import disks, models
 from tests.harness.parity import assert_close, assert_identical, make_engine, stock, weights_of
 from tests.optimizers import zoo
-from tests.optimizers.twins import Twins, kind_of, loss_on, run, some_parts
+from tests.optimizers.twins import Twins, Unpadded, kind_of, loss_on, run, some_parts
 
 on_two_ranks = pytest.mark.ranks(2)
 
@@ -108,13 +108,13 @@ def test_stock_fails_on_the_other_kinds_and_does_not_start_afresh(setup, tmp_pat
 def test_a_flat_state_goes_on_as_it_was_with_a_warning(name, setup, is_started, tmp_path):
     """The first release saved DeepSpeed's own state, and stepped it as stock does."""
     with stock():
-        engine = engine_with(name, setup)
+        engine = engine_with(name, setup, model=Unpadded)
         in_stock(engine, range(2))
         engine.save_checkpoint(tmp_path)
         in_stock(engine, range(2, 4))
         expected = weights_of(engine)
         engine.destroy()
-    resumed = engine_with(name, setup, seed=1)
+    resumed = engine_with(name, setup, model=Unpadded, seed=1)
     if is_started:
         resumed.start_phases()
 

@@ -23,7 +23,7 @@ from tests.harness.parity import (
 )
 from tests.harness.setups import BASIC, config_for
 from tests.optimizers import zoo
-from tests.optimizers.twins import Twins, kind_of, run, some_parts
+from tests.optimizers.twins import Twins, Unpadded, kind_of, run, some_parts
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -84,7 +84,7 @@ def test_a_stock_loop_keeps_its_bits(name, setup):
             engine.step()
         getattr(engine.basic_optimizer, "eval", lambda: None)()
 
-    assert_as_stock(loop, setup, optimizer=zoo.make(name))
+    assert_as_stock(loop, setup, model=Unpadded, optimizer=zoo.make(name))
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adafactor"])

@@ -19,7 +19,7 @@ from tests.optimizers import twins, zoo
 on_two_ranks = pytest.mark.ranks(2)
 CHOICES = [
     "adafactor",
-    "adagrad",
+    *["adagrad"] * (not zoo.MERGES_ADAGRADS_GROUPS),
     "rmsprop",
     "adamw_torch_fused",
     "schedule_free_adamw",

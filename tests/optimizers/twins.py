@@ -12,6 +12,16 @@ from tests.harness.parity import assert_same_changes, make_engine, make_referenc
 from tests.harness.setups import device
 
 
+class Unpadded(torch.nn.Sequential):
+    """DeepSpeed 0.19.9 leaves ZeRO-3's padding uninitialized, and an optimizer on flat shards sees it."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Linear(5, 6), torch.nn.Tanh(), torch.nn.Linear(6, 1, bias=False))
+
+    def forward(self, x):
+        return super().forward(x.to(next(self.parameters()).dtype)).float()
+
+
 def loss_on(engine, number):
     """Of the same six rows on any number of ranks."""
     x = (torch.randn(6, 5, generator=torch.Generator().manual_seed(number)) * 16).round() / 16

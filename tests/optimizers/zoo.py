@@ -1,5 +1,6 @@
 """Optimizers as people publish and write them. Each name maps to its kind and to its maker."""
 
+import deepspeed
 import prodigyopt
 import schedulefree
 import torch
@@ -8,6 +9,8 @@ import transformers
 from torch import optim
 
 from tests.harness.models import groups_of
+
+MERGES_ADAGRADS_GROUPS = deepspeed.__version__.startswith("0.19.")  # The layer then refuses several.
 
 
 def matrices(model):
@@ -271,6 +274,8 @@ def in_training(optimizer):
 
 
 def of_groups(kind, **options):
+    if issubclass(kind, optim.Adagrad) and MERGES_ADAGRADS_GROUPS:
+        return lambda model: kind(model.parameters(), **options)
     return lambda model: kind(groups_of(model), **options)
 
 
