@@ -22,6 +22,7 @@ CONFIGURATIONS = {
         *("z2-bf16-offload", "z3-bf16-offload"),
     ],
     "large": ["z2-bf16", "z3-bf16"],
+    "small": ["z2-bf16", "z3-bf16"],
     "tiny": ["z2-bf16", "z3-bf16"],
 }
 
@@ -34,13 +35,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16, help="tokens in each rank's micro-batch")
     parser.add_argument("--no-features", action="store_true", help="leave out inputs=, norms and checkpoints")
     parser.add_argument("--tensors", nargs="*", type=int, default=[300, 3000], help="counts of small tensors")
-    parser.add_argument(
-        "--optimizers",
-        nargs="?",
-        choices=models.SIZES,
-        default="usual",
-        help="their model's size; none leaves them out",
-    )
+    parser.add_argument("--optimizers", nargs="*", choices=optimizers.NAMES, default=optimizers.NAMES)
+    parser.add_argument("--optimizer-size", choices=models.SIZES, default="small", help="of their model")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -61,7 +57,7 @@ def main() -> None:
     if args.tensors:
         _table(growth.HEADER, growth.rows(args.tensors, args.rounds))
     if args.optimizers:
-        _table(optimizers.HEADER, optimizers.rows(args.optimizers, tokens, args.rounds))
+        _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:
         shrink = 8 if args.sizes == ["tiny"] else 1
         norms = (features.per_parameter_norms(256 // shrink, stage, args.rounds) for stage in (2, 3))

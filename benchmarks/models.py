@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 VOCABULARY = 8192
-SIZES = {"tiny": (64, 2), "usual": (512, 6), "large": (1280, 12)}  # width and depth
+SIZES = {"tiny": (64, 2), "small": (256, 4), "usual": (512, 6), "large": (1280, 12)}  # width and depth
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -1,6 +1,6 @@
 """The update with an optimizer of each kind, against DDP, where every rank does all of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -29,15 +29,16 @@ def _adamw_as(kind: str) -> Callable[[nn.Module], torch.optim.Optimizer]:
 
 
 _OPTIMIZERS = {
-    "Muon": _muon,
-    **{f"AdamW as {kind}": _adamw_as(kind) for kind in ("elementwise", "per_tensor", "global")},
+    "muon": _muon,
+    **{f"adamw-{kind}": _adamw_as(kind) for kind in ("elementwise", "per_tensor", "global")},
 }
+NAMES = list(_OPTIMIZERS)
 
 
-def rows(size: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
+def rows(names: Sequence[str], size: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
     """Only the matrices in the GPT's blocks are trained, as Muon demands."""
-    for name, make in _OPTIMIZERS.items():
-        contenders = [_contender(size, tokens, make, stage) for stage in (None, 2, 3)]
+    for name in names:
+        contenders = [_contender(size, tokens, _OPTIMIZERS[name], stage) for stage in (None, 2, 3)]
         measure.take_turns([contender for contender, _, _ in contenders], rounds, warm_up=1)
         ddp = contenders[0][0]
         for contender, model, optimizer in contenders:
@@ -50,7 +51,7 @@ def rows(size: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
                 contender.name,
                 measure.milliseconds(contender.work_times),
                 "1" if contender is ddp else measure.ratio(contender.work_times, ddp.work_times),
-                *(f"{size / 1e6:.0f}" for size in (int(largest), contender.peak_bytes)),
+                *(f"{size / 1e6:.1f}" for size in (int(largest), contender.peak_bytes)),
                 str(contender.collectives),
             ]
             if contender is not ddp:
