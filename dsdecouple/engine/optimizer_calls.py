@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from dsdecouple.backend.param_groups import given_groups
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.optimizers import hooks, kinds
+from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.elementwise import ElementwiseView
-from dsdecouple.optimizers.groups import Groups, nested
+from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.per_tensor import PerTensorView
 from dsdecouple.optimizers.view import View
 from dsdecouple.overrides import Stock, overridden
-from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
 
@@ -48,23 +46,6 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
             show_gradient()
         controller.weight_edits.sync_masters()
         yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
-
-
-def check_closure(engine: Any) -> None:
-    """The layer evaluates a closure once, before the update, and the optimizer never gets it."""
-    controller, optimizer = registry.controller_of(engine), engine.basic_optimizer
-    store = controller.store
-
-    def groups() -> Groups:
-        given = [group["params"] for group in optimizer.param_groups]
-        return Groups(optimizer, given if store.updates_in_place else given_groups(store))
-
-    if kinds.heeds_closure(optimizer, groups, store.params):
-        raise UnsupportedError(
-            f"{type(optimizer).__name__}.step() evaluates its closure at other weights, or uses its loss, "
-            "which DeepSpeed cannot do within an update. Call the optimizer's stages from the loop, such as "
-            "SAM's first_step() and second_step(), or use a variant that needs no closure."
-        )
 
 
 def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from dsdecouple import arguments
 from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, update
 from dsdecouple.engine.api import Engine
+from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import cannot_add_group
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.methods import own_methods
@@ -128,7 +129,7 @@ def _inner_add_param_group(controller: Controller, stock: Stock, param_group: An
 
 def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None) -> Any:
     if closure is not None:
-        optimizer_calls.check_closure(engine)
+        check_closure(engine)
     with torch.enable_grad():
         loss = None if closure is None else closure()
     applied = Engine.optimizer_step(engine, step_scheduler=False)

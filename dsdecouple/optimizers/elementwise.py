@@ -33,6 +33,7 @@ from dsdecouple.overrides import Stock, overridden
 from dsdecouple.shards import Master, Shard, Shards
 
 _BATCH = 1 << 24  # Elements. One call takes this many masters, and their gradients exist at once.
+_SHAPES = ("shape", "size", "dim", "ndim", "ndimension")
 
 Part = tuple[Master, list[Tensor]]
 """A master itself, or the runs of one of its cohorts."""
@@ -83,16 +84,31 @@ class ElementwiseView(View):
             yield lambda: stack.enter_context(self._gradients(self._used_masters(), store.collect()))
 
     def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
-        def refuse_looks(call: Call, result: object) -> None:
-            if call.looks_beyond_elements(result) and call.is_the_programs():
-                raise self._sees_too_little(what, call)
-
         if self.store.has_whole_masters or self.choice.source is Source.DECLARED:
             return nullcontext()
-        optimizer = self.store.inner_optimizer
+        optimizer, looks = self.store.inner_optimizer, list[Call]()
         shown = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        moments = [value for state in dict.values(optimizer.state) for value in state.values()]
-        return following([*shown, *moments], refuse_looks)
+        shown += [tensor.grad for tensor in shown if tensor.grad is not None]
+        shown += [
+            each
+            for state in dict.values(optimizer.state)
+            for each in state.values()
+            if isinstance(each, Tensor)
+        ]
+        storages = set(map(_storage, shown))
+
+        def judge(call: Call, result: object) -> None:
+            """Code that only logs moves no weight. A look at a shape may have decided against a write."""
+            if call.looks_beyond_elements(result) and call.is_the_programs():
+                looks.append(call)
+                if call.name in _SHAPES:
+                    raise self._sees_too_little(what, call)
+                self._warn(f"{self._sees_too_little(what, call)} It now sees only this rank's flat shard.")
+            writes = call.name == "grad=" or not storages.isdisjoint(map(_storage, call.written))
+            if looks and writes and call.is_the_programs():
+                raise self._sees_too_little(what, looks[-1])
+
+        return following(shown, judge)
 
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
         def refuse_looks(call: Call, result: object) -> None:

@@ -172,6 +172,15 @@ def test_code_around_the_step_gets_whole_tensors_or_an_error(name, when, code, s
     twins_with("global" if setup == "z3" else None).train(range(3)).check()
 
 
+def test_a_hook_that_only_logs_the_norms_of_shards_is_warned():
+    twins = Twins("z2", zoo.make("Adam"))
+    twins.optimizers[0].register_step_pre_hook(
+        lambda optimizer, *_: print([param.grad.norm() for param in having_gradients(optimizer)])
+    )
+    with pytest.warns(UserWarning, match="pre hook that uses `norm`.*only this rank's flat shard"):
+        twins.train(range(2)).check()
+
+
 @pytest.mark.parametrize("name", ["Adam", "Adafactor"])
 def test_a_hook_may_use_other_tensors_and_the_engine(name):
     twins, seen = Twins("z3", zoo.make(name)), ([], [])

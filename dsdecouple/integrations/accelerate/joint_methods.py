@@ -12,7 +12,6 @@ from torch import Tensor
 import dsdecouple
 from dsdecouple import arguments
 from dsdecouple.arguments import Tensors
-from dsdecouple.engine import gradient_access as access
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock
@@ -78,7 +77,7 @@ class JointMethods:
 
     @contextmanager
     def gathered_grads(self, params: Tensors | None = None) -> Iterator[None]:
-        listed = access.parameters(controller_of(self._front), params)
+        listed = self._listed(params)
         with ExitStack() as stack:
             stack.enter_context(Engine.keep_gathered(self._front, listed))
             for engine, own in self._split(listed).items():
@@ -95,9 +94,14 @@ class JointMethods:
     def _call(self, name: str, _stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self, name)(*args, **kwargs)
 
+    def _listed(self, params: Tensors | None) -> list[Tensor]:
+        from dsdecouple.engine import gradient_access  # It imports DeepSpeed.
+
+        return gradient_access.parameters(controller_of(self._front), params)
+
     def _split(self, params: Tensors | None) -> dict[Any, list[Tensor]]:
         """The engines that train some of these."""
-        listed = access.parameters(controller_of(self._front), params)
+        listed = self._listed(params)
         by_engine = {
             each: [p for p in listed if id(p) in controller_of(each).trained] for each in self._engines
         }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import dsdecouple
 from dsdecouple.engine.api import Engine
-from dsdecouple.engine.optimizer_calls import check_closure
+from dsdecouple.engine.closures import check_closure
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
 from dsdecouple.integrations.core.split import Part, following

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import dsdecouple
 from dsdecouple.activation.patches import Patch, method, methods
 from dsdecouple.backend.lifetime import has_wrapper
-from dsdecouple.engine.optimizer_calls import check_closure
+from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.backward import backward
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer

@@ -8,7 +8,7 @@ import torch
 import wrapt
 
 from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
-from dsdecouple.engine.optimizer_calls import check_closure
+from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.integrations.core.backward import AutogradCall, backward
 from dsdecouple.integrations.lightning import averaging, skipping, trainer_checkpoints, trainer_setup

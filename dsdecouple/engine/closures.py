@@ -1,0 +1,26 @@
+"""Optimizers that need more of their closure than a gradient. Importing this does not import DeepSpeed."""
+
+from typing import Any
+
+from dsdecouple.backend.param_groups import given_groups
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers import kinds
+from dsdecouple.optimizers.groups import Groups
+from dsdecouple.state import registry
+
+
+def check_closure(engine: Any) -> None:
+    """The layer evaluates a closure once, before the update, and the optimizer never gets it."""
+    controller, optimizer = registry.controller_of(engine), engine.basic_optimizer
+    store = controller.store
+
+    def groups() -> Groups:
+        given = [group["params"] for group in optimizer.param_groups]
+        return Groups(optimizer, given if store.updates_in_place else given_groups(store))
+
+    if kinds.heeds_closure(optimizer, groups, store.params):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__}.step() evaluates its closure at other weights, or uses its loss, "
+            "which DeepSpeed cannot do within an update. Call the optimizer's stages from the loop, such as "
+            "SAM's first_step() and second_step(), or use a variant that needs no closure."
+        )
