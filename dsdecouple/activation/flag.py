@@ -6,7 +6,8 @@ from dsdecouple.errors import DecoupleError
 
 VARIABLE = "DSDECOUPLE"
 ENGINE = "engine"
-OPT_INS = ("isolate", "accelerate", "lightning")
+_USUAL = ("isolate", "accelerate", "lightning")
+OPT_INS = (*_USUAL, "lockstep")
 
 _NAMES = (ENGINE, *OPT_INS)
 _ALL_WORDS = ("1", "true", "on", "yes", "all")
@@ -27,7 +28,7 @@ def names_from_environment() -> frozenset[str]:
     if names is None:
         raise DecoupleError(
             f"{VARIABLE}={value!r} is not valid. Use a comma-separated list of {', '.join(_NAMES)}; "
-            f"one of {', '.join(_ALL_WORDS)} for all of them; "
+            f"one of {', '.join(_ALL_WORDS)} for {', '.join(_USUAL)}, also in such a list; "
             f"or one of {', '.join(_KILL_WORDS)} to patch nothing."
         )
     return names
@@ -50,9 +51,8 @@ def names_from_arguments(arguments: tuple[object, ...]) -> frozenset[str]:
 
 
 def _parse(text: str) -> frozenset[str] | None:
-    if _normalized(text) in _ALL_WORDS:
-        return frozenset(_NAMES)
-    names = frozenset(_normalized(word) for word in text.split(","))
+    words = [_normalized(word) for word in text.split(",")]
+    names = frozenset(name for word in words for name in (_USUAL if word in _ALL_WORDS else [word]))
     return names | {ENGINE} if names.issubset(_NAMES) else None
 
 

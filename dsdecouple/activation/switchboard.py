@@ -62,7 +62,8 @@ class Switchboard:
         return tuple({patch.name: None for module in self._applied.values() for patch in module.PATCHES})
 
     def is_integrating(self) -> bool:
-        return any(name != self._layer.patch_module for name in self._applied)
+        library = self._layer.library
+        return any(each.library != library and each.patch_module in self._applied for each in self._targets)
 
     def why_inactive(self) -> str | None:
         """The cause and the remedy if the layer is not applied, and otherwise None."""

@@ -22,6 +22,7 @@ LAYER = Target(ENGINE, "deepspeed", "dsdecouple.engine.patches")
 
 TARGETS = (
     LAYER,
+    Target("lockstep", "deepspeed", "dsdecouple.engine.lockstep"),
     Target("accelerate", "accelerate", "dsdecouple.integrations.accelerate.patches"),
     Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
     Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),

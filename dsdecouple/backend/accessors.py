@@ -25,6 +25,8 @@ class Listener(Protocol):
     def is_at_rest(self) -> bool:
         """If not, stock handles the call."""
 
+    def gradient_read_by_accessor(self) -> None: ...
+
     def gradient_set_by_accessor(self) -> None: ...
 
 
@@ -68,6 +70,7 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
 
 def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if listener.is_at_rest() and listener.store.has_gradient():
+        listener.gradient_read_by_accessor()
         listener.store.fold_factors()
     return stock(*args, **kwargs)
 

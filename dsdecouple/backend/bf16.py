@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
 
-from dsdecouple.backend.replicated import ReplicaGroups
+from dsdecouple.backend.replicated import ReplicaGroups, comparing_usage
 from dsdecouple.backend.zero import FlatGroupStore
 from dsdecouple.overrides import do_nothing, overridden
 from dsdecouple.requirements import require_in_code
@@ -88,6 +88,9 @@ class BF16Store(FlatGroupStore):
 
     def _resume(self, held: Shards) -> None:
         self._replicas.ready_for_another_reduction(held.values(), self.inverse_scale)
+
+    def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
+        return comparing_usage(self) if boundary else nullcontext()
 
     def _close_late(self, *, unfinished: bool) -> None:
         if unfinished:

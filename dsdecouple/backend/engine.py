@@ -282,6 +282,7 @@ class Backend:
             self.engine._backward_prologue()
 
     def run_epilogue(self) -> None:
+        self.store.reduce_finished_leaves()
         with self.delegating():
             self.engine._backward_epilogue()
         self.store.close()

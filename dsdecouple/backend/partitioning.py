@@ -13,6 +13,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
@@ -131,8 +132,15 @@ class Partitioning:
         param.ds_tensor.detach()[: part.numel()].copy_(part)
 
     def watch_modules(
-        self, cleanup: ExitStack, *, after_forward: ModuleHook, before_backward: ModuleHook
+        self,
+        cleanup: ExitStack,
+        *,
+        after_forward: ModuleHook,
+        before_backward: ModuleHook,
+        after_leaf_forward: Callable[..., Any],
+        on_no_gradient: Callable[[], Callable[[Any], None] | None],
     ) -> None:
+        """`on_no_gradient` gives, at each forward, what is to hear of an output that gets no gradient."""
         hooks = [
             ("pre_sub_module_forward_function", while_alive(self, Partitioning._gather)),
             ("pre_sub_module_backward_function", while_alive(self, Partitioning._gather)),
@@ -144,8 +152,18 @@ class Partitioning:
             cleanup.callback(intercept(self._offload, name, hook))
         for module in self._offload.module.modules():
             if (stock := vars(module).get("pre_bwd_fn")) is not None:
-                module.pre_bwd_fn = _always_gathering(stock)
+                module.pre_bwd_fn = _always_gathering(stock, on_no_gradient)
                 cleanup.callback(_put_back, module, module.pre_bwd_fn, stock)
+                if z3_leaf_module(module):
+                    handle = module.register_forward_hook(after_leaf_forward, prepend=True, with_kwargs=True)
+                    cleanup.callback(handle.remove)
+
+    def is_entered_leaf(self, module: Any) -> bool:
+        """The backward has come to another of its outputs before."""
+        entered = self._coordinator._PartitionedParameterCoordinator__active_backward_submodules
+        return (
+            module.ds_id in entered and z3_leaf_module(module) and all(map(is_gathered, module.parameters()))
+        )
 
     @property
     def is_in_module_backward(self) -> bool:
@@ -195,19 +213,41 @@ def order_gathers_after_writes() -> None:
             stream.wait_stream(get_accelerator().current_stream())
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], output: object) -> object:
+    """Those of a module's outputs that ZeRO-3 puts its hooks on."""
+    return apply_to_tensors_only(function, output)
+
+
+def is_zero3_function(node: object) -> bool:
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
+
+
+def params_in_bucket(optimizer: Any, dtype: object) -> list[Tensor]:
+    return list(optimizer.ipg_buckets[dtype].params)
+
+
 def _stays(param: Any) -> bool:
     return bool(param.ds_persist or param.is_external_param)
 
 
-def _always_gathering(stock: Any) -> type:
+def _always_gathering(stock: Any, on_no_gradient: Callable[[], Callable[[Any], None] | None]) -> type:
     """ZeRO-3 gathers for a module's backward only as often as it has seen its forward."""
+
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        stock.setup_context(context, inputs, output)
+        context.on_no_gradient = on_no_gradient()
+        context.set_materialize_grads(context.on_no_gradient is None)
 
     def backward(context: Any, *grads: Any) -> Any:
         module = context.module
         module.applied_pre_backward_ref_cnt = max(module.applied_pre_backward_ref_cnt, 1)
+        if grads[0] is None:
+            context.on_no_gradient(context)
         return stock.backward(context, *grads)
 
-    return type(stock.__name__, (stock,), {"backward": staticmethod(backward)})
+    methods = {"setup_context": staticmethod(setup_context), "backward": staticmethod(backward)}
+    return type(stock.__name__, (stock,), methods)
 
 
 def _put_back(module: Any, ours: type, stock: type) -> None:

@@ -23,3 +23,13 @@ REDUCTION = of_engine(
 LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
 SAVE = of_engine("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict")
 LEAVE_GATHERED = [("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__")]
+
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
+ZERO3_START = (_COORDINATOR, "PartitionedParameterCoordinator.reset_step")
+ZERO3_ENTER = (_COORDINATOR, "PartitionedParameterCoordinator.trace_prologue")
+ZERO3_LEAVE = (_COORDINATOR, "PartitionedParameterCoordinator.release_sub_module")
+ZERO3_REDUCE = (
+    "deepspeed.runtime.zero.stage3",
+    "DeepSpeedZeroOptimizer_Stage3._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
+)
+ENTER_GATHERED = ("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__enter__")

@@ -1,14 +1,43 @@
 """What the wrappers have in common that all-reduce a whole gradient onto every rank."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
+from dsdecouple.backend.store import Store
+from dsdecouple.devices.transfers import upload
+from dsdecouple.overrides import overridden
+from dsdecouple.requirements import uses
 from dsdecouple.shards import Placement, Shard, rebase_all
+
+uses("engine", "_reduce_non_expert_gradients communication_data_type")
+
+
+@contextmanager
+def comparing_usage(store: Store) -> Iterator[None]:
+    """Around an all-reduce of the gradient, in which the flags travel as one more tensor."""
+    engine, usage = store.engine, store.usage
+    if not (store.in_phases and usage.in_doubt):  # They could change a stock loop's order of summation.
+        yield
+        return
+    stock, own, message = engine._reduce_non_expert_gradients, store.flags(), []
+
+    def reduce(grads: list[Tensor], elements_per_buffer: int) -> None:
+        dtype = grads[0].dtype if grads else engine.communication_data_type
+        message.append(upload(own, dtype, engine.device))
+        stock([*message, *grads], elements_per_buffer)
+
+    with overridden(engine, _reduce_non_expert_gradients=reduce):
+        yield
+    if message:
+        must_wait = usage.lacks_any(usage.in_doubt) or store.has_frozen
+        store.hear(message[0].tolist() if must_wait else own)
+        store.drop_unused()
 
 
 class ReplicaGroups:

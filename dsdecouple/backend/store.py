@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from deepspeed import DeepSpeedEngine
@@ -19,12 +19,16 @@ from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.loss_scale import loss_scale_of
 from dsdecouple.backend.param_groups import second_optimizer, share_groups
+from dsdecouple.backend.usage import FlagLayout, Usage
 from dsdecouple.devices import device_of
 from dsdecouple.devices.plain import GradientsOf, assemble
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import added, overridden
 from dsdecouple.requirements import require
 from dsdecouple.shards import Master, Placement, Run, Shard, Shards, rebase_all
+
+if TYPE_CHECKING:
+    from dsdecouple.backend.zero12_buckets import OrderedBuckets
 
 
 class Store(ABC):
@@ -51,6 +55,11 @@ class Store(ABC):
     """Stock's step gives the gradient up as it goes, and not only once it has succeeded."""
     bucketed_on_arrival: Container[int] = ()
     """The parameters whose gradient DeepSpeed takes as it arrives, and only once per backward."""
+    reduces_zeros = True
+    """A parameter that no rank has used costs as much to reduce as any other."""
+    remedy_for_branches = "Ranks may use different parameters once engine.start_phases() has been called."
+    buckets: "OrderedBuckets | None" = None
+    """ZeRO-1's and ZeRO-2's, on several ranks, from the first phase call on."""
     _restarts_after_boundary = True
     """DeepSpeed cannot be relied on to go on accumulating after it has closed a window."""
 
@@ -60,9 +69,15 @@ class Store(ABC):
         self.optimizer = engine.optimizer
         self.loss_scale = loss_scale_of(engine)
         self.with_gradient: set[int] = set()
-        """The parameters whose `.grad` would not be None in PyTorch."""
+        """The parameters whose `.grad` would not be None in PyTorch, and any that `usage` has in doubt."""
+        self.usage = Usage()
+        self.in_phases = False
+        self.every_rank_freezes = False
+        """Each has had a frozen parameter in a backward before they last compared."""
+        self.has_frozen = False
+        """This rank has had one since."""
         self.arrived: set[int] = set()
-        """The parameters that the running backward has reached."""
+        """The parameters that DeepSpeed has taken in the running backward."""
         self.reduction_checksum = 0
         """Of the parameters that this rank has reduced. Ranks that differ in it have mixed gradients up."""
         self.foreign_params: list[Tensor] = []
@@ -158,6 +173,21 @@ class Store(ABC):
         self._reduced = self._closed_late = False
         self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
 
+    def expect(self, indices: Iterable[int]) -> None:
+        """A backward may give these a gradient, on this rank or another."""
+        expected = set(indices)
+        self.usage.expect(expected, self.with_gradient)
+        self.with_gradient |= expected
+        if self.buckets is not None:
+            self.buckets.unreduced |= expected
+
+    def streaming_buckets(self) -> "OrderedBuckets | None":
+        """If the backward that begins now reduces as it goes, and has no order yet."""
+        return None
+
+    def reduce_finished_leaves(self) -> None:
+        """The backward has come to another ZeRO-3 module, as it does on every rank."""
+
     def gate_leaf_hooks(self, gate: Callable[..., None]) -> None:
         """Send each ZeRO-3 leaf module's hook, which reduces whoever the backward is for, to `gate(hook)`."""
 
@@ -165,22 +195,28 @@ class Store(ABC):
         """Whether that hook can run now."""
         return True
 
-    def before_accumulation(self, index: int) -> None:
-        """A gradient is about to be added to this parameter."""
+    def before_accumulation(self, index: int, grad: Tensor | None) -> None:
+        """This gradient is about to be added to the parameter."""
         if index in self.bucketed_on_arrival:
             self._before_bucketing(index)
 
     def _before_bucketing(self, index: int) -> None:
         engine = self.engine
         if index in self.arrived and not engine.inside_no_sync_ctxt:
-            # A reentrant checkpoint delivers a parameter's gradient once for each use. DeepSpeed takes
-            # one per backward, so for it this backward ends here and another begins.
-            engine.allreduce_gradients()
-            self.open()
+            self.restart_backward()  # A reentrant checkpoint delivers a gradient once for each use.
         if getattr(self.params[index], "ds_grad_is_ready", True):
             self.arrived.add(index)
             if engine.zero_optimization_partition_gradients() or engine.is_gradient_accumulation_boundary():
                 self._note_reduced(index)
+
+    def restart_backward(self) -> None:
+        """DeepSpeed takes one gradient of a parameter per backward, so for it another backward begins."""
+        self.engine.allreduce_gradients()
+        self.open()
+
+    def note_arrived(self, index: int) -> None:
+        self.arrived.add(index)
+        self._note_reduced(index)
 
     def _note_reduced(self, index: int) -> None:
         self.reduction_checksum = hash((self.reduction_checksum, index))
@@ -219,21 +255,53 @@ class Store(ABC):
             self._tell_boundary(self.engine.is_gradient_accumulation_boundary())
             self.close()
             self._closed_late = True
-        self._deepspeed_owns = False
-        self._shards = self._take()
-        return self._shards
+        if self._deepspeed_owns:  # Unless that reduction has collected.
+            self._deepspeed_owns = False
+            self._shards = self._take()
+        return self._held() if self._shards is None else self._shards
+
+    @property
+    def is_settled(self) -> bool:
+        """No rank has anything left to tell the others about this gradient."""
+        return not self.usage.in_doubt and (self.buckets is None or self.buckets.is_settled)
+
+    @property
+    def late(self) -> Shards:
+        """Whole gradients of this rank alone, which the collected shards still lack."""
+        return {} if self.buckets is None else self.buckets.late
+
+    def flags(self) -> list[float]:
+        """To be summed over the ranks, or their maximum taken, and given to `hear()`."""
+        return [*self._layout.write(self.usage.reached), not self.has_frozen]
+
+    def hear(self, flags: Sequence[float]) -> bool:
+        """True if that has added to the gradient."""
+        doubted = self.usage.in_doubt
+        self.usage.hear(doubted, self._layout.unset(doubted - self.usage.reached, flags))
+        self.every_rank_freezes, self.has_frozen = not flags[self._layout.size], False
+        return False
+
+    def drop_unused(self) -> None:
+        """After the ranks have compared."""
+        unused, self.usage.unused = self.usage.unused, set()
+        self.with_gradient -= unused
+        if self._shards:
+            for index in unused:
+                self._shards.pop(index, None)
 
     def ensure_gradients(self, indices: Collection[int]) -> Shards:
-        """Collect, with zeros for those of these parameters that have no gradient."""
+        """Collect, for the caller to overwrite these parameters' gradients, which need not exist."""
+        self._decide(indices)
         missing = set(indices) - self.with_gradient
         if missing:
             self.open()
             self.with_gradient |= missing
         return self.collect()
 
-    def drop(self, indices: Iterable[int]) -> None:
+    def drop(self, indices: Collection[int]) -> None:
         """Discard the gradients of some parameters."""
         shards = self.collect()
+        self._decide(indices)
         for index in indices:
             self.with_gradient.discard(index)
             if index in shards:
@@ -241,10 +309,20 @@ class Store(ABC):
 
     def discard(self, *, set_to_none: bool) -> None:
         """Drop every gradient, in whatever state a backward has left it."""
-        as_zeros = set() if set_to_none else set(self.with_gradient)
+        as_zeros, usage = set(self.with_gradient), self.usage
         self._clear()
         self.forget()
-        self.with_gradient |= as_zeros
+        if not set_to_none:
+            self.with_gradient, self.usage = as_zeros, usage
+
+    def zero(self, indices: Collection[int]) -> None:
+        """Make zeros of those of these parameters' gradients that exist."""
+        shards = self.collect(indices)
+        for index in indices:
+            self.late.pop(index, None)
+            if (shard := shards.get(index)) is not None:
+                shard.data.zero_()
+                shard.factor, shard.data_norm = self.inverse_scale, None
 
     def unscale(self) -> None:
         """Take the loss scale out of `.grad`, where that is the gradient."""
@@ -252,6 +330,9 @@ class Store(ABC):
     def forget(self) -> None:
         """DeepSpeed has used the gradient up."""
         self.with_gradient.clear()
+        self.usage = Usage()
+        if self.buckets is not None:
+            self.buckets.forget()
         self.reduction_checksum = 0
         self._shards = None
         self._deepspeed_owns = self._reduced = False
@@ -318,6 +399,8 @@ class Store(ABC):
 
     def start_phases(self) -> None:
         """From here on the result is to be PyTorch's, and need not have stock's bits."""
+        self.in_phases = True
+        self.drop_unused()
         self.undo_dummy_step()
 
     def undo_dummy_step(self) -> None:
@@ -372,6 +455,11 @@ class Store(ABC):
     @abstractmethod
     def _clear(self) -> None: ...
 
+    def _decide(self, indices: Collection[int]) -> None:
+        self.usage.decide(indices)
+        for index in indices if self.late else ():
+            self.late.pop(index, None)
+
     def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -404,6 +492,7 @@ class Store(ABC):
         """Number the parameters of the wrapper's groups, and give each group's numbers."""
         self.params = [param for group in groups for param in group]
         self.index_of = {id(param): index for index, param in enumerate(self.params)}
+        self._layout = FlagLayout(self.engine, self.params)
         return [[self.index_of[id(param)] for param in group] for group in groups]
 
     def _as_shards(self, tensor_of: Callable[[Master], Iterable[Tensor]]) -> Shards:

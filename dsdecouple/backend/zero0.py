@@ -2,16 +2,15 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from dsdecouple.backend.params import requires_grad_flipped
-from dsdecouple.backend.replicated import ReplicaGroups
+from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
+from dsdecouple.backend.replicated import ReplicaGroups, comparing_usage
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.shards import Master, Shard, Shards, Slot, rebase_all
@@ -22,6 +21,8 @@ class GradStore(Store):
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine)
+        self._made_up: dict[int, Tensor | None] = {}
+        """The zeros in `.grad` where this rank had nothing, until the ranks have compared."""
         self._lay_out()
 
     def _lay_out(self) -> None:
@@ -73,12 +74,21 @@ class GradStore(Store):
 
     def ensure_gradients(self, indices: Collection[int]) -> Shards:
         self.collect(indices)
-        for index in indices:
-            if self.params[index].grad is None:
-                self.params[index].grad = torch.zeros_like(self.params[index])
+        self._decide(indices)
+        fill_missing_grads(self.params[index] for index in indices)
         return self.collect(indices)
 
-    def drop(self, indices: Iterable[int]) -> None:
+    def flags(self) -> list[float]:
+        self._look_at_grads()
+        return super().flags()
+
+    def drop_unused(self) -> None:
+        for index in self.usage.unused:
+            self.params[index].grad = None
+        super().drop_unused()
+
+    def drop(self, indices: Collection[int]) -> None:
+        self._decide(indices)
         for index in indices:
             self.with_gradient.discard(index)
             self.params[index].grad = None
@@ -91,10 +101,33 @@ class GradStore(Store):
         self._scale = 1.0
 
     def discard(self, *, set_to_none: bool) -> None:
-        had_gradient = [index for index, param in enumerate(self.params) if param.grad is not None]
-        super().discard(set_to_none=True)
-        if not set_to_none:
-            self.ensure_gradients(had_gradient)
+        if set_to_none:
+            super().discard(set_to_none=True)
+            return
+        self._look_at_grads()
+        had_gradient = {index for index, param in enumerate(self.params) if param.grad is not None}
+        as_zeros = had_gradient | self.usage.in_doubt
+        super().discard(set_to_none=False)
+        fill_missing_grads(self.params[index] for index in as_zeros)
+        self.with_gradient.clear()
+        self.collect()
+        self._note_made_up()
+
+    def forget(self) -> None:
+        self._made_up = {}
+        super().forget()
+
+    def _look_at_grads(self) -> None:
+        """The loop can assign or clear `.grad` itself."""
+        usage = self.usage
+        for index in usage.in_doubt:
+            if (grad := self.params[index].grad) is None:
+                usage.reached.discard(index)
+            elif grad is not self._made_up.get(index):
+                usage.reached.add(index)
+
+    def _note_made_up(self) -> None:
+        self._made_up = {index: self.params[index].grad for index in self.usage.in_doubt - self.usage.reached}
 
     def _held(self, among: Iterable[int] | None = None) -> Shards:
         known = self._shards or {}
@@ -130,17 +163,23 @@ class GradStore(Store):
             if shard.data.dtype != dtype:  # It has been unscaled.
                 shard.data.data = shard.data.to(dtype)
 
-    def _around_reduction(self, boundary: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def _around_reduction(self, boundary: bool) -> Iterator[None]:
+        if not boundary:
+            yield
+            return
+        if not self.in_phases:
+            self._look_at_grads()
         # Stock reduces whatever requires a gradient now, and makes up zeros where there is none.
-        flipped = []
-        if boundary:
-            flipped = [param for param in self.foreign_params if param.requires_grad]
-            flipped += [
-                param
-                for index, param in enumerate(self.params)
-                if param.requires_grad != (index in self.with_gradient)
-            ]
-        return requires_grad_flipped(flipped)
+        flipped = [param for param in self.foreign_params if param.requires_grad]
+        flipped += [
+            param
+            for index, param in enumerate(self.params)
+            if param.requires_grad != (index in self.with_gradient)
+        ]
+        with comparing_usage(self), requires_grad_flipped(flipped):
+            yield
+        self._note_made_up()
 
     def _clear(self) -> None:
         for param in self.params:

@@ -11,10 +11,11 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
 from torch import Tensor
 
-from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
+from dsdecouple.backend.params import requires_grad_flipped
 from dsdecouple.backend.zero import FlatGroupStore, offloaded_gradients
+from dsdecouple.backend.zero12_buckets import OrderedBuckets
 from dsdecouple.errors import PhaseOrderError
-from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden
+from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden, while_alive
 from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, rebase_all
 
@@ -30,7 +31,9 @@ class Zero12Store(FlatGroupStore):
     uses = """
         _epilogue_ran_this_backward _get_preflattened_grad_partition _global_grad_norm _release_ipg_buffers
         _get_flat_partition_unpadded>=0.20.2 _update_model_bit16_weights get_flat_partition
-        all_grad_tensors averaged_gradients backward_epilogue bit16_groups bit16_groups_flat
+        _fill_param_grad_accum_attribute gradient_accumulation_dtype process_gradients reduce_bucket_size
+        reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
+        all_grad_tensors averaged_gradients bit16_groups bit16_groups_flat
         check_grad_overflow compute_grad_norm extra_large_param_to_reduce get_gradient_for_reduction
         finalize_gradient_accumulation_boundary get_param_id grad_partition_insertion_offset grad_start_offset
         ipg_buckets master_weights_and_grads_dtype micro_step_id offloaded_states overlap_comm
@@ -46,7 +49,6 @@ class Zero12Store(FlatGroupStore):
         )
         super().__init__(engine)
         self._set_aside: Shards = {}
-        self._fills_unused = False
         self._is_stage_2 = bool(optimizer.partition_gradients)
         self.masters, self.placements = [], []
         for position, indices in enumerate(self._index(optimizer.bit16_groups)):
@@ -65,7 +67,9 @@ class Zero12Store(FlatGroupStore):
             self.bucketed_on_arrival = range(len(self.params))
 
     def start_phases(self) -> None:
-        if not self._fills_unused and (tagged := self._taken_for_muon()):
+        if self.in_phases:
+            return
+        if tagged := self._taken_for_muon():
             if self.has_gradient():
                 raise PhaseOrderError(
                     "ZeRO has taken this optimizer for its own Muon, because of its name and the parameters' "
@@ -76,7 +80,43 @@ class Zero12Store(FlatGroupStore):
                 dir(self.optimizer)
             ):
                 self.cleanup.callback(intercept(self.optimizer, name, partial(_untagged, tagged)))
-        self._fills_unused = True
+        if self.engine.seq_dp_world_size > 1:
+            self._order_buckets()
+        super().start_phases()
+
+    def _order_buckets(self) -> None:
+        self.buckets = buckets = OrderedBuckets(self)
+        if self._deepspeed_owns and not (self._reduced or self._is_stage_2):
+            buckets.unreduced = self.with_gradient - self.arrived
+        if self.bucketed_on_arrival:
+            handler = while_alive(buckets, OrderedBuckets.after_accumulation)
+            self.cleanup.callback(intercept(self.optimizer, "process_gradients", handler))
+
+    def streaming_buckets(self) -> OrderedBuckets | None:
+        buckets, engine = self.buckets, self.engine
+        if buckets is None or buckets.stream is not None or not self.bucketed_on_arrival:
+            return None
+        reduces = self._is_stage_2 or engine.is_gradient_accumulation_boundary()
+        return buckets if reduces and not engine.inside_no_sync_ctxt else None
+
+    def before_accumulation(self, index: int, grad: Tensor | None) -> None:
+        if self.buckets is None:
+            super().before_accumulation(index, grad)
+        elif self.bucketed_on_arrival:
+            self.buckets.before_accumulation(index)
+
+    def flags(self) -> list[float]:
+        return super().flags() + ([] if self.buckets is None else self.buckets.flags())
+
+    def hear(self, flags: Sequence[float]) -> bool:
+        late = set() if self.buckets is None else self.buckets.hear(flags[self._layout.size + 1 :])
+        super().hear(flags)
+        if late:
+            self.open()
+            self.expect(late)
+            self.usage.decide(late)
+            self.collect()
+        return bool(late)
 
     def _taken_for_muon(self) -> list[Tensor]:
         """ZeRO goes by the optimizer's name and this attribute, and puts its own update in their gradient."""
@@ -156,20 +196,23 @@ class Zero12Store(FlatGroupStore):
     @contextmanager
     def _around_reduction(self, boundary: bool) -> Iterator[None]:
         optimizer = self.optimizer
-        if boundary or self._is_stage_2:
-            optimizer.setup_buckets()  # DeepSpeed leaves this to the first gradient, and there may be none.
-        if boundary and not self._is_stage_2:
-            self._bucket_local_gradients()
-        yield
+        if not (boundary or self._is_stage_2):
+            yield
+            return
+        optimizer.setup_buckets()  # DeepSpeed leaves this to the first gradient, and there may be none.
+        if self.buckets is None:
+            if not self._is_stage_2:
+                self._bucket_local_gradients()
+            yield
+            return
+        self.buckets.finish()
+        optimizer.setup_buckets()
+        with overridden(optimizer, reduce_ready_partitions_and_remove_grads=do_nothing):
+            yield
 
     def _bucket_local_gradients(self) -> None:
         """ZeRO-1 reduces the gradients that exist, and with `overlap_comm` only the last backward's."""
         optimizer = self.optimizer
-        if self._fills_unused and not optimizer.overlap_comm:
-            # Another rank may have used what this one has not.
-            params = (self.params[index] for index in self.with_gradient)
-            fill_missing_grads(each for each in params if optimizer.get_gradient_for_reduction(each) is None)
-            optimizer.backward_epilogue()
         waiting = {entry[2] for bucket in optimizer.ipg_buckets.values() for entry in bucket.params}
         for position, master in enumerate(self.masters):
             for index in master.indices:
@@ -182,7 +225,7 @@ class Zero12Store(FlatGroupStore):
                         optimizer.reduce_ready_partitions_and_remove_grads(param, position)
 
     def _close_late(self, *, unfinished: bool) -> None:
-        if self._is_stage_2 and not unfinished:
+        if self._is_stage_2 and not unfinished and not (self.buckets and self.buckets.unreduced):
             self._finalize()
         else:
             super()._close_late(unfinished=unfinished)

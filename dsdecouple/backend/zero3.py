@@ -28,6 +28,11 @@ class Zero3Store(ZeroStore):
 
     frees_gradient_in_step = True
     empties_groups = True
+    reduces_zeros = False
+    remedy_for_branches = (
+        "On ZeRO-3, ranks may differ only inside a leaf module (set_z3_leaf_modules), and once "
+        "engine.start_phases() has been called. DSDECOUPLE=1,lockstep names the module."
+    )
     _restarts_after_boundary = False
     uses = """
         _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _fill_missing_grad_partitions>=0.20.2
@@ -65,6 +70,8 @@ class Zero3Store(ZeroStore):
         }
         self._slots = [slot for master in self.masters for slot in master.slots]
         self._leaves: dict[object, list[int]] = {}
+        self._due: set[int] = set()
+        """Leaf modules' parameters whose gradient has come, or is known not to."""
         # Frozen ones may be quantized, and stay with stock's gather.
         trained = (param for param in optimizer.persistent_parameters if id(param) in self.index_of)
         self._persistent = Persistent(trained, engine.device)
@@ -106,10 +113,41 @@ class Zero3Store(ZeroStore):
             for param in leaf_params:
                 self.cleanup.callback(param.register_post_accumulate_grad_hook(after).remove)
 
-    def before_accumulation(self, index: int) -> None:
-        super().before_accumulation(index)
+    def start_phases(self) -> None:
+        if not self.in_phases:
+            # Where such a hook fires depends on the branch, and it makes zeros for an unused output.
+            for handle in self.optimizer._leaf_module_hooks:
+                if (hook := handle.hooks_dict_ref().pop(handle.id, None)) is not None:
+                    self.cleanup.callback(handle.hooks_dict_ref().__setitem__, handle.id, hook)
+        super().start_phases()
+
+    def before_accumulation(self, index: int, grad: Tensor | None) -> None:
+        if self.in_phases and index not in self.bucketed_on_arrival:
+            if index in self.arrived and not self.engine.inside_no_sync_ctxt:
+                self.restart_backward()
+            self._due.add(index)
+        super().before_accumulation(index, grad)
+        if self.in_phases and grad is None and index in self.bucketed_on_arrival:
+            fill_missing_grads([self.params[index]])  # Another rank may have one.
         if (stream := self._stream_holding(index)) is not None:
             get_accelerator().current_stream().wait_stream(stream)
+
+    def restart_backward(self) -> None:
+        due, self._due = self._due, set()  # In the middle of a leaf module, ranks differ in these.
+        super().restart_backward()
+        self._due = due
+
+    def reduce_finished_leaves(self) -> None:
+        if not self._due:
+            return
+        due, self._due = self._due, set()
+        for indices in self._leaves.values():
+            if not due.isdisjoint(indices):
+                for index in (each for each in indices if each in due or each not in self.arrived):
+                    if index in self.with_gradient:
+                        fill_missing_grads([self.params[index]])
+                        self.note_arrived(index)
+                        self.optimizer.reduce_ready_partitions_and_remove_grads(self.params[index])
 
     def _after_accumulation(self, _stock: object, param: Tensor) -> None:
         if (stream := self._stream_holding(self.index_of[id(param)])) is not None:
@@ -121,6 +159,8 @@ class Zero3Store(ZeroStore):
         return self.optimizer.reduce_and_partition_stream if is_early else None
 
     def prepare_leaf(self, hook: object) -> bool:
+        if self.in_phases:  # The forward came before the first phase call.
+            return False
         indices = self._leaves[hook]
         params = [self.params[index] for index in indices]
         if any(param.shape != full_shape(param) for param in params):
@@ -233,7 +273,7 @@ class Zero3Store(ZeroStore):
         stock = self.optimizer.independent_gradient_partition_epilogue
 
         def epilogue() -> None:  # No earlier: the end of coalesce_grad_reduction() buckets them itself.
-            self._bucket_stranded_leaf_gradients()
+            (self.reduce_finished_leaves if self.in_phases else self._bucket_stranded_leaf_gradients)()
             stock()
 
         with overridden(self.optimizer, independent_gradient_partition_epilogue=epilogue):
@@ -276,6 +316,7 @@ class Zero3Store(ZeroStore):
 
     def forget(self) -> None:
         self._written.clear()
+        self._due.clear()
         super().forget()
 
     def _clear(self) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,12 @@ def current_node() -> Node | None:
 def is_restricted() -> bool:
     """Whether the running backward was given `inputs`, as `torch.autograd.grad` always is."""
     return not _engine().is_checkpoint_valid()
+
+
+def is_nested() -> bool:
+    """Whether a custom function has started the running backward, as a reentrant checkpoint does."""
+    source = torch.autograd.function.__file__
+    return any(frame.f_code.co_filename == source for frame, _ in traceback.walk_stack(None))
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsdecouple import arguments
-from dsdecouple.backprop import autograd, empty_parameters, isolation
+from dsdecouple.backend.bucket_order import IsComing
+from dsdecouple.backprop import autograd, branches, empty_parameters, isolation
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.targets import Targets
@@ -56,6 +57,17 @@ class _Call:
     def graph(self) -> Graph:
         return Graph.behind([self.loss.grad_fn])
 
+    @cached_property
+    def _leaves(self) -> set[int]:
+        return {id(leaf) for leaf in self.graph.leaves.values() if leaf.requires_grad}
+
+    def reaches_any(self, controller: Controller) -> bool:
+        return not self._leaves.isdisjoint(controller.trained)
+
+    def is_coming(self, param: Tensor) -> bool | None:
+        """None if a reentrant checkpoint may hide it."""
+        return id(param) in self._leaves or (None if self.graph.reentrant else False)
+
     def divisor_of(self, controller: Controller | None) -> int:
         return controller.backend.accumulation_steps if controller is not None and self.divides else 1
 
@@ -81,9 +93,13 @@ def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
     _check_ready(caller)
     targets = Targets.of_engine(caller)
     targets.optional = [other for other in registry.controllers() if other.is_driven and other is not caller]
+    for other in [other for other in targets.optional if other.store.buckets is not None]:
+        if call.reaches_any(other):  # It must not join in the middle, which each rank would do elsewhere.
+            targets.optional.remove(other)
+            targets.named[other] = set(other.store.trainable())
     loss_scale = caller.store.loss_scale
     scale = loss_scale.value()
-    run = Pass(targets, scale, retains_graph=call.retain_graph, stock_caller=caller)
+    run = Pass(targets, call.is_coming, scale, retains_graph=call.retain_graph, stock_caller=caller)
     steering: Any = nullcontext()
     if scale != 1.0 or call.retain_graph:
         router = Router(targets, call.graph, outside_factor=1.0 / scale, restricted=False)
@@ -123,7 +139,9 @@ def _run(call: _Call, targets: Targets, caller: Controller | None, *, isolated: 
             on_withheld=isolation.note_withheld if isolated else None,
         )
         retains = call.retain_graph or number < len(passes) - 1 or router.forces_checkpoints
-        run = Pass(part, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains)
+        run = Pass(
+            part, call.is_coming, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains
+        )
         with (
             router.steering(run, retains_graph=retains),
             empty_parameters.explaining_errors(loss),
@@ -146,6 +164,7 @@ class Pass:
     """One run of autograd on `loss * loss_scale / divisor`, of which each engine gets what it expects."""
 
     targets: Targets
+    is_coming: IsComing
     loss_scale: float
     divisor: int = 1
     divisor_of: Callable[[Controller], int] = lambda _: 1
@@ -166,7 +185,11 @@ class Pass:
             try:
                 for controller in self.targets.named:
                     self._join(controller)
-                with self.until_autograd_ends, autograd.in_pass(self):
+                with (
+                    branches.in_one_order(self.factors, self.is_coming),
+                    self.until_autograd_ends,
+                    autograd.in_pass(self),
+                ):
                     yield
                 for controller in registry.controllers():  # This order is the same on every rank.
                     if controller in self.factors:
@@ -184,7 +207,9 @@ class Pass:
         if controller.activity is Activity.BACKWARD:  # A stock loop goes on after an exception, as in stock.
             controller.backward_interrupted()
         self._until_the_end.enter_context(controller.backend.running_backward())
-        controller.backward_began(self.targets.named.get(controller))
+        wanted = self.targets.named.get(controller)
+        indices = branches.expected(controller, wanted, in_step=wanted is not None)
+        controller.backward_began(partial(controller.gradient_expected, indices))
         scale = self.loss_scale * controller.store.inverse_scale
         factor = self.divisor / self.divisor_of(controller) / scale
         self.factors[controller] = 1.0 if abs(factor - 1.0) < 1e-12 else factor
@@ -207,11 +232,14 @@ class Pass:
         if controller not in self.factors:
             if is_shared:  # The other engine reduces it now, and this one when it needs to.
                 if not store.is_open:
-                    controller.gradient_expected(())
-                store.with_gradient.add(index)
+                    everything = branches.expected(controller, None, in_step=False)
+                    controller.gradient_expected(everything if store.in_phases else ())
+                store.expect([index])
+                store.usage.note(index, grad)
                 return None
             self._join(controller)
-        store.before_accumulation(index)
+        store.usage.note(index, grad)
+        store.before_accumulation(index, grad)
         factor = self.factors[controller]
         return None if factor == 1.0 or grad is None or is_shared else grad * factor
 

@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from dsdecouple.backprop import autograd, empty_parameters
+from dsdecouple.backprop import autograd, branches, empty_parameters
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.overrides import Stock
@@ -22,7 +23,10 @@ def watch_parameters(controller: Controller) -> None:
 
     def hook(index: int, grad: Tensor | None) -> Tensor | None:
         alive = reference()
-        if alive is None or alive.store.takes_gradients_as_they_come:
+        if alive is None:
+            return None
+        if alive.store.takes_gradients_as_they_come:
+            alive.store.usage.note(index, grad)
             return None
         return _on_gradient(alive, index, grad)
 
@@ -43,11 +47,14 @@ def _on_gradient(controller: Controller, index: int, grad: Tensor | None) -> Ten
     if controller.activity is not Activity.BACKWARD:
         # It went past engine.forward, so DeepSpeed runs neither prologue nor epilogue.
         if not store.is_open:
-            controller.gradient_expected(_reached(controller))
-        store.with_gradient.add(index)
+            _join(controller)
+        branches.reduce_at_the_end(controller)
+        if index not in store.with_gradient:
+            store.expect([index])
         if store.loss_scale.active and not controller.backend.is_scaled_by_hand:
             controller.fault_found(Fault.NOT_SCALED)
-    store.before_accumulation(index)
+    store.usage.note(index, grad)
+    store.before_accumulation(index, grad)
     return None
 
 
@@ -58,7 +65,7 @@ def prologue(stock: Stock, engine: Any) -> None:
     elif _is_silenced(controller):
         return
     elif controller.is_driven:
-        controller.backward_began(_reached(controller))
+        controller.backward_began(partial(_join, controller))
     else:
         stock()
 
@@ -70,7 +77,7 @@ def output_gradient(stock: Callable[[Tensor], Tensor], engine: Any, grad: Tensor
     if _is_silenced(controller):
         return grad
     if controller.is_driven:  # Stock runs the prologue only in the first backward over a graph.
-        controller.backward_began(_reached(controller))
+        controller.backward_began(partial(_join, controller))
     if controller.mode is not Mode.REFUSED and controller.backend.accumulation_steps > 1:
         _note_division()
     return stock(grad)
@@ -91,6 +98,10 @@ def reduction(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
         return
     with controller.store.reducing():
         stock(*args, **kwargs)
+
+
+def _join(controller: Controller) -> None:
+    branches.join(controller, _reached(controller))
 
 
 def _reached(controller: Controller) -> list[int] | None:

@@ -61,8 +61,9 @@ class Targets:
     def everything_in(cls, graph: Graph) -> "Targets":
         leaves = {id(leaf) for leaf in graph.leaves.values() if leaf.requires_grad}
         targets = cls(any_tensor=True)
+        reached = {each for each in registry.controllers() if not leaves.isdisjoint(each.trained)}
         for controller in registry.controllers():
-            if not leaves.isdisjoint(controller.trained):
+            if controller in reached or _follows_a_sibling(controller, reached):
                 controller.require_driven("dsdecouple.backward()")
                 targets.named[controller] = set(controller.store.trainable())
             elif graph.reentrant and controller.is_driven:
@@ -115,3 +116,11 @@ class Targets:
                     f"Two engines with different gradient_accumulation_steps both optimize {name}. "
                     "Give them the same, or give the parameter to one optimizer only."
                 )
+
+
+def _follows_a_sibling(controller: Controller, reached: set[Controller]) -> bool:
+    """Another rank may have used this engine's part of the model."""
+    if reached.isdisjoint(controller.siblings) or not controller.is_driven:
+        return False
+    store = controller.store
+    return store.reduces_zeros and controller.engine.seq_dp_world_size > 1 and bool(store.trainable())

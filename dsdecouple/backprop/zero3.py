@@ -1,6 +1,7 @@
 """ZeRO-3's module hooks, in a backward that is pruned, repeated, or meant for another engine."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,12 +9,13 @@ import torch
 from torch import nn
 
 from dsdecouple.backend.partitioning import Partitioning
-from dsdecouple.backprop import autograd, empty_parameters, graph
+from dsdecouple.backprop import autograd, empty_parameters, graph, leaves
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.overrides import Stock, while_alive
+from dsdecouple.overrides import Stock, do_nothing, while_alive
+from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity
+from dsdecouple.state.values import Activity, Mode
 
 _releases_after: WeakKeyDictionary[Partitioning, int] = WeakKeyDictionary()
 """The autograd task at whose end a release has been queued."""
@@ -25,9 +27,33 @@ def watch(controller: Controller) -> None:
             controller.cleanup,
             after_forward=while_alive(controller, _after_forward),
             before_backward=while_alive(controller, _before_backward),
+            after_leaf_forward=partial(while_alive(controller, _after_leaf_forward), do_nothing),
+            on_no_gradient=partial(while_alive(controller, _on_no_gradient), do_nothing),
         )
         if controller.backend.has_store:
             controller.store.gate_leaf_hooks(while_alive(controller, _leaf_hook))
+
+
+def _is_exact(controller: Controller) -> bool:
+    """An engine without an optimizer runs the forward for others, or has their gradients pass through it."""
+    asked = registry.controllers() if controller.mode is Mode.NO_OPTIMIZER else [controller]
+    return any(each.mode is Mode.PHASES for each in asked)
+
+
+def _after_leaf_forward(
+    controller: Controller, _stock: object, module: nn.Module, args: object, kwargs: object, output: object
+) -> object:
+    if torch.is_grad_enabled() and controller.engine.seq_dp_world_size > 1 and _is_exact(controller):
+        return leaves.tie_outputs(module, (args, kwargs), output)
+    return None
+
+
+def _on_no_gradient(controller: Controller, _stock: object) -> Callable[[Any], None] | None:
+    return _pass_on if _is_exact(controller) else None
+
+
+def _pass_on(node: object) -> None:
+    leaves.pass_no_gradient_on(node, through_all=False)
 
 
 def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
@@ -61,7 +87,11 @@ def _before_backward(controller: Controller, stock: Callable[[nn.Module], None],
         _releases_after[partitioning] = task
         autograd.after_this_backward(partitioning.release_unused)
         autograd.after_this_backward(partitioning.save_release_counts())
-    stock(module)
+    for each in registry.controllers():
+        if each.is_driven:
+            each.store.reduce_finished_leaves()
+    if not (partitioning.is_entered_leaf(module) and _is_exact(controller)):  # Ranks differ in their outputs.
+        stock(module)
 
 
 def _leaf_hook(controller: Controller, stock: Stock, *args: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.elementwise import ElementwiseView
+from dsdecouple.optimizers.everything import GlobalView
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.per_tensor import PerTensorView
 from dsdecouple.optimizers.view import View
@@ -73,6 +74,8 @@ def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]
     controller.store.require_reloaded("lp_params", "hp_params", "optim_states")
     controller.weight_edits.switch_on()
     controller.weight_edits.sync_masters()
+    if isinstance(view, GlobalView) and controller.store.has_gradient():  # It shows the gradient too.
+        controller.ledger.settle()
     zeroings: list[Callable[[], None]] = []
     with ExitStack() as stack:
         stack.enter_context(controller.backend.delegating())

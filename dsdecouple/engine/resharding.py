@@ -20,7 +20,7 @@ from dsdecouple.state.controller import Controller
 def if_needed(controller: Controller, folder: Any, tag: object) -> AbstractContextManager[None]:
     """Around `load_checkpoint()`. A model's only optimizer, if elementwise, keeps DeepSpeed's rules."""
     saved = OtherRanks.find(controller.store, folder, tag) if controller.is_driven else None
-    if saved is None or not (saved.has_whole_states or controller.shares_model):
+    if saved is None or not (saved.has_whole_states or controller.siblings):
         return nullcontext()
     records = [own.get(RECORD) for own in saved.by_rank]
     if saved.has_whole_states and len({record and record["update"] for record in records}) > 1:

@@ -152,10 +152,7 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
     elif store.uses_dot_grad or not store.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
         store.collect(indices)
-        had_gradient = store.with_gradient.intersection(indices)
-        controller.ledger.drop(indices)
-        if not set_to_none:
-            store.ensure_gradients(had_gradient)
+        (controller.ledger.drop if set_to_none else controller.ledger.zero)(indices)
 
 
 def _set_to_none(set_to_none: object = True) -> bool:

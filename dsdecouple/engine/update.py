@@ -18,6 +18,8 @@ def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
         controller.store.collect()
+        if controller.store.uses_dot_grad:  # A backward before the first phase call leaves zeros there.
+            controller.ledger.settle()
     controller.backend.end_micro_batch(is_boundary=is_boundary)
     controller.micro_batch_ended(Progress.AT_BOUNDARY if is_boundary else Progress.ENDED)
     return is_boundary
@@ -40,9 +42,12 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
     _check_can_update(controller)
     has_gradient, applied, late_error = controller.store.has_gradient(), False, None
     if has_gradient:
-        _warn_of_likely_mistakes(controller)
         may_have_edits = controller.weight_edits.may_have_edits()
         norm = controller.ledger.norm_for_update(along=may_have_edits)
+        controller.store.drop_unused()
+        has_gradient = bool(controller.store.with_gradient)
+    if has_gradient:
+        _warn_of_likely_mistakes(controller)
         applied = math.isfinite(norm)
         controller.store.undo_dummy_step()
         controller.open_view()

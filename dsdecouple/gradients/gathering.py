@@ -1,7 +1,7 @@
 """Whole tensors on every rank, from their shards, a bucket at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import deepspeed.comm as dist
 import torch
@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.buckets import in_buckets
+from dsdecouple.devices.transfers import upload
 from dsdecouple.shards import Shards
 
 _BUCKET = 1 << 26
@@ -20,24 +21,53 @@ def gather(
     store: Store, shards: Shards, sharded_over: Mapping[int, ProcessGroup | None]
 ) -> Iterator[tuple[int, Tensor]]:
     """An fp32 copy for each key of `sharded_over`, on the engine's device."""
+    for bucket, group in _buckets(store, sharded_over):
+        flat, wholes = _lay_out(store, bucket, shards)
+        if group is not None:
+            dist.all_reduce(flat, group=group)
+        yield from wholes.items()
+
+
+def gather_gradients(store: Store, shards: Shards, indices: Collection[int]) -> Iterator[tuple[int, Tensor]]:
+    """Of those that any rank has used. Late gradients and the flags of usage travel in the same sum."""
+    usage, engine = store.usage, store.engine
+    divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
+    for bucket, group in _buckets(store, {index: store.placements[index].sharded_over for index in indices}):
+        doubted = [index for index in bucket if index in usage.in_doubt]
+        flat, wholes = _lay_out(store, bucket, shards, spare=len(doubted))
+        flags = flat[flat.numel() - len(doubted) :]
+        if doubted:
+            flags.copy_(upload([index in usage.reached for index in doubted], flat.dtype, flat.device))
+        for index in store.late.keys() & wholes.keys():
+            wholes[index].view(-1).add_(store.late[index].read(), alpha=1 / divisor)
+        if group is not None:
+            dist.all_reduce(flat, group=group)
+        heard = zip(doubted, flags.tolist(), strict=True) if usage.lacks_any(doubted) else ()
+        usage.hear(doubted, [index for index, flag in heard if not flag])
+        yield from ((index, whole) for index, whole in wholes.items() if index not in usage.unused)
+
+
+def _buckets(
+    store: Store, sharded_over: Mapping[int, ProcessGroup | None]
+) -> Iterator[tuple[list[int], ProcessGroup | None]]:
     by_group = defaultdict(list)
     for index, group in sorted(sharded_over.items()):
         by_group[group].append(index)
     for group, indices in by_group.items():
         for bucket in in_buckets(indices, lambda index: full_shape(store.params[index]).numel(), _BUCKET):
-            yield from zip(bucket, _gather_bucket(store, bucket, shards, group), strict=True)
+            yield bucket, group
 
 
-def _gather_bucket(
-    store: Store, indices: Sequence[int], shards: Shards, group: ProcessGroup | None
-) -> list[Tensor]:
+def _lay_out(
+    store: Store, indices: Sequence[int], shards: Shards, spare: int = 0
+) -> tuple[Tensor, dict[int, Tensor]]:
+    """Zeros, but for this rank's shards, and each parameter's view of them."""
     shapes = [full_shape(store.params[index]) for index in indices]
     sizes = [shape.numel() for shape in shapes]
-    flat = torch.zeros(sum(sizes), dtype=torch.float32, device=store.engine.device)
-    parts = flat.split(sizes)
-    for index, part in zip(indices, parts, strict=True):
+    flat = torch.zeros(sum(sizes) + spare, dtype=torch.float32, device=store.engine.device)
+    wholes = {}
+    for index, part, shape in zip(indices, flat.split([*sizes, spare]), shapes, strict=False):
         if index in shards:
             shards[index].slice_of(part).copy_(shards[index].read())
-    if group is not None:
-        dist.all_reduce(flat, group=group)
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        wholes[index] = part.view(shape)
+    return flat, wholes

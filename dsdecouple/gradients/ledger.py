@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
-from dsdecouple.gradients.gathering import gather
+from dsdecouple.gradients.gathering import gather_gradients
 from dsdecouple.gradients.norms import Measurement, measure
 from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all
 
@@ -80,6 +80,11 @@ class Ledger:
 
     def clip_value(self, clip_value: float, selection: Selection) -> None:
         self._before_edit("clip_value", clip_value, _ordered(selection))
+        if (buckets := self.store.buckets) is not None:
+            self.store.collect()
+            if buckets.may_have_skipped:
+                self.settle()
+            buckets.clamped()
         bound, clamped = clip_value / self.store.inverse_scale, []
         for shard in self._collect(selection):
             if shard.data.dtype == torch.float16:
@@ -95,8 +100,17 @@ class Ledger:
         self._check_overflow()
         store = self.store
         shards = store.collect(indices)
-        groups = {at: store.placements[at].sharded_over for at in store.with_gradient.intersection(indices)}
-        return dict(gather(store, shards, groups))
+        if any(
+            store.placements[at].sharded_over is None for at in store.usage.in_doubt.intersection(indices)
+        ):
+            self.settle()  # The gather makes no collective for the flags to ride on.
+        return dict(gather_gradients(store, shards, store.with_gradient.intersection(indices)))
+
+    def settle(self) -> None:
+        """Have the ranks compare now what they would at the next norm."""
+        self.store.collect(())
+        if not self.store.is_settled:
+            self._measure(2.0, ())
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
         """Replace gradients. A shard that would get the values it has keeps its bits."""
@@ -113,9 +127,14 @@ class Ledger:
         self._check_overflow()
         self.store.unscale()
 
-    def drop(self, indices: Iterable[int]) -> None:
+    def drop(self, indices: Collection[int]) -> None:
         self._check_overflow()
         self.store.drop(indices)
+        self.note_edit()
+
+    def zero(self, indices: Collection[int]) -> None:
+        self._check_overflow()
+        self.store.zero(indices)
         self.note_edit()
 
     def norm_for_update(self, *, along: Readout) -> float:
@@ -159,6 +178,8 @@ class Ledger:
             else:
                 in_place.append(shard)
         rebase_all(in_place, inverse_scale)
+        for shard in _select(self.store.late, selection):
+            shard.factor *= factor
         self.note_edit()
 
     def _collect(self, selection: Selection) -> list[Shard]:
@@ -187,8 +208,7 @@ class Ledger:
         if not reductions_agreed:
             raise RankMismatchError(
                 "The ranks' losses have reached different parameters, or in a different order, and ZeRO has "
-                "reduced them against each other. Call zero_grad(), and make every rank use the same "
-                "parameters: multiply a branch by 0 in place of skipping it."
+                f"reduced them against each other. Call zero_grad(). {self.store.remedy_for_branches}"
             )
         if not history_agreed:
             raise RankMismatchError(
@@ -201,6 +221,11 @@ class Ledger:
                 "max_norm, norm_type or params differs between ranks, and nothing was clipped. "
                 "Give every rank the same values."
             )
+        if measurement.flags and self.store.hear(measurement.flags):
+            self.revision += 1
+            return self._measure(norm_type, selection, per_param=per_param)
+        if self.store.in_phases:
+            self.store.drop_unused()
         if not self._overflow_checked:
             self._overflow_checked = True
             self.overflowed |= not measurement.finite

@@ -23,6 +23,8 @@ class Measurement:
     """Whether every shard that was looked at is finite, on every rank."""
     agreed: list[bool]
     """For each checksum, whether all ranks gave the same."""
+    flags: list[float]
+    """The store's, from all ranks, if it was not settled."""
 
 
 @torch.no_grad()
@@ -75,10 +77,9 @@ def _combine(
     non_finite = (bounds <= _FP32_MAX).all().logical_not()
     # Numbers are all equal if their maximum is their minimum, or if their variance is zero.
     digits = [(checksum >> shift) & 0xFFFF for checksum in checksums for shift in (0, 16)]
-    probes = digits + [-digit if by_maximum else digit * digit for digit in digits]
-    message = torch.cat(
-        [values.reshape(-1), non_finite.reshape(1), upload(probes, norms.dtype, norms.device)]
-    )
+    probes: list[float] = [*digits, *(-digit if by_maximum else digit * digit for digit in digits)]
+    riders = upload(probes + ([] if store.is_settled else store.flags()), norms.dtype, norms.device)
+    message = torch.cat([values.reshape(-1), non_finite.reshape(1), riders])
     group = store.engine.seq_data_parallel_group
     dist.all_reduce(message, op=dist.ReduceOp.MAX if by_maximum else dist.ReduceOp.SUM, group=group)
 
@@ -89,7 +90,8 @@ def _combine(
             [message, along.tensor.to(message, non_blocking=True)[None]]
         ).tolist()
     count = values.numel()
-    totals, flag, echoes = received[:count], received[count], [int(echo) for echo in received[count + 1 :]]
+    totals, flag, rest = received[:count], received[count], received[count + 1 :]
+    echoes = [int(echo) for echo in rest[: len(probes)]]
     ranks = dist.get_world_size(group)
     same = [
         first == -second if by_maximum else first * first == ranks * second
@@ -100,7 +102,8 @@ def _combine(
         result = [math.nan if nan else total for total, nan in zip(totals[:half], totals[half:], strict=True)]
     else:
         result = [_root(total, norm_type) for total in totals]
-    return Measurement(result, not flag, [all(same[at : at + 2]) for at in range(0, len(same), 2)])
+    agreed = [all(same[at : at + 2]) for at in range(0, len(same), 2)]
+    return Measurement(result, not flag, agreed, rest[len(probes) :])
 
 
 def _root(total: float, norm_type: float) -> float:

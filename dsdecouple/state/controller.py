@@ -55,8 +55,8 @@ class Controller:
         self.default_threshold: Callable[[], float] | None = None
         """Under an opt-in, what `step()` clips to in place of DeepSpeed's default."""
         self.warns_of_missing_clip = False
-        self.shares_model = False
-        """Other engines train other parameters of the model that this one's belong to."""
+        self.siblings: weakref.WeakSet[Controller] = weakref.WeakSet()
+        """The engines that train other parameters of the model that this one's belong to."""
         self._faulty_name = ""
         self._is_half_updated = False
         self._conflicts: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
@@ -182,8 +182,8 @@ class Controller:
         """An opt-in does without the threshold at which DeepSpeed would clip each update by default."""
         self.default_threshold, self.warns_of_missing_clip = threshold, warns
 
-    def model_shared(self) -> None:
-        self.shares_model = True
+    def model_shared(self, controllers: "Iterable[Controller]") -> None:
+        self.siblings.update(other for other in controllers if other is not self)
 
     def phase_called(self) -> None:
         self.store.start_phases()
@@ -217,20 +217,20 @@ class Controller:
             if self.store.uses_dot_grad and not self.store.has_gradient():  # Each `.grad` was set to None.
                 self.ledger.clear()
 
-    def backward_began(self, indices: Iterable[int] | None) -> None:
-        """It gives a gradient to these parameters, or with None to all that are not frozen."""
+    def backward_began(self, expect: Callable[[], None]) -> None:
+        """`expect` leads to `gradient_expected()`."""
         if self.activity is Activity.BACKWARD:
             return
         self.require_outside_gathered_grads("A backward")
         if self.backend.accepts_backward:  # Otherwise the prologue raises, and nothing may have changed.
-            self.gradient_expected(indices)
+            expect()
         self.backend.run_prologue()
         self.activity = Activity.BACKWARD
 
-    def gradient_expected(self, indices: Iterable[int] | None) -> None:
-        """Also from a backward for which DeepSpeed runs neither prologue nor epilogue."""
+    def gradient_expected(self, indices: Iterable[int]) -> None:
+        """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
         self.store.open()
-        self.store.with_gradient.update(self.store.trainable() if indices is None else indices)
+        self.store.expect(indices)
         self.ledger.note_backward()
         self.progress = Progress.OPEN
         self.window = self.window._replace(backwards=self.window.backwards + 1)
@@ -267,6 +267,10 @@ class Controller:
         """After an edit or `inputs=`, stock's update would not apply the gradient as it now is."""
         if self.stock_loop:
             self.stock_loop.gradient_edited(is_assigned=is_assigned)
+
+    def gradient_read_by_accessor(self) -> None:
+        if self.store.buckets is not None and not self.store.buckets.is_settled:
+            self.ledger.settle()
 
     def gradient_set_by_accessor(self) -> None:
         self.ledger.note_edit()

@@ -13,6 +13,8 @@ EVERYTHING = {"engine", "isolate", "accelerate", "lightning"}
         *[(value, EVERYTHING) for value in ("1", "true", "on", "yes", "all", " True ", "ALL\n")],
         *[(value, set()) for value in ("0", "false", "off", "no", " OFF ")],
         ("lightning", {"engine", "lightning"}),
+        ("lockstep", {"engine", "lockstep"}),
+        ("1, lockstep", {*EVERYTHING, "lockstep"}),
         ("isolate,accelerate", {"engine", "isolate", "accelerate"}),
         (" Isolate , ENGINE,isolate", {"engine", "isolate"}),
     ],

@@ -6,17 +6,21 @@ they go on to shrink it together.
 
 import math
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import set_z3_leaf_modules
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from torch import nn
 
 from dsdecouple.state import registry
+from tests.branches import routes
 from tests.harness import models
-from tests.harness.parity import assert_close, loss_on, make_engine, make_reference, weights_of
+from tests.harness.parity import assert_close, make_engine, make_reference, weights_of
 from tests.harness.setups import EVERY, device, tolerance_of
 from tests.optimizers import zoo
 
@@ -48,8 +52,26 @@ class WithCounts(zoo.Simple):
 
 
 OPTIMIZERS = [models.sgd, models.sgd, *map(zoo.of_groups, (WithCounts, PerTensor, AcrossTensors))]
-parts = st.sampled_from([None, None, "first", "tied", "last"])
-names = st.sampled_from(["first.weight", "middle.weight", "tied.bias", "last.bias"])
+parts = st.sampled_from([None, None, "first", "tied", "last", "experts"])
+names = st.sampled_from(["first.weight", "middle.weight", "tied.bias", "last.bias", "experts.b.weight"])
+# Of experts, for each rank.
+choices = st.lists(st.text("abc", max_size=3), min_size=1, max_size=3)
+
+
+class Branching(nn.Module):
+    """The usual model, with experts of each rank's choice before its last layer."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        for name, layer in models.Net().named_children():
+            self.add_module(name, layer)
+        self.experts = routes.Experts(routes.runner(reentrant))
+        set_z3_leaf_modules(self, [routes.Experts])
+
+    def forward(self, x, route):
+        x = self.first(x.to(next(self.parameters()).dtype)).tanh()
+        x = x + self.frozen(self.middle(x).tanh())
+        return self.last(x + self.tied(x).tanh() + self.experts(x, route) / 2).float()
 
 
 def part_of(engine, name):
@@ -59,8 +81,12 @@ def part_of(engine, name):
 class Loop(RuleBasedStateMachine):
     setup = None
 
-    @initialize(gas=st.integers(1, 3), optimizer=st.sampled_from(OPTIMIZERS))
-    def start(self, gas, optimizer):
+    @initialize(
+        gas=st.integers(1, 3),
+        optimizer=st.sampled_from(OPTIMIZERS),
+        reentrant=st.sampled_from([None, True, False]),
+    )
+    def start(self, gas, optimizer, reentrant):
         options = {"gas": gas, "optimizer": optimizer, "scheduler": models.decaying, "gradient_clipping": 0.6}
         if "growing" in self.setup:  # A real overflow would be skipped, which PyTorch has no cause to.
             options["fp16"] = {
@@ -69,7 +95,8 @@ class Loop(RuleBasedStateMachine):
                 "loss_scale_window": 3,
                 "hysteresis": 1,
             }
-        self.pair = make_engine(self.setup, **options), make_reference(self.setup, **options)
+        engine = make_engine(self.setup, partial(Branching, reentrant), **options)
+        self.pair = engine, make_reference(self.setup, partial(Branching, None), **options)
         self.weights = weights_of(self.pair[1])
         self.scaled = "fp16" in self.setup or "autocast16" in self.setup
         self.batches = 0
@@ -94,18 +121,18 @@ class Loop(RuleBasedStateMachine):
         dist.all_gather_object(failures, failure)
         assert not any(failures), failures
 
-    @rule(part=parts, through=st.sampled_from(["engine", "engine", "module"]))
-    def backward(self, part, through):
+    @rule(part=parts, through=st.sampled_from(["engine", "engine", "module"]), taken=choices)
+    def backward(self, part, through, taken):
         self.batches += 1
         if "autocast" in self.setup:
             through = "engine"
         for engine in self.pair:
-            loss = loss_on(engine, self.batches, engine.module if through == "module" else None)
+            loss = routes.loss_on(engine, self.batches, taken, engine.module if through == "module" else None)
             engine.backward(loss / 4, inputs=part_of(engine, part))
 
-    @rule()
-    def whole_backward(self):
-        self.backward(None, "engine")
+    @rule(taken=choices)
+    def whole_backward(self, taken):
+        self.backward(None, "engine", taken)
 
     @rule(force=st.booleans())
     def boundary(self, force):
@@ -165,9 +192,9 @@ class Loop(RuleBasedStateMachine):
         self.both(lambda engine: engine.optimizer_step())
         self.compare_weights()
 
-    @rule()
-    def backward_and_step(self):
-        self.whole_backward()
+    @rule(taken=choices)
+    def backward_and_step(self, taken):
+        self.whole_backward(taken)
         self.both(lambda engine: engine.step())
 
     @rule(set_to_none=st.booleans())

@@ -70,13 +70,13 @@ class ManagedModel:
 
     def start_phases(self) -> None:
         """The layer forgets an engine's phase calls when it is switched off, so this may be needed again."""
-        for controller in filter(None, map(registry.find, self.engines)):
+        controllers = list(filter(None, map(registry.find, self.engines)))
+        for controller in controllers:
             if controller.stock_loop is not None:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
-            if len(self.engines) > 1:
-                controller.model_shared()
+            controller.model_shared(controllers)
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
         """For new engines, which are destroyed if the opt-in cannot drive them."""

@@ -1,0 +1,198 @@
+"""The buckets of `DeepSpeedZeroOptimizer`, which stock fills in order of arrival."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import deepspeed.comm as dist
+import torch
+from torch import Tensor
+
+from dsdecouple.backend.bucket_order import Schedule, Stream
+from dsdecouple.devices.transfers import upload
+from dsdecouple.errors import PhaseOrderError
+from dsdecouple.overrides import Stock, added, overridden
+from dsdecouple.shards import Shard, Slot
+
+if TYPE_CHECKING:
+    from dsdecouple.backend.zero12 import Zero12Store
+
+_numbers = itertools.count()
+
+
+class OrderedBuckets:
+    """Holds each gradient, outside `.grad`, until its turn. DeepSpeed takes what is in `.grad` as reduced."""
+
+    def __init__(self, store: "Zero12Store") -> None:
+        self._store, self._optimizer = store, store.optimizer
+        self.number = next(_numbers)
+        self.params: Sequence[Tensor] = store.params
+        self.sizes: Sequence[int] = [param.numel() for param in store.params]
+        self.bucket_size = int(store.optimizer.reduce_bucket_size)
+        self.group, self.device = store.engine.seq_data_parallel_group, store.engine.device
+        self.schedules: dict[tuple[int, ...], Schedule] = {}
+        self.stream: Stream | None = None
+        self.unreduced: set[int] = set()
+        """What some rank may have a gradient of that it has not handed over. The same on every rank."""
+        self.late: dict[int, Shard] = {}
+        """This rank's own whole gradients. Between backwards, those that came after their turn."""
+        self.is_settled = True
+        """No rank has a late gradient that the others have not heard of."""
+        self.may_have_skipped = False
+        self._was_late = self._was_missed_by_clamp = False
+        self._is_irregular = self._clamps = False
+        self._groups = [position for position, master in enumerate(store.masters) for _ in master.indices]
+        self._attribute = "grad_accum" if store.optimizer.use_grad_accum_attribute else "grad"
+        self._incoming: dict[int, Tensor | None] = {}
+        """While a gradient accumulates: what DeepSpeed has in that `.grad`."""
+
+    @property
+    def may_skip(self) -> bool:
+        """A clip by value would have to ask for late gradients. A model without branches is spared that."""
+        return self._is_irregular or not self._clamps
+
+    def backward_order(self) -> list[int]:
+        """DDP's guess: the reverse of the order in which the model has them."""
+        index_of = self._store.index_of
+        return [
+            index_of[id(each)] for each in reversed(self._store.engine.param_names) if id(each) in index_of
+        ]
+
+    def held(self) -> Collection[int]:
+        return self.late
+
+    # A backward.
+
+    def hold_local_gradients(self) -> None:
+        """Those of earlier backwards that made no reduction."""
+        for index in self.unreduced.difference(self._store.arrived):
+            self._hold(index)
+
+    def before_accumulation(self, index: int) -> None:
+        self._incoming[index] = None
+        if index in self._store.arrived:  # Its `.grad` may be in a bucket.
+            self._incoming[index], self.params[index].grad = self.params[index].grad, None
+
+    def after_accumulation(self, stock: Stock, param: Any, group: int) -> None:
+        """In place of the wrapper's `process_gradients`."""
+        index, stream = self._store.index_of[id(param)], self.stream
+        if index not in self._incoming:  # It has been frozen since the forward, or the engine is refused.
+            if param.requires_grad:
+                stock(param, group)
+            return
+        in_bucket = self._incoming.pop(index)
+        is_whole = getattr(param, "ds_grad_is_ready", True)  # A tiled layer delivers it in parts.
+        if index in self._store.arrived:
+            self._add_to_late(index, param.grad)
+            param.grad = in_bucket
+        elif stream is None:
+            self._widen(param)
+        elif is_whole and param.grad is not None and index not in self.late and stream.takes(self, index):
+            self._store.note_arrived(index)
+            stock(param, group)
+            return
+        else:
+            self._hold(index)
+        if stream is not None and is_whole:
+            stream.arrived(self, index)
+
+    def hand_over(self, indices: Sequence[int]) -> None:
+        """With zeros for what this rank does not have."""
+        store, optimizer = self._store, self._optimizer
+        for index in indices:
+            if index in store.arrived:  # DeepSpeed takes each once per backward.
+                with overridden(self, stream=None, unreduced=set()):
+                    store.restart_backward()
+            param = self.params[index]
+            self._widen(param)
+            if index in self.late or getattr(param, self._attribute) is None:
+                self._hold(index)
+                setattr(param, self._attribute, self._release(index))
+            store.note_arrived(index)
+            optimizer.setup_buckets()
+            is_whole = getattr(param, "ds_grad_is_ready", True)
+            with nullcontext() if is_whole else added(param, ds_grad_is_ready=True):
+                optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, self._groups[index])
+
+    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool) -> None:
+        self.stream, self.unreduced = None, set()
+        self._was_late |= bool(self.late)
+        self.is_settled &= was_negotiated
+        self.may_have_skipped = may_have_skipped
+
+    def flush(self) -> None:
+        self._optimizer.setup_buckets()
+        self._optimizer.reduce_ipg_grads()
+
+    def finish(self) -> None:
+        """Before DeepSpeed's epilogue. With no stream, the gradients have stayed in `.grad`."""
+        if self.stream is not None:
+            self.stream.finish()
+        due, self.unreduced = sorted(self.unreduced), set()
+        self.hand_over(due)
+
+    # Late gradients.
+
+    def flags(self) -> list[float]:
+        has_branches = any(schedule.optional for schedule in self.schedules.values())
+        return [self._was_late, has_branches, self._was_missed_by_clamp]
+
+    def hear(self, flags: Sequence[float]) -> set[int]:
+        """Returns the parameters of which some rank still has a late gradient."""
+        was_late, has_branches, was_missed_by_clamp = flags
+        self._is_irregular |= bool(was_late or has_branches)
+        if was_missed_by_clamp:
+            raise PhaseOrderError(
+                "A clip by value has missed a part of the gradient, because a parameter got a second one in "
+                "the same backward, for the first time. Call zero_grad(). A call of grad_norm() before "
+                "clip_grad_value_() prevents this."
+            )
+        self.is_settled, self.may_have_skipped, self._was_late = True, False, False
+        if not was_late:
+            return set()
+        for schedule in self.schedules.values():
+            schedule.proved_wrong()
+        held = upload([index in self.late for index in range(len(self.params))], torch.int32, self.device)
+        dist.all_reduce(held, op=dist.ReduceOp.MAX, group=self.group)
+        return {index for index, flag in enumerate(held.tolist()) if flag}
+
+    def clamped(self) -> None:
+        self._clamps = True
+        self._was_missed_by_clamp |= bool(self.late)
+
+    def forget(self) -> None:
+        if self.stream is not None:
+            self.stream.abandon()
+        self.late, self._incoming, self.unreduced = {}, {}, set()
+        self.is_settled, self.may_have_skipped, self._was_missed_by_clamp = True, False, False
+
+    def _widen(self, param: Tensor) -> None:
+        if self._attribute != "grad":
+            self._optimizer._fill_param_grad_accum_attribute(param)
+
+    def _hold(self, index: int) -> None:
+        param = self.params[index]
+        self._widen(param)
+        self._add_to_late(index, getattr(param, self._attribute))
+        setattr(param, self._attribute, None)
+
+    def _add_to_late(self, index: int, grad: Tensor | None) -> None:
+        if grad is None:
+            return
+        factor = self._store.inverse_scale
+        if index in self.late:
+            self.late[index].rebase(factor)
+            self.late[index].data.add_(grad)
+        else:
+            self.late[index] = Shard(Slot(index, 0, grad.numel(), 0), grad.to(self._dtype(index)), factor)
+
+    def _release(self, index: int) -> Tensor:
+        if (shard := self.late.pop(index, None)) is None:
+            return torch.zeros_like(self.params[index], dtype=self._dtype(index))
+        shard.rebase(self._store.inverse_scale)
+        return shard.data
+
+    def _dtype(self, index: int) -> torch.dtype:
+        is_wide = self._attribute != "grad"
+        return self._optimizer.gradient_accumulation_dtype if is_wide else self.params[index].dtype

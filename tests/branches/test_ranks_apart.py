@@ -1,0 +1,300 @@
+"""Ranks that use different parameters. On ZeRO-3 the branches are inside leaf modules."""
+
+from functools import partial
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_grad
+from torch import nn
+
+import dsdecouple
+from tests.branches import routes
+from tests.branches.routes import APART, Routed, loss_on
+from tests.harness import models
+from tests.harness.parity import assert_close, check, check_many, make_engine, make_reference, update
+from tests.harness.reference import Reference
+from tests.harness.setups import STAGES
+
+on_two_ranks = pytest.mark.ranks(2)
+STREAMING = ["z1-overlap", "z2", "z2-offload"]
+
+
+def apart(engine):
+    return routes.train(engine, APART)
+
+
+@pytest.mark.parametrize(
+    ("world", "setup", "gas"),
+    [
+        *((world, setup, gas) for setup in STAGES for world, gas in ((2, 1), (3, 2))),
+        (3, "z1-overlap", 1),
+        (3, "z2-overlap", 1),
+        *(
+            (2, setup, 2)
+            for setup in (
+                *("z0-bf16", "z1-bf16-accum32", "z2-bf16", "z2-bf16-accum32", "z3-bf16", "z2-fp16-growing"),
+                *("z1-fp16-accum32", "z1-fp16-accum32-overlap", "z1-overlap", "z1-offload-overlap"),
+                *("z2-offload", "z2-bf16-accum32-offload", "z3-offload", "z2-autocast"),
+                *("z2-scattered-overlap", "z2-allreduce", "z2-roundrobin", "z3-allreduce", "z3-persistent"),
+            )
+        ),
+    ],
+)
+def test_in_any_micro_batch_and_any_order(world, setup, gas):
+    check(apart, setup, model=Routed, gas=gas)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", [*STAGES, "z1-overlap", "z2-offload"])
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("around", ["expert", "block"])
+def test_with_activation_checkpoints(around, reentrant, setup):
+    check(apart, setup, model=partial(Routed, reentrant, around), gas=1 + reentrant)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", STAGES)
+def test_with_inputs(setup):
+    def loop(engine):
+        module = engine.module
+        parts = iter([[module.experts, module.eyes], None, [module.heads.y, module.first]] * len(APART))
+        return routes.train(engine, APART, lambda loss: engine.backward(loss, inputs=next(parts)))
+
+    check(loop, setup, model=Routed, gas=2)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z1-overlap", "z2", "z3"])
+@pytest.mark.parametrize("way", ["engine", "module", "inputs"])
+def test_with_a_backward_that_torch_starts(way, setup):
+    def loop(engine):
+        module = engine.module
+        engine.start_phases()
+        for number, taken in enumerate(APART):
+            loss = loss_on(engine, number, taken, module if way == "module" and setup != "z3" else None)
+            loss.backward(inputs=[module.first.bias, module.experts.b.bias] if way == "inputs" else None)
+            dist.all_reduce(loss.detach())  # It must not meet a reduction that another rank still owes.
+            update(engine)
+
+    check(loop, setup, model=Routed)
+
+
+@on_two_ranks
+@pytest.mark.parametrize(("setup", "block"), [("z1-overlap", "no_sync"), ("z2", "coalesce_grad_reduction")])
+def test_with_reductions_put_off(setup, block):
+    def loop(engine):
+        engine.start_phases()
+        for number in range(0, len(APART), 2):
+            with getattr(engine, block, engine.keep_gathered)():
+                engine.backward(loss_on(engine, number, APART[number]))
+            engine.backward(loss_on(engine, number + 1, APART[number + 1]))
+            update(engine)
+
+    check(loop, setup, model=Routed)
+
+
+# The first backward teaches an order. In the second, one rank has experts that come after their turn.
+SURPRISE = [["ab"], ["bca", "ab"]]
+
+
+def by_value(engine):
+    engine.clip_grad_value_(0.02)
+
+
+def edit_whole(engine):
+    with engine.gathered_grads(engine.module.experts):
+        engine.module.experts.b.weight.grad[0] = 0.5
+
+
+def through_accessor(engine):
+    param = engine.module.experts.b.weight
+    return param.grad.clone() if isinstance(engine, Reference) else safe_get_full_grad(param)
+
+
+LOOKS = {
+    "nothing": lambda engine: None,
+    "get": routes.gradients,
+    "norms": lambda engine: engine.grad_norms(),
+    "scale": lambda engine: engine.scale_grads_(-2),
+    "scale a part": lambda engine: engine.scale_grads_(3, params=engine.module.experts.b),
+    "value": by_value,
+    "gathered": edit_whole,
+    "accessor": through_accessor,
+    "drop": lambda engine: engine.module.experts.zero_grad(),
+    "zero": lambda engine: engine.module.experts.zero_grad(set_to_none=False),
+}
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z1-overlap", "z2"])
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_late_gradient_is_in_every_read_and_edit(look, setup):
+    def loop(engine):
+        routes.train(engine, SURPRISE[:1])
+        engine.backward(loss_on(engine, 1, SURPRISE[1]))
+        if not isinstance(engine, Reference):
+            held = [None] * 2
+            dist.all_gather_object(held, bool(dsdecouple.state.registry.controller_of(engine).store.late))
+            assert any(held)
+        seen = LOOKS[look](engine)
+        engine.optimizer_step()
+        return seen
+
+    check(loop, setup, model=partial(Routed, True))
+
+
+@on_two_ranks
+def test_an_overflow_in_a_late_gradient_skips_the_update():
+    engine = make_engine("z2-fp16-growing", partial(Routed, True))
+    routes.train(engine, SURPRISE[:1])
+    scale = engine.optimizer.loss_scale
+    engine.module.experts.b.weight.register_hook(lambda grad: grad / dist.get_rank())
+    engine.backward(loss_on(engine, 1, SURPRISE[1]))
+    assert not update(engine)[1]
+    assert engine.optimizer.loss_scale < scale
+
+
+@on_two_ranks
+def test_a_clip_by_value_that_has_missed_a_gradient_is_refused_once():
+    options = {"model": partial(Routed, True), "optimizer": models.plain_sgd}
+    engine, reference = make_engine("z2", **options), make_reference("z2", **options)
+    for each in (engine, reference):
+        each.module.heads.forward = lambda x, heads=each.module.heads: [heads.x(x) + heads.y(x)]
+        routes.train(each, [["vabc"]] * 2, between=by_value)
+    with pytest.raises(dsdecouple.PhaseOrderError, match="clip by value has missed"):
+        routes.train(engine, [["vabc", "vbabc"]], between=by_value)
+    with pytest.raises(dsdecouple.PhaseOrderError, match="clip by value has missed"):
+        engine.optimizer_step()
+    engine.zero_grad()
+    seen = [
+        routes.train(
+            each, [["vabc", "vbabc"]], between=lambda engine: by_value(engine) or routes.gradients(engine)
+        )
+        for each in (engine, reference)
+    ]
+    assert_close(*seen, 1e-5)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", STAGES)
+def test_adapters_that_each_rank_freezes_for_itself(setup):
+    def loop(engine):
+        def forward(x, route):
+            if not isinstance(engine, Reference):
+                engine.module.experts.b.requires_grad_("b" in route)
+            return engine(x, route)
+
+        engine.start_phases()
+        for number, taken in enumerate([["a", "b"], ["a"], ["a"], ["ab", "a"], ["b"], ["a", "b"]]):
+            engine.backward(loss_on(engine, number, taken, forward))
+            update(engine)
+        engine.module.requires_grad_(True)
+
+    check(loop, setup, model=Routed)
+
+
+class Chained(Routed):
+    def forward(self, x, route):
+        return super().forward(x, route) * x
+
+
+@on_two_ranks
+@pytest.mark.parametrize("way", ["engine", "inputs", "dsdecouple", "torch"])
+@pytest.mark.parametrize("setups", [("z2", "z2"), ("z1-overlap", "z2"), ("z1", "z2")], ids="-".join)
+def test_two_engines_in_one_backward(setups, way):
+    def loop(first, second):
+        first.start_phases()
+        second.start_phases()
+        for number, taken in enumerate(APART):
+            loss = loss_on(first, number, taken, lambda x, route: second(first(x, route), route[::-1]))
+            if way == "torch" or isinstance(first, Reference):
+                loss.backward()
+            elif way == "dsdecouple":
+                dsdecouple.backward(loss)
+            else:
+                second.backward(loss, inputs=[first, second] if way == "inputs" else None)
+            update(first)
+            update(second)
+
+    check_many(loop, (setups[0], {"model": Chained}), (setups[1], {"model": Routed, "seed": 1}))
+
+
+class Tiled(nn.Module):
+    """As DeepSpeed's tiled layers, whose backward delivers a gradient in parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tiled, self.last = nn.Linear(5, 7), nn.Linear(7, 7), nn.Linear(7, 1)
+
+    def forward(self, x, route):
+        x = self.first(x)[None]
+        if "a" in route:
+            tiles = deepspeed.runtime.sequence_parallel.ulysses_sp.TiledMLP
+            x = tiles.apply(lambda layer, x: layer(x), self.tiled, x, 2, list(self.tiled.parameters()))
+        return self.last(x[0].tanh())
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", STREAMING)
+def test_a_tiled_layer(setup):
+    import deepspeed.runtime.sequence_parallel.ulysses_sp  # noqa: F401
+
+    check(apart, setup, model=Tiled)
+
+
+class Double(torch.autograd.Function):
+    """Like any custom function, it is given zeros in place of no gradient."""
+
+    @staticmethod
+    def forward(_context, x, weight):
+        return x * 2 + weight
+
+    @staticmethod
+    def backward(_context, grad):
+        return grad * 2, grad.sum(0)
+
+
+class Fusion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(5, 1)
+
+    def forward(self, text, *, image, route):
+        return self.mix(text + image if "v" in route else text), text.detach().sum()
+
+
+class AlwaysLooks(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.stem, self.tower, self.fusion = nn.Linear(5, 5), nn.Linear(5, 5), Fusion()
+        self.shift, self.reentrant = nn.Parameter(torch.ones(5)), reentrant
+        routes.set_z3_leaf_modules(self, [Fusion])
+
+    def forward(self, x, route):
+        image = Double.apply(self.stem(x), self.shift)
+        image = routes.checkpoint(self.tower, image, use_reentrant=self.reentrant)
+        output, statistic = self.fusion(x, image=image, route=route)
+        assert not statistic.requires_grad
+        return output
+
+
+@on_two_ranks
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_leaf_module_that_ignores_an_input(reentrant):
+    def loop(engine):
+        return routes.train(engine, [[""], ["v", ""], [""], ["", "v"], ["v"], [""]], between=routes.gradients)
+
+    check(loop, "z3", model=partial(AlwaysLooks, reentrant))
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z3", "z3-persistent"])
+def test_a_whole_model_as_a_leaf(setup):
+    def whole():
+        model = Routed(leaves=False)
+        routes.set_z3_leaf_modules(model, [Routed])
+        return model
+
+    check(apart, setup, model=whole)
