@@ -208,6 +208,8 @@ def _tidy_up():
 
     # DeepSpeed 0.19.9 keeps one engine's autocast settings for all later ones.
     vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)
+    # zero.Init leaves its own, under which DDP finds gradients of zeros for layers that were not used.
+    torch.nn.functional.linear = torch._C._nn.linear
     for controller in registry.controllers():
         controller.engine.destroy()
     if not activation.is_enabled("engine") or any(map(activation.is_enabled, activation.flag.OPT_INS)):
