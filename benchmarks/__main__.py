@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import features, growth, loading, models, optimizers, update
+from benchmarks import branches, features, growth, loading, models, optimizers, update
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--tensors", nargs="*", type=int, default=[300, 3000], help="counts of small tensors")
     parser.add_argument("--optimizers", nargs="*", choices=optimizers.NAMES, default=optimizers.NAMES)
     parser.add_argument("--optimizer-size", choices=models.SIZES, default="small", help="of their model")
+    parser.add_argument("--branches", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -56,6 +57,8 @@ def main() -> None:
         _table(update.HEADER, (row for name in names for row in update.rows(size, name, tokens, args.rounds)))
     if args.tensors:
         _table(growth.HEADER, growth.rows(args.tensors, args.rounds))
+    for size in args.branches:
+        _table(branches.HEADER, branches.rows(size, tokens, args.rounds))
     if args.optimizers:
         _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:

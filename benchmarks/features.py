@@ -30,6 +30,9 @@ def generator_pass(width: int, rounds: int) -> Iterator[list[str]]:
         generator.backward(discriminator.module(generator(noise)).mean())
         discriminator.requires_grad_(True)
 
+    def start() -> None:
+        generator.start_phases()
+
     def step_generator() -> None:
         generator.step()
 
@@ -39,7 +42,7 @@ def generator_pass(width: int, rounds: int) -> Iterator[list[str]]:
 
     contenders = [
         Contender("stock", measure.nothing, leaking, step_both),
-        Contender("`inputs=`", measure.nothing, with_inputs, step_generator, layer=True),
+        Contender("`inputs=`", measure.nothing, with_inputs, step_generator, layer=True, start=start),
         Contender("stock, frozen by `requires_grad`", measure.nothing, frozen, step_generator),
     ]
     yield from _rows("Generator pass", contenders, rounds)

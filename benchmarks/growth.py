@@ -35,6 +35,9 @@ def _timed(stage: int, precision: str, count: int, rounds: int) -> dict[str, lis
     def step() -> None:
         engine.step()
 
+    def start() -> None:
+        engine.start_phases()
+
     def phases() -> None:
         if engine.accumulation_boundary():
             engine.clip_grad_norm_(MAX_NORM)
@@ -46,7 +49,7 @@ def _timed(stage: int, precision: str, count: int, rounds: int) -> dict[str, lis
 
     updates = [
         Contender("stock", up_to_the_update(step), step),
-        Contender("phases", up_to_the_update(phases), phases, layer=True),
+        Contender("phases", up_to_the_update(phases), phases, layer=True, start=start),
     ]
     measure.take_turns(updates, rounds, warm_up=1)
     times = {
@@ -65,7 +68,7 @@ def _timed(stage: int, precision: str, count: int, rounds: int) -> dict[str, lis
     if (stage, precision) == (0, "fp32"):  # Only here has stock a `.grad` to clip.
         loops = [
             Contender("torch", up_to_the_update(step), by_torch, step),
-            Contender("engine", up_to_the_update(phases), by_engine, phases, layer=True),
+            Contender("engine", up_to_the_update(phases), by_engine, phases, layer=True, start=start),
         ]
         measure.take_turns(loops, max(rounds // 5, 2), warm_up=0)
         times["A clip of each tensor"] = [each.work_times for each in loops]

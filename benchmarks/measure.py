@@ -36,6 +36,8 @@ class Contender:
     after: Work = nothing
     layer: bool | None = False
     """Whether the layer is switched on for its turns. None leaves it as it is."""
+    start: Work = nothing
+    """Follows each switching on."""
     resident_bytes: int = 0
     work_times: list[float] = field(default_factory=list)
     before_times: list[float] = field(default_factory=list)
@@ -93,6 +95,16 @@ def profile_once(contender: Contender) -> None:
     contender.peak_bytes = int(peak)
 
 
+def count_resident(contenders: Sequence[Contender], held_before: int) -> None:
+    """What stays between iterations, for contenders that share one model."""
+    with _turn_of(contenders[0]):
+        contenders[0].before()
+        contenders[0].work()
+    held = tensor_bytes() - held_before
+    for contender in contenders:
+        contender.resident_bytes = held
+
+
 def tensor_bytes() -> int:
     """What all live tensors on the device hold."""
     gc.collect()
@@ -123,6 +135,7 @@ def _turn_of(contender: Contender) -> Iterator[None]:
     if contender.layer:
         dsdecouple.enable("engine")
         # Switching it on has made the layer meet the engine anew, which a training run does only once.
+        contender.start()
         contender.before()
         contender.work()
         contender.after()

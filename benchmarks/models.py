@@ -1,5 +1,7 @@
 """The models that are timed."""
 
+from collections.abc import Callable
+
 import deepspeed
 import torch
 import torch.nn.functional as F
@@ -34,7 +36,10 @@ class GPT(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits = self.head(self.norm(self.blocks(self.embedding(tokens[:, :-1]))))
+        return self.loss(self.embedding(tokens[:, :-1]), tokens)
+
+    def loss(self, embedded: Tensor, tokens: Tensor) -> Tensor:
+        logits = self.head(self.norm(self.blocks(embedded)))
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
@@ -60,6 +65,17 @@ def mlp(width: int, depth: int) -> nn.Module:
 
 def adamw(params: object) -> torch.optim.Optimizer:
     return torch.optim.AdamW(params, lr=1e-5, fused=True)
+
+
+def torch_update(model: nn.Module, max_norm: float) -> Callable[[], None]:
+    optimizer = adamw(model.parameters())
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
 
 
 def engine_for(

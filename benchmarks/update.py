@@ -52,14 +52,14 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
     contenders = [
         Contender("stock", backward, lambda: engine.step()),  # noqa: PLW0108 (the layer replaces the method)
         Contender("stock loop, layer imported", backward, lambda: engine.step(), layer=True),  # noqa: PLW0108
-        Contender("phases", backward, phases, layer=True),
+        Contender("phases", backward, phases, layer=True, start=lambda: engine.start_phases()),  # noqa: PLW0108
     ]
-    _count_resident(contenders, held_before)
+    measure.count_resident(contenders, held_before)
     baseline = None if options else _BASELINES.get((stage, precision))
     if baseline is not None:
         held_before = measure.tensor_bytes()
         contenders.append(baseline(size, precision, tokens))
-        _count_resident(contenders[-1:], held_before)
+        measure.count_resident(contenders[-1:], held_before)
 
     measure.take_turns(contenders, rounds)
     stock = contenders[0]
@@ -86,23 +86,8 @@ def _redrawn(tokens: Tensor) -> Tensor:
     return tokens.random_(models.VOCABULARY)
 
 
-def _count_resident(contenders: list[Contender], held_before: int) -> None:
-    contenders[0].before()
-    contenders[0].work()
-    held = measure.tensor_bytes() - held_before
-    for contender in contenders:
-        contender.resident_bytes = held
-
-
 def _torch_loop(name: str, model: torch.nn.Module, tokens: Tensor) -> Contender:
-    optimizer = models.adamw(model.parameters())
-
-    def update() -> None:
-        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return Contender(name, lambda: model(_redrawn(tokens)).backward(), update)
+    return Contender(name, lambda: model(_redrawn(tokens)).backward(), models.torch_update(model, MAX_NORM))
 
 
 def _ddp(size: str, _precision: str, tokens: Tensor) -> Contender:
