@@ -5,9 +5,11 @@ import re
 import pytest
 from torch.nn.functional import softplus
 
+import dsdecouple
+from tests.branches import routes
 from tests.engines.loops import pair
 from tests.harness import manual
-from tests.harness.parity import batch, check, check_many, loss_on
+from tests.harness.parity import batch, check, check_many, loss_on, make_engine
 
 SETUPS = ["z0", "z2-bf16", "z3"]
 
@@ -27,8 +29,9 @@ def test_the_loop_body(page, setup):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", SETUPS)
-def test_the_phases(setup):
-    code = manual.block_with("docs/phases.md", "for batch")
+@pytest.mark.parametrize("page", ["docs/phases.md", "docs/branches.md"])
+def test_the_phases(page, setup):
+    code = manual.block_with(page, "for batch")
     check(
         lambda engine: manual.run(code, engine=engine, batches=range(4), loss_of=loss_on) and None,
         setup,
@@ -62,6 +65,20 @@ def test_editing_weights(setup):
         engine.step()
 
     check(loop, setup)
+
+
+@pytest.mark.ranks(2)
+def test_the_error_of_lockstep_and_its_remedy():
+    def with_leaf():
+        model = routes.Routed(leaves=False)
+        manual.run(manual.block_with("docs/branches.md", "set_z3"), model=model, Experts=routes.Experts)
+        return model
+
+    dsdecouple.enable("lockstep")
+    check(lambda engine: routes.train(engine, [["a", "b"]]), "z3", model=with_leaf)
+    with pytest.raises(dsdecouple.DecoupleError) as error:
+        routes.train(make_engine("z3", lambda: routes.Routed(leaves=False)), [["a", "b"]])
+    assert str(error.value) in (manual.ROOT / "docs/branches.md").read_text().replace("\n", " ")
 
 
 def test_every_link_leads_somewhere():
