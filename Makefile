@@ -7,7 +7,7 @@ EXAMPLES ?= 200
 SEED ?= 1
 WORKERS ?= auto
 MARKED ?=
-DEEPSPEED ?= 0.20.3
+DEEPSPEED ?= 0.20.4
 
 VENV := .venv
 CONSTRAINTS := constraints.txt
