@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from dsdecouple import activation
 from dsdecouple.activation import Status, disable, enable, status
 from dsdecouple.errors import DecoupleError, PhaseOrderError, UnsupportedError
+from dsdecouple.skipped import SkippedUpdate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -34,6 +35,7 @@ __all__ = [
     "DecoupleError",
     "Engine",
     "PhaseOrderError",
+    "SkippedUpdate",
     "Status",
     "UnsupportedError",
     "__version__",

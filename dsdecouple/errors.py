@@ -1,5 +1,7 @@
 """The errors that the layer raises."""
 
+from collections.abc import Sequence
+
 
 class DecoupleError(RuntimeError):
     """Base of the layer's own errors."""
@@ -15,6 +17,11 @@ class PhaseOrderError(DecoupleError):
 
 class RankMismatchError(DecoupleError, ValueError):
     """A value that must be the same on every rank differs between them."""
+
+
+def listing(names: Sequence[str]) -> str:
+    """For a message. Of a long list it keeps more of the end, since a backward starts there."""
+    return ", ".join(names if len(names) <= 8 else [*names[:2], "...", *names[-6:]])
 
 
 def cannot_add_group() -> UnsupportedError:

@@ -90,13 +90,13 @@ class Shard:
         values = self.data.reshape(-1).to(torch.promote_types(self.data.dtype, torch.float32), copy=True)
         return values if self.factor == 1.0 else values.mul_(self.factor)
 
-    def write(self, values: Tensor, factor: float, *, strict: bool) -> None:
+    def write(self, values: Tensor, factor: float, *, strict: bool, largest: float | None = None) -> None:
         """Store true values under `factor`, or under another where fp16 would lose them.
 
         With `strict`, only an overflow is reason enough for another factor.
         """
         if self.data.dtype == torch.float16:
-            largest = values.abs().max().item()
+            largest = values.abs().max().item() if largest is None else largest
             stored = largest / factor
             if math.isfinite(largest) and (stored > _FP16_MAX or (not strict and 0 < stored < _FP16_SMALL)):
                 factor = 2.0 ** (math.ceil(math.log2(largest)) - 14)
@@ -136,6 +136,19 @@ def rebase_all(shards: Iterable[Shard], factor: float = 1.0) -> None:
             by_ratio[shard.factor / factor].append(shard.data)
             shard.factor, shard.data_norm = factor, None
     multiply(by_ratio)
+
+
+def write_all(shards: Sequence[Shard], values: Sequence[Tensor], factor: float) -> None:
+    """`Shard.write()`, with at most one wait of the host.
+
+    16-bit data stays under its own factor, so that what only a clip has changed is not rounded again.
+    """
+    largest: Sequence[float | None] = [None] * len(shards)
+    if any(shard.data.dtype == torch.float16 for shard in shards):
+        largest = torch.stack([each.abs().max().float() for each in values]).tolist()
+    for shard, own, bound in zip(shards, values, largest, strict=True):
+        keeps_factor = shard.data.itemsize == 2 and _SMALLEST_FACTOR < shard.factor <= factor
+        shard.write(own.float(), shard.factor if keeps_factor else factor, strict=False, largest=bound)
 
 
 def clamp_all(shards: Sequence[Shard], bound: float) -> None:

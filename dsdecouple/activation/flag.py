@@ -7,7 +7,7 @@ from dsdecouple.errors import DecoupleError
 VARIABLE = "DSDECOUPLE"
 ENGINE = "engine"
 _USUAL = ("isolate", "accelerate", "lightning")
-OPT_INS = (*_USUAL, "lockstep")
+OPT_INS = (*_USUAL, "grads", "lockstep")
 
 _NAMES = (ENGINE, *OPT_INS)
 _ALL_WORDS = ("1", "true", "on", "yes", "all")

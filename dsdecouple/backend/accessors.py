@@ -4,8 +4,8 @@ They go on working in stock's units, that is with the loss scale in. Users impor
 it is the methods that they call on each parameter or on the optimizer that are intercepted.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,9 +25,9 @@ class Listener(Protocol):
     def is_at_rest(self) -> bool:
         """If not, stock handles the call."""
 
-    def gradient_read_by_accessor(self) -> None: ...
-
-    def gradient_set_by_accessor(self) -> None: ...
+    def in_accessor(
+        self, indices: Collection[int] | None, *, writes: bool
+    ) -> AbstractContextManager[None]: ...
 
 
 def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
@@ -51,12 +51,15 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
         require_in_code("deepspeed.utils.mixed_precision_linkage", "get_full_hp_grad set_full_hp_grad")
         params, on_params = store.params, cleanup.enter_context(ExitStack())
 
+        def read_of(param: Tensor, stock: Callable[[], Any]) -> Any:
+            return read(lambda _param: stock(), param)
+
         def write_to(param: Tensor, stock: Callable[[Tensor], None], value: Tensor) -> None:
             write(lambda full, _param: stock(full), value, param)
 
         def watch_params() -> None:
             for param in params:
-                on_params.callback(intercept(param, "get_full_hp_grad", read))
+                on_params.callback(intercept(param, "get_full_hp_grad", partial(read_of, param)))
                 on_params.callback(intercept(param, "set_full_hp_grad", partial(write_to, param)))
 
         def relink(stock: Stock) -> None:  # Loading a checkpoint replaces the methods.
@@ -69,10 +72,14 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
 
 
 def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    if listener.is_at_rest() and listener.store.has_gradient():
-        listener.gradient_read_by_accessor()
-        listener.store.fold_factors()
-    return stock(*args, **kwargs)
+    if not listener.is_at_rest():
+        return stock(*args, **kwargs)
+    store = listener.store
+    indices = [store.index_of[id(each)] for each in args if id(each) in store.index_of]
+    with listener.in_accessor(indices or None, writes=False):
+        if store.has_gradient():
+            store.fold_factors()
+        return stock(*args, **kwargs)
 
 
 @torch.no_grad()
@@ -85,13 +92,13 @@ def _write(listener: Listener, stock: Any, value: Tensor, param: Any, *, is_loca
     numel = param.partition_numel() if is_local else full_shape(param).numel()
     if value.numel() != numel:
         raise ValueError(f"value has {value.numel()} elements, but the gradient to be set has {numel}.")
-    shard = store.ensure_gradients([index]).get(index)
-    if shard is not None:
-        values = value.reshape(-1)[: shard.slot.numel] if is_local else shard.slice_of(value)
-        shard.data.copy_(values.view(shard.data.shape))
-        shard.factor, shard.data_norm = store.inverse_scale, None
-        store.note_written(shard)
-    listener.gradient_set_by_accessor()
+    with listener.in_accessor([index], writes=True):
+        shard = store.ensure_gradients([index]).get(index)
+        if shard is not None:
+            values = value.reshape(-1)[: shard.slot.numel] if is_local else shard.slice_of(value)
+            shard.data.copy_(values.view(shard.data.shape))
+            shard.factor, shard.data_norm = store.inverse_scale, None
+            store.note_written(shard)
 
 
 def _update(listener: Listener, stock: Any, update_func: Any, param_list: list[Any]) -> None:

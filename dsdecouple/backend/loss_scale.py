@@ -1,6 +1,6 @@
 """One view of the three loss scalers that an engine may have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.loss_scaler import MIN_LOSS_SCALE
 from torch import Tensor
 
 from dsdecouple.overrides import overridden
@@ -25,6 +26,11 @@ class LossScale:
     def active(self) -> bool:
         return False
 
+    @property
+    def can_be_lowered(self) -> bool:
+        """If so, an overflow now and then is how the scale is found."""
+        return False
+
     def value(self) -> float:
         return 1.0
 
@@ -35,8 +41,11 @@ class LossScale:
         """Make stock's backward multiply the loss by `value()`."""
         return nullcontext()
 
-    def in_stock_update(self) -> AbstractContextManager[None]:
-        """Make stock's update divide by the scale that the gradients carry."""
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> AbstractContextManager[None]:
+        """Make stock's update divide by the scale that the gradients carry.
+
+        If it finds an overflow, it calls back while it still has the gradient.
+        """
         return nullcontext()
 
     def in_unscaled_update(self) -> AbstractContextManager[None]:
@@ -48,13 +57,20 @@ class _WrapperScale(LossScale):
     """The scaler inside DeepSpeed's optimizer wrapper, or what `override_loss_scale()` has put over it."""
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
-        require(engine.optimizer, "_update_scale loss_scale")
+        require(engine.optimizer, "_update_scale custom_loss_scaler loss_scale")
         self._engine = engine
         self._optimizer = engine.optimizer
 
     @property
     def active(self) -> bool:
         return bool(self._engine.fp16_enabled()) or self.value() != 1.0
+
+    @property
+    def can_be_lowered(self) -> bool:
+        engine = self._engine
+        is_dynamic = engine.fp16_enabled() and engine.dynamic_loss_scale()
+        lowest = engine.dynamic_loss_scale_args()[MIN_LOSS_SCALE]
+        return bool(is_dynamic and not self._optimizer.custom_loss_scaler and self.value() > lowest)
 
     def value(self) -> float:
         return float(self._optimizer.loss_scale)
@@ -63,10 +79,16 @@ class _WrapperScale(LossScale):
         self._optimizer._update_scale(True)
 
     @contextmanager
-    def in_stock_update(self) -> Iterator[None]:
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> Iterator[None]:
         # Stock grows the scale before it unscales, which halves that update.
         verdicts: list[bool] = []
-        with overridden(self._optimizer, _update_scale=verdicts.append):
+
+        def note(overflow: bool) -> None:
+            if overflow and not any(verdicts):
+                on_overflow()
+            verdicts.append(overflow)
+
+        with overridden(self._optimizer, _update_scale=note):
             yield
         for overflow in verdicts:
             self._optimizer._update_scale(overflow)
@@ -76,9 +98,12 @@ class _Zero0Scale(_WrapperScale):
     """The fp16 wrappers of ZeRO-0, whose scale stock's backward never applies."""
 
     @contextmanager
-    def in_stock_update(self) -> Iterator[None]:
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> Iterator[None]:
         # Their step divides by the scaler's own value, also where the loop has overridden that.
-        with super().in_stock_update(), overridden(self._optimizer.loss_scale_config, cur_scale=self.value()):
+        with (
+            super().in_stock_update(on_overflow),
+            overridden(self._optimizer.loss_scale_config, cur_scale=self.value()),
+        ):
             yield
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -101,8 +126,12 @@ class _AutocastScale(LossScale):
     def active(self) -> bool:
         return True
 
+    @property
+    def can_be_lowered(self) -> bool:
+        return not (isinstance(self._owner, ZeROOptimizer) and self._owner.custom_loss_scaler)
+
     def value(self) -> float:
-        if isinstance(self._owner, ZeROOptimizer) and self._owner.custom_loss_scaler:
+        if not self.can_be_lowered:
             return float(self._owner.external_loss_scale)
         return float(getattr(self._owner, self._attribute).get_scale())
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_pinned = WeakIdKeyDictionary()
 
 
 def has_partition(tensor: object) -> bool:
@@ -68,6 +71,27 @@ def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
     values, grad.data = grad.data, tensor.data.new_empty((), dtype=tensor.grad_dtype).expand(tensor.shape)
     tensor.grad = grad
     grad.data = values
+
+
+def set_grad_dtype(param: Tensor, dtype: torch.dtype | None) -> None:
+    """Whatever its `.grad` is."""
+    grad, param.grad = param.grad, None
+    param.grad_dtype, _pinned[param] = dtype, None
+    assign_grad(param, grad)
+
+
+def follow_dtypes(params: Iterable[Tensor]) -> None:
+    """Once a `grad_dtype` has been set, torch no longer changes it with the parameter's type."""
+    for param in params:
+        if param in _pinned:
+            set_grad_dtype(param, param.dtype)
+
+
+def check_gradient(name: str, value: object, param: Tensor) -> None:
+    if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense, real tensor, not {type(value).__name__}.")
+    if value.shape != (shape := tuple(full_shape(param))):
+        raise ValueError(f"{name} has the shape {tuple(value.shape)}, but the parameter has {shape}.")
 
 
 def fill_missing_grads(params: Iterable[Tensor]) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import deepspeed.comm as dist
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
@@ -18,6 +19,7 @@ from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
 from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.backend.weight_gathers import gather_weights
 from dsdecouple.overrides import intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Run
@@ -60,6 +62,8 @@ class Partitioning:
         self._coordinator = offload.param_coordinator
         self._persistent = {id(param): param for param in offload.persistent_parameters}
         self._holds: Counter[Any] = Counter()
+        self._before_holds: dict[Any, tuple[bool, bool]] = {}
+        """Whether each was external, and gathered. Holds need not end in the order in which they began."""
         self.scalars = [
             param
             for param in offload.module.parameters()
@@ -77,17 +81,17 @@ class Partitioning:
         """Keep these parameters gathered, through any forward and backward."""
         params = sorted(set(filter(has_partition, params)), key=lambda param: param.ds_id)
         wait_for_prefetches(params)
-        before = [(param, param.is_external_param, is_gathered(param)) for param in params]
         self._holds.update(params)
         for param in params:
+            self._before_holds.setdefault(param, (param.is_external_param, is_gathered(param)))
             param.is_external_param = True  # ZeRO-3's hooks never release these.
         try:
             self.gather_held()
             yield
         finally:
             self._holds -= Counter(params)
-            for param, was_external, was_gathered in before:
-                param.is_external_param = was_external
+            for param in (each for each in params if each not in self._holds):
+                param.is_external_param, was_gathered = self._before_holds.pop(param)
                 if not was_gathered and not param.ds_active_sub_modules:
                     param.partition()
 
@@ -100,11 +104,10 @@ class Partitioning:
 
     def gather_held(self, *, anew: bool = False) -> None:
         """Gather what is being held, which an update or a checkpoint releases all the same."""
-        for param in self._holds:
-            if anew:
-                param.partition()
-            if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
-                param.all_gather()
+        for param in self._holds if anew else ():
+            param.partition()
+        if missing := [param for param in self._holds if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
+            gather_weights(missing, torch.device(get_accelerator().current_device_name()))
 
     def always_gathered(self, among: Iterable[Any] | None = None) -> dict[int, Any]:
         """The parameters that stay gathered between forwards, and so can be edited, by their `id`."""

@@ -1,14 +1,13 @@
 """ZeRO-3's persistent parameters, which stock's update releases and then gathers with a collective each."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
-import deepspeed.comm as dist
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
+from dsdecouple.backend.weight_gathers import Bucket, alike, padded_size
 from dsdecouple.overrides import overridden
 
 _ALIGNMENT = 64  # Elements. Kernels are faster on aligned weights, and some take no others.
@@ -20,11 +19,12 @@ class Persistent:
     def __init__(self, params: Iterable[Any], device: torch.device) -> None:
         self._params = {id(param): param for param in params}
         self._device = device
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[Bucket] = []
 
     def release_the_others(self, offload: Any, foreign: Iterable[Any]) -> None:
-        """As `offload.partition_all_parameters()`. Other engines renew their own persistent ones."""
-        released, kept = [], {*self._params, *(id(param) for param in foreign if param.ds_persist)}
+        """As `offload.partition_all_parameters()`. Other engines renew those that they keep gathered."""
+        released = []
+        kept = {*self._params, *(id(each) for each in foreign if each.ds_persist or each.is_external_param)}
         for param in offload.module.parameters():
             param.ds_active_sub_modules.clear()
             stays = id(param) in kept and param.ds_status is ZeroParamStatus.AVAILABLE
@@ -39,10 +39,7 @@ class Persistent:
 
     def gather(self) -> None:
         if not self._buckets:
-            alike = defaultdict(list)
-            for param in self._params.values():
-                alike[param.ds_process_group, param.ds_tensor.dtype, param.ds_tensor.device].append(param)
-            self._buckets = [_Bucket(params, self._device) for params in alike.values()]
+            self._buckets = [_in_one_buffer(params, self._device) for params in alike(self._params.values())]
         for bucket in self._buckets:
             bucket.gather()
 
@@ -51,24 +48,8 @@ class Persistent:
         self._buckets = []
 
 
-class _Bucket:
-    def __init__(self, params: list[Any], device: torch.device) -> None:
-        self._params, self._group = params, params[0].ds_process_group
-        self._ranks = dist.get_world_size(self._group)
-        self._sizes = [param.ds_tensor.ds_numel for param in params]
-        room = [-(-size * self._ranks // _ALIGNMENT) * _ALIGNMENT for size in self._sizes]
-        buffer = torch.empty(sum(room), dtype=params[0].ds_tensor.dtype, device=device)
-        self._by_rank, self._whole = [], []
-        for param, size, part in zip(params, self._sizes, buffer.split(room), strict=True):
-            self._by_rank.append(part[: size * self._ranks].view(self._ranks, size))
-            self._whole.append(part[: param.ds_numel].view(param.ds_shape))
-
-    @torch.no_grad()
-    def gather(self) -> None:
-        own = torch.cat([param.ds_tensor for param in self._params])
-        own = own.to(self._whole[0].device, non_blocking=True)
-        gathered = own.new_empty(self._ranks * own.numel())
-        dist.allgather_fn(gathered, own, group=self._group)
-        torch.split_with_sizes_copy(gathered.view(self._ranks, -1), self._sizes, dim=1, out=self._by_rank)
-        for param, whole in zip(self._params, self._whole, strict=True):
-            param.data, param.ds_status = whole, ZeroParamStatus.AVAILABLE
+def _in_one_buffer(params: list[Any], device: torch.device) -> Bucket:
+    sizes = list(map(padded_size, params))
+    room = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    buffer = torch.empty(sum(room), dtype=params[0].ds_tensor.dtype, device=device)
+    return Bucket(params, [part[:size] for size, part in zip(sizes, buffer.split(room), strict=True)])

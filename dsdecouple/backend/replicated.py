@@ -44,7 +44,7 @@ class ReplicaGroups:
     """The ranks that hold the same gradient of each parameter."""
 
     def __init__(self, engine: DeepSpeedEngine, params: list[Tensor]) -> None:
-        groups = [
+        self.groups = groups = [
             engine.expert_data_parallel_group[param.group_name]  # type: ignore[attr-defined]
             if is_moe_param(param)
             else engine.seq_data_parallel_group

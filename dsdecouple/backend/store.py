@@ -137,6 +137,14 @@ class Store(ABC):
     def has_gradient(self) -> bool:
         return bool(self.with_gradient)
 
+    def name_of(self, index: int) -> str:
+        return str(self.engine.param_names.get(self.params[index], "a parameter outside the model"))
+
+    def names_of(self, indices: Collection[int]) -> list[str]:
+        """In the model's order."""
+        places = {id(param): at for at, param in enumerate(self.engine.param_names)} if indices else {}
+        return [*map(self.name_of, sorted(indices, key=lambda at: places.get(id(self.params[at]), -1)))]
+
     def trainable(self) -> list[int]:
         return [index for index, param in enumerate(self.params) if param.requires_grad]
 
@@ -354,13 +362,16 @@ class Store(ABC):
         """`offload_states()` or `reload_states()` has moved the buffers. Each shard keeps its factor."""
         if self._shards:
             # A view that stayed behind would keep the device's memory, and edits of it would be lost.
-            moved = {} if "lp_grads" in self._offloaded() else self._take()
+            moved = {} if "lp_grads" in self.offloaded() else self._take()
             for index, shard in self._shards.items():
                 shard.data = moved[index].data if moved else shard.data.new_empty(0)
 
+    def offloaded(self) -> set[str]:
+        return {kind.name for kind in getattr(self.optimizer, "offloaded_states", ())}
+
     def require_reloaded(self, *kinds: str) -> None:
         """Refuse to go on without these of `OffloadStateTypeEnum`'s kinds of state."""
-        if away := sorted(self._offloaded().intersection(kinds)):
+        if away := sorted(self.offloaded().intersection(kinds)):
             raise PhaseOrderError(
                 f"This call needs {', '.join(away)}, which offload_states() has moved away. "
                 "Call engine.reload_states() first."
@@ -387,9 +398,9 @@ class Store(ABC):
     def threshold_in_stock_step(self) -> float:
         return float(self.engine.gradient_clipping() if self.updates_in_place else self.optimizer.clip_grad)
 
-    def in_stock_update(self) -> AbstractContextManager[None]:
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> AbstractContextManager[None]:
         """Around the wrapper's step in a loop that makes no phase call."""
-        return self.loss_scale.in_stock_update()
+        return self.loss_scale.in_stock_update(on_overflow)
 
     def watch(self) -> None:
         """Intercept what else this store has to hear of."""
@@ -472,9 +483,6 @@ class Store(ABC):
 
     def _publish(self) -> None:
         """Renew whatever DeepSpeed has derived from the gradient."""
-
-    def _offloaded(self) -> set[str]:
-        return {kind.name for kind in getattr(self.optimizer, "offloaded_states", ())}
 
     def _held(self) -> Shards:
         return self._shards if self._shards is not None else {}

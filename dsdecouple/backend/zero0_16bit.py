@@ -63,8 +63,8 @@ class _LowPrecisionStore(GradStore):
         self._dummy_step_stands = self._masters_are_loaded = False
 
     @contextmanager
-    def in_stock_update(self) -> Iterator[None]:
-        with super().in_stock_update():
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> Iterator[None]:
+        with super().in_stock_update(on_overflow):
             yield
         self._dummy_step_stands &= bool(self.optimizer.overflow)
 
@@ -113,9 +113,9 @@ class UnfusedStore(_LowPrecisionStore):
             yield
 
     @contextmanager
-    def in_stock_update(self) -> Iterator[None]:
+    def in_stock_update(self, on_overflow: Callable[[], None]) -> Iterator[None]:
         scale = self.loss_scale.value()
-        with super().in_stock_update():
+        with super().in_stock_update(on_overflow):
             yield
         # This wrapper alone reports its norm without unscaling it.
         self.optimizer._global_grad_norm /= scale

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsdecouple import arguments
+from dsdecouple import activation, arguments
 from dsdecouple.backend.bucket_order import IsComing
 from dsdecouple.backprop import autograd, branches, empty_parameters, isolation
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.targets import Targets
-from dsdecouple.errors import PhaseOrderError
+from dsdecouple.callers import calling_package
+from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -24,6 +25,8 @@ from dsdecouple.state.values import Activity, Fault, Mode
 
 def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = None, **kwargs: Any) -> Any:
     caller = registry.find(engine) if inputs is None else registry.controller_of(engine)
+    if caller is not None and activation.is_enabled("grads"):
+        _check_can_show_grads(caller)
     isolated = caller is not None and inputs is None and isolation.applies_to(caller)
     if caller is None or (inputs is None and not isolated and not caller.is_driven):
         return stock(*args, **kwargs)
@@ -78,6 +81,16 @@ def _start(loss: object, retain_graph: Any = False, scale_wrt_gas: Any = True, *
     for controller in registry.controllers():
         controller.backward_called(with_inputs=with_inputs)
     return call
+
+
+def _check_can_show_grads(controller: Controller) -> None:
+    if controller.mode is Mode.REFUSED:
+        controller.require_driven("The grads opt-in")
+    if calling_package(past={"deepspeed"}) == "accelerate":
+        raise UnsupportedError(
+            "The grads opt-in needs the accelerate opt-in here. Without it, accelerator.backward() also "
+            "makes the update, so the loop would never see a .grad. Set DSDECOUPLE=1,grads."
+        )
 
 
 def _check_ready(controller: Controller) -> None:
@@ -185,6 +198,8 @@ class Pass:
             try:
                 for controller in self.targets.named:
                     self._join(controller)
+                for controller in self.targets.optional:
+                    controller.whole_grads.backward_may_come()
                 with (
                     branches.in_one_order(self.factors, self.is_coming),
                     self.until_autograd_ends,
@@ -202,6 +217,11 @@ class Pass:
                 for controller in self._entered:
                     self._release(controller)
                 raise
+        for controller in registry.controllers():
+            if controller in self.factors:
+                controller.whole_grads.backward_ended()
+            else:
+                controller.whole_grads.backward_passed_by()
 
     def _join(self, controller: Controller) -> None:
         if controller.activity is Activity.BACKWARD:  # A stock loop goes on after an exception, as in stock.

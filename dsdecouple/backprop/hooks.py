@@ -1,7 +1,8 @@
 """Hooks on an engine's parameters and outputs. With no `Pass`, they follow a backward that torch started."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -96,12 +97,30 @@ def reduction(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.is_driven:
         stock(*args, **kwargs)
         return
-    with controller.store.reducing():
+    with controller.whole_grads.set_aside(), controller.store.reducing():
         stock(*args, **kwargs)
+
+
+@contextmanager
+def coalescing(stock: Stock, engine: Any) -> Iterator[None]:
+    """Its backwards are reduced at the end of the block."""
+    with stock():
+        yield
+    if (controller := registry.find(engine)) is not None and controller.window.backwards:
+        controller.whole_grads.backward_ended()
 
 
 def _join(controller: Controller) -> None:
     branches.join(controller, _reached(controller))
+    if controller.whole_grads.is_on and autograd.current_task() != -1 and not autograd.is_nested():
+        # Twice, so as to come after the callbacks that DeepSpeed has yet to queue.
+        autograd.after_this_backward(partial(autograd.after_this_backward, _show_grads))
+
+
+def _show_grads() -> None:
+    for controller in registry.controllers():  # This order is the same on every rank.
+        if controller.window.backwards and controller.activity is Activity.IDLE:
+            controller.whole_grads.backward_ended()
 
 
 def _reached(controller: Controller) -> list[int] | None:

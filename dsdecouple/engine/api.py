@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dsdecouple.arguments import Tensors
     from dsdecouple.engine import gradient_access as access
     from dsdecouple.engine import update
+    from dsdecouple.skipped import SkippedUpdate
     from dsdecouple.state import registry
     from dsdecouple.state.controller import Controller
 else:  # Naming the type must load neither torch nor DeepSpeed.
@@ -141,7 +142,7 @@ class Engine(_Base):  # type: ignore[misc]
         controller = _ready(self, "optimizer_step()", is_phase=True)
         step_scheduler = arguments.flag("step_scheduler", step_scheduler)
         update.check_lr_kwargs(self.lr_scheduler, lr_kwargs)
-        is_unclipped = not controller.window.is_clipped and controller.store.has_gradient()
+        is_unclipped = not controller.window.is_clipped and controller.has_gradient()
         if is_unclipped and controller.backend.stated_threshold():
             controller.warn_once(
                 "The DeepSpeed config states gradient_clipping, but optimizer_step() does not clip. "
@@ -150,6 +151,12 @@ class Engine(_Base):  # type: ignore[misc]
         applied = update.optimizer_step(controller, step_scheduler=step_scheduler, lr_kwargs=lr_kwargs)
         controller.phase_called()
         return applied
+
+    def last_skipped_update(self) -> SkippedUpdate | None:
+        """The step of the latest skipped update, and the tensors at fault. Any rank may ask alone."""
+        controller = registry.controller_of(self)
+        controller.require_driven("last_skipped_update()")
+        return controller.skips.last
 
     def scheduler_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Advance the engine's scheduler, after `optimizer_step(step_scheduler=False)`.

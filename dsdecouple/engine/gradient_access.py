@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsdecouple import arguments
 from dsdecouple.arguments import Tensors
-from dsdecouple.backend.params import assign_grad, full_shape
+from dsdecouple.backend.params import assign_grad, check_gradient, set_grad_dtype
 from dsdecouple.devices.transfers import upload
 from dsdecouple.requirements import uses
 from dsdecouple.state.controller import Controller
@@ -59,7 +59,7 @@ def set_grad(controller: Controller, param: Tensor, value: Tensor | None) -> Non
     if value is None:
         controller.ledger.drop([index])
     else:
-        _check_gradient("value", value, param)
+        check_gradient("value", value, param)
         controller.ledger.assign({index: value})
     controller.gradient_edited(is_assigned=True)
 
@@ -82,7 +82,7 @@ def gathered_grads(controller: Controller, params: Tensors | None) -> Iterator[N
             yield
             edited = {index: param.grad for index, param in chosen.items() if param.grad is not None}
             for index, grad in edited.items():
-                _check_gradient(f"The .grad of {controller.name_of(chosen[index])}", grad, chosen[index])
+                check_gradient(f"The .grad of {controller.name_of(chosen[index])}", grad, chosen[index])
 
     if dropped := gathered.keys() - edited.keys():
         controller.ledger.drop(dropped)
@@ -100,7 +100,7 @@ def _with_fp32_grad(param: Tensor, grad: Tensor | None) -> Iterator[None]:
     widens = own_dtype != torch.float32
     param.grad = None
     if widens:
-        param.grad_dtype = torch.float32
+        set_grad_dtype(param, torch.float32)
     try:
         param.grad = grad
         yield
@@ -109,10 +109,3 @@ def _with_fp32_grad(param: Tensor, grad: Tensor | None) -> Iterator[None]:
         if widens:
             param.grad_dtype = own_dtype
         assign_grad(param, own_grad)
-
-
-def _check_gradient(name: str, value: object, param: Tensor) -> None:
-    if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense, real tensor, not {type(value).__name__}.")
-    if value.shape != (shape := tuple(full_shape(param))):
-        raise ValueError(f"{name} has the shape {tuple(value.shape)}, but the parameter has {shape}.")

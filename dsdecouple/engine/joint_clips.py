@@ -113,13 +113,18 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
         reached = [each for each in alive if _among(each, ids)]
         if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
             reached = [each for each in alive if each.partitioning and each.window.had_backward]
-        holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
+        threshold = others[0] if others else kwargs.get(threshold_name, 0.0)
+        # A rank may look at whole gradients alone, and an infinite threshold is a common way to.
+        only_looks = all(each.whole_grads.is_shown for each in reached) and threshold == math.inf
+        holders = [
+            each for each in reached if each.activity is not Activity.GATHERED_GRADS and not only_looks
+        ]
         if holders and all(each.is_driven and _clips_through_engine(each) for each in holders):
             return through_engines(parameters, *others, **kwargs)
         result = stock(parameters, *others, **kwargs)
         for controller in reached:
             if controller not in holders:
-                controller.clipped(float(others[0] if others else kwargs[threshold_name]))
+                controller.clipped(float(threshold))
             elif controller.engine.zero_optimization() or _has_loss_scale(controller):
                 controller.warn_once(
                     f"torch.nn.utils.{name}() sees no gradient under ZeRO, and a scaled one under a loss "
@@ -137,7 +142,11 @@ def _has_loss_scale(controller: Controller) -> bool:
 def _clips_through_engine(controller: Controller) -> bool:
     # On ZeRO-0, `.grad` may be unreduced, and in fp16 it is the layer that has put the loss scale in.
     is_ours = controller.mode is Mode.PHASES or controller.engine.fp16_enabled()
-    return activation.is_integrating() or (controller.store.uses_dot_grad and is_ours)
+    return (
+        activation.is_integrating()
+        or controller.whole_grads.is_on
+        or (controller.store.uses_dot_grad and is_ours)
+    )
 
 
 PATCHES = [_torch_patch(clip_grad_norm_, "max_norm"), _torch_patch(clip_grad_value_, "clip_value")]

@@ -26,6 +26,11 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
     if view is None or not view.fires_hooks or not hooks.has_any(view.optimizer):
         yield None
         return
+    if controller.whole_grads.is_set_aside:
+        on_whole_tensors = partial(_fire_on_whole_tensors, controller, view)
+        on_whole_tensors("pre")
+        yield partial(on_whole_tensors, "post") if hooks.registered(view.optimizer, "post") else None
+        return
 
     def fire(when: hooks.When) -> None:
         with view.guarding(f"a {when} hook", lambda: controller.activity is Activity.GATHERED_GRADS):
@@ -47,6 +52,12 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
             show_gradient()
         controller.weight_edits.sync_masters()
         yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
+
+
+def _fire_on_whole_tensors(controller: Controller, view: View, when: hooks.When) -> None:
+    with controller.whole_grads.brought_back():
+        hooks.fire(view.optimizer, when)
+    controller.weight_edits.sync_masters()
 
 
 def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,10 +85,11 @@ def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]
     controller.store.require_reloaded("lp_params", "hp_params", "optim_states")
     controller.weight_edits.switch_on()
     controller.weight_edits.sync_masters()
-    if isinstance(view, GlobalView) and controller.store.has_gradient():  # It shows the gradient too.
+    if isinstance(view, GlobalView) and controller.has_gradient():  # It shows the gradient too.
         controller.ledger.settle()
     zeroings: list[Callable[[], None]] = []
     with ExitStack() as stack:
+        stack.enter_context(controller.whole_grads.set_aside())
         stack.enter_context(controller.backend.delegating())
         for each in nested(view.optimizer):  # The engine's gradient is dropped once the method is done.
             later = partial(_postpone, zeroings, view.optimizer.zero_grad)

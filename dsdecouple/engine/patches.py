@@ -71,6 +71,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.OUTPUT_GRADIENT, hooks.output_gradient),
     (points.BACKWARD_EPILOGUE, hooks.epilogue),
     (points.REDUCTION, hooks.reduction),
+    (of_engine("coalesce_grad_reduction"), hooks.coalescing),
     (points.LINEAR_BACKWARD, zero3.linear_backward),
     (points.SAVE, weight_calls.save),
     (of_engine("load_checkpoint"), weight_calls.load),

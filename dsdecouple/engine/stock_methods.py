@@ -113,7 +113,7 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
-    if controller.stock_loop is None:
+    if controller.stock_loop is None or controller.whole_grads.is_shown:
         controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
     else:
         controller.stock_loop.zero_grad_ignored()
@@ -144,7 +144,7 @@ def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, of_op
 
 
 def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool) -> None:
-    store = controller.store
+    store = controller.ledger.store
     if controller.stock_loop is not None:
         controller.stock_loop.before_module_zero_grad(indices)
     elif set(indices).issuperset(range(len(store.params)) if store.uses_dot_grad else store.with_gradient):

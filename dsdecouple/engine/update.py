@@ -17,9 +17,10 @@ from dsdecouple.state.values import Progress
 def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
-        controller.store.collect()
+        controller.ledger.store.collect()
         if controller.store.uses_dot_grad:  # A backward before the first phase call leaves zeros there.
             controller.ledger.settle()
+        controller.whole_grads.window_ended()
     controller.backend.end_micro_batch(is_boundary=is_boundary)
     controller.micro_batch_ended(Progress.AT_BOUNDARY if is_boundary else Progress.ENDED)
     return is_boundary
@@ -33,13 +34,21 @@ def clip(controller: Controller, max_norm: float, norm_type: float, selection: S
 
 def note_clip(controller: Controller, max_norm: float, norm: float, *, is_total: bool) -> None:
     controller.clipped(max_norm)
-    if is_total and controller.store.has_gradient():
+    if is_total and controller.has_gradient():
         controller.backend.report_norm(norm)
 
 
 def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
-    backend, window = controller.backend, controller.window
     _check_can_update(controller)
+    with controller.whole_grads.set_aside():
+        try:
+            return _update(controller, step_scheduler, lr_kwargs)
+        finally:
+            controller.whole_grads.release_weights()
+
+
+def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
+    backend, window = controller.backend, controller.window
     has_gradient, applied, late_error = controller.store.has_gradient(), False, None
     if has_gradient:
         may_have_edits = controller.weight_edits.may_have_edits()
@@ -57,7 +66,9 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
             if may_have_edits.read():
                 controller.weight_edits.sync_masters()
             late_error = _move_weights(controller, micro_batches, step_scheduler, lr_kwargs)
+            controller.skips.note_applied()
         else:
+            controller.skips.note_skipped()
             controller.ledger.lower_scale_once()
             backend.skip_update(micro_batches)
         backend.report_update(norm, applied=applied)
@@ -76,6 +87,8 @@ def _move_weights(
     with optimizer_calls.firing_hooks(controller) as fire_post_hooks:
         # A post hook sees the new weights, and the learning rate that they were stepped with.
         defers_scheduler = step_scheduler and fire_post_hooks is not None and controller.engine.lr_scheduler
+        if fire_post_hooks is None:
+            controller.whole_grads.release_weights()  # Or the update would gather them again.
         try:
             with backend.guarding_update(controller.half_updated):
                 with store.loss_scale.in_unscaled_update(), (view or store).applying(store.collect()):
@@ -109,7 +122,7 @@ def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> Non
         _check_can_update(controller)
     if is_open:
         end_micro_batch(controller)
-    uses_gradient = updates and controller.store.has_gradient()
+    uses_gradient = updates and controller.has_gradient()
     if uses_gradient and not controller.window.is_clipped:
         threshold = (controller.default_threshold or controller.store.threshold_in_stock_step)()
         if threshold > 0:
@@ -160,7 +173,7 @@ def _accepts(function: Any, kwargs: Mapping[str, Any]) -> bool:
 def _check_can_update(controller: Controller) -> None:
     store = controller.store
     controller.require_complete_update("This step")
-    if store.has_gradient():
+    if controller.has_gradient():
         store.require_reloaded("lp_grads", "lp_params", "hp_params", "optim_states")
     controller.require_not_withheld()
     if store.updates_in_place:
@@ -180,7 +193,8 @@ def _check_can_update(controller: Controller) -> None:
 
 def _warn_of_likely_mistakes(controller: Controller) -> None:
     window = controller.window
-    if controller.holds_applied_gradient and window.had_backward and not controller.store.uses_dot_grad:
+    has_dot_grad = controller.store.uses_dot_grad or controller.whole_grads.is_on
+    if controller.holds_applied_gradient and window.had_backward and not has_dot_grad:
         controller.warn_once(
             "This update includes the gradient of the last one, since zero_grad() was not called between "
             "them. Under ZeRO, setting p.grad to None does not drop it."

@@ -19,9 +19,12 @@ def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if (controller := registry.find(engine)) is None:
         return stock(*args, **kwargs)
     controller.weight_edits.sync_masters()
+    holders = [each for each in registry.controllers() if each.partitioning and each.partitioning.is_holding]
+    for holder in holders:  # Another engine's parameters may be in this one's module.
+        holder.weight_edits.write_back_gathered()
     result = stock(*args, **kwargs)
-    if controller.partitioning is not None:
-        controller.partitioning.gather_held()
+    for partitioning in filter(None, (holder.partitioning for holder in holders)):
+        partitioning.gather_held()
     return result
 
 
@@ -43,10 +46,12 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.backend.has_store:
         stock(*args, **kwargs)
         return
+    controller.whole_grads.states_will_move()
     controller.weight_edits.write_back_gathered()
     stock(*args, **kwargs)
     order_gathers_after_writes()
     controller.store.follow_buffers()
+    controller.whole_grads.states_moved()
 
 
 def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:

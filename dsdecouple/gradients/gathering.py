@@ -14,7 +14,7 @@ from dsdecouple.buckets import in_buckets
 from dsdecouple.devices.transfers import upload
 from dsdecouple.shards import Shards
 
-_BUCKET = 1 << 26
+_BUCKET = 1 << 24  # Elements.
 
 
 def gather(

@@ -11,7 +11,7 @@ from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
 from dsdecouple.gradients.gathering import gather_gradients
-from dsdecouple.gradients.norms import Measurement, measure
+from dsdecouple.gradients.norms import Measurement, find_non_finite, measure
 from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all
 
 Selection = Collection[int] | None
@@ -27,7 +27,14 @@ class Ledger:
         self.store = store
         self.revision = 0
         """Goes up with each change of the gradient."""
+        self._stale: Shards = {}
         self.forget()
+
+    def work_on(self, store: Store, *, stale: Shards) -> None:
+        """The gradient has moved to this store. The `stale` shards that it came from follow its factors."""
+        self.store, self._stale = store, stale
+        self._known_norm: float | None = None
+        """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
 
     def clear(self) -> None:
         """The gradient has been dropped."""
@@ -40,18 +47,21 @@ class Ledger:
         """Stock's update has used the gradient up, and has seen to the loss scale."""
         self.overflowed = False
         self._scale_lowered = False
+        self._non_finite: list[int] | None = None
+        """The parameters whose gradient was not finite when that was first seen."""
         self._history = 0
         """A checksum of the thresholds and factors that have changed the gradient."""
         self.note_backward()
 
     def note_backward(self) -> None:
         self._overflow_checked = not self.store.loss_scale.active
+        self._before_assignment: Shards = {}
+        """For each shard that has been overwritten, one number that is finite if the shard was."""
         self.note_edit()
 
     def note_edit(self) -> None:
         self.revision += 1
-        self._known_norm: float | None = None
-        """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
+        self._known_norm = None
         self._last_clip: tuple[float, float] | None = None
         """The 2-norm before and after the latest change, if that was a clip of the whole gradient."""
 
@@ -76,6 +86,8 @@ class Ledger:
 
     def scale(self, factor: float, selection: Selection) -> None:
         self._before_edit("factor", factor, _ordered(selection))
+        if math.isnan(factor):  # Of a clip together with other gradients.
+            self.non_finite()
         self._multiply(factor, selection)
 
     def clip_value(self, clip_value: float, selection: Selection) -> None:
@@ -120,6 +132,7 @@ class Ledger:
             current = shard.read()
             values = shard.slice_of(gradients[shard.slot.index].detach())
             if not torch.equal(values.to(current.device), current.float()):
+                self._before_assignment.setdefault(shard.slot.index, Shard(shard.slot, current.sum(), 1.0))
                 self._write(shard, values.to(current))
         self.note_edit()
 
@@ -150,6 +163,15 @@ class Ledger:
             return last_clip[0]
         return norm
 
+    def non_finite(self) -> list[int]:
+        """The parameters whose gradient was not finite before any clip. All ranks call this."""
+        if self._non_finite is None:
+            shards = self._collect(None)
+            # A clip in `gathered_grads()` comes back as an assignment of every gradient.
+            earlier = [self._before_assignment.get(shard.slot.index, shard) for shard in shards]
+            self._non_finite = find_non_finite(self.store, earlier) or find_non_finite(self.store, shards)
+        return self._non_finite
+
     def lower_scale_once(self) -> None:
         if self.overflowed and not self._scale_lowered:
             self._scale_lowered = True
@@ -178,7 +200,7 @@ class Ledger:
             else:
                 in_place.append(shard)
         rebase_all(in_place, inverse_scale)
-        for shard in _select(self.store.late, selection):
+        for shard in (*_select(self.store.late, selection), *_select(self._stale, selection)):
             shard.factor *= factor
         self.note_edit()
 
@@ -229,6 +251,10 @@ class Ledger:
         if not self._overflow_checked:
             self._overflow_checked = True
             self.overflowed |= not measurement.finite
+        if not measurement.finite:
+            self.non_finite()
+        elif selection is None and not self.overflowed:
+            self._non_finite = None  # The loop may have mended it.
         if measurement.finite and selection is None and norm_type == 2.0:
             self._known_norm = math.hypot(*measurement.norms)
         return measurement

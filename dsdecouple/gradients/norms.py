@@ -56,6 +56,12 @@ def measure(
     return attempt(exact=True) if quick and not result.finite and all(result.agreed) else result
 
 
+def find_non_finite(store: Store, shards: Sequence[Shard]) -> list[int]:
+    """The parameters of which any rank has a shard that is not finite in fp32."""
+    largest = measure(store, shards, math.inf, None, (), per_param=True, along=None).norms
+    return [index for index, value in enumerate(largest) if not value <= _FP32_MAX]
+
+
 def _combine(
     store: Store,
     norms: Tensor,

@@ -83,6 +83,11 @@ class ElementwiseView(View):
             stack.enter_context(overridden(self, _has_gradients=True))
             yield lambda: stack.enter_context(self._gradients(self._used_masters(), store.collect()))
 
+    def offer_parameters(self, offers: bool) -> None:
+        self.offers_parameters = offers
+        if not self.is_showing:
+            self._rest()
+
     def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
         if self.store.has_whole_masters or self.choice.source is Source.DECLARED:
             return nullcontext()
@@ -142,7 +147,7 @@ class ElementwiseView(View):
                 saved = stock()
             finally:
                 self._put_back(entries)
-        cohorts = [(list(map(self._name_of, key)), own) for each in entries for key, own in each.items()]
+        cohorts = [(list(map(self.store.name_of, key)), own) for each in entries for key, own in each.items()]
         return saved, {"cohorts": cohorts} if cohorts or self.choice.source is not Source.KNOWN else None
 
     def restore(self, record: Record) -> None:
@@ -310,7 +315,10 @@ class ElementwiseView(View):
         return isinstance(key, Tensor) and key in self.store.engine.param_names
 
     def _rest(self) -> None:
-        self._show_masters()
+        if self.offers_parameters:
+            self.groups.show_all()
+        else:
+            self._show_masters()
 
     def _misses(self, key: object) -> bool:
         return id(key) in self.store.index_of

@@ -42,6 +42,8 @@ class View(ABC):
         self.optimizer = groups.optimizer
         self.is_showing = False
         """The layer is calling the optimizer."""
+        self.offers_parameters = False
+        """Between updates, the groups have the model's parameters, where they would have the masters."""
         self._is_tripping = False
         self._masters = {id(master.tensor): master for master in store.masters}
         self._master_of = {index: master for master in store.masters for index in master.indices}
@@ -82,6 +84,9 @@ class View(ABC):
                 yield
             finally:
                 self._rest()
+
+    def offer_parameters(self, offers: bool) -> None:  # noqa: B027
+        """For code that looks for `.grad` through `optimizer.param_groups`."""
 
     def touches_weights(self, work: Callable[[], Any]) -> tuple[bool, Any]:
         """Run a method up to its first use of a weight or a state, and undo that. Or else give its result.
@@ -172,11 +177,8 @@ class View(ABC):
         else:
             self._show_masters()
 
-    def _name_of(self, index: int) -> str:
-        return str(self.store.engine.param_names[self.store.params[index]])
-
     def _indices_by_name(self) -> dict[str, int]:
-        return {self._name_of(index): index for index in range(len(self.store.params))}
+        return {self.store.name_of(index): index for index in range(len(self.store.params))}
 
     def _on_state_use(self, _stock: object, key: object) -> bool:
         if self._is_tripping:

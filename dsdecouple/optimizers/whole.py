@@ -63,7 +63,7 @@ class WholeView(View):
         index_of = self.store.index_of
         states = [
             {
-                self._name_of(index_of[id(key)]): own
+                self.store.name_of(index_of[id(key)]): own
                 for key, own in each.state.items()
                 if id(key) in index_of and self._holds(index_of[id(key)])
             }

@@ -3,26 +3,33 @@
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from dsdecouple.backend.engine import Backend
+from dsdecouple.backend.params import follow_dtypes
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.optimizers.choosing import open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.view import Record, View
+from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
+from dsdecouple.state.whole_grads import WholeGrads
 from dsdecouple.weights.edits import WeightEdits
 
 
 class Controller:
-    """It lives on its engine, and dies with it. `store` and `ledger` exist only if `backend.has_store`."""
+    """It lives on its engine, and dies with it.
+
+    `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_shown`, the
+    gradient is in `ledger.store`, which need not be `store`.
+    """
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -35,14 +42,18 @@ class Controller:
         if self.backend.has_store:
             self.store = self.backend.store
             self.ledger = Ledger(self.store)
+            self.skips = Skips(self.ledger)
             self.cleanup.push(self.store.cleanup)
             params = self.store.params
+        follow_dtypes(params)
         self.trained = {id(param): param for param in params}
         self.frozen_at_start = [param for param in engine.param_names if not param.requires_grad]
 
         self.view: View | None = None
         """What a wrapped optimizer is shown, from the first phase call on."""
         self.cleanup.callback(self.close_view)
+        self.whole_grads = WholeGrads(self)
+        self.cleanup.callback(self.whole_grads.close)
 
         self.stock_loop: StockLoop | None = StockLoop(self)
         """None after the first phase call."""
@@ -88,6 +99,9 @@ class Controller:
         is_busy = self.activity is Activity.BACKWARD or self.backend.is_delegating or self.backend.in_no_sync
         return self.is_driven and not is_busy
 
+    def has_gradient(self) -> bool:
+        return self.ledger.store.has_gradient()
+
     def name_of(self, param: Tensor) -> str:
         return str(self.engine.param_names.get(param, "a parameter outside the model"))
 
@@ -102,7 +116,7 @@ class Controller:
     def added_group(self) -> int | None:
         """The position of a group with a parameter that a wrapped optimizer has been given since."""
         known = {id(master.tensor) for master in self.store.masters}
-        if self.view is not None and not self.view.suits_stock:
+        if self.view is not None and (self.view.offers_parameters or not self.view.suits_stock):
             known.update(id(param) for params in self.view.groups.params for param in params)
         groups = enumerate(self.store.inner_optimizer.param_groups)
         return next((at for at, group in groups if not known.issuperset(map(id, group["params"]))), None)
@@ -195,6 +209,7 @@ class Controller:
     def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.updates_in_place and self.added_group() is None:
             self.view = open_view(self.store, self.warn_once, loaded)
+            self.view.offer_parameters(self.whole_grads.is_shown)
 
     def close_view(self) -> None:
         view, self.view = self.view, None
@@ -214,7 +229,7 @@ class Controller:
                 self.stock_loop.inputs_seen()
         if self.is_driven and self.activity is not Activity.GATHERED_GRADS:
             self._follow_new_groups()
-            if self.store.uses_dot_grad and not self.store.has_gradient():  # Each `.grad` was set to None.
+            if self.ledger.store.uses_dot_grad and not self.has_gradient():  # Each `.grad` was set to None.
                 self.ledger.clear()
 
     def backward_began(self, expect: Callable[[], None]) -> None:
@@ -229,6 +244,7 @@ class Controller:
 
     def gradient_expected(self, indices: Iterable[int]) -> None:
         """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
+        self.whole_grads.hide()
         self.store.open()
         self.store.expect(indices)
         self.ledger.note_backward()
@@ -268,12 +284,16 @@ class Controller:
         if self.stock_loop:
             self.stock_loop.gradient_edited(is_assigned=is_assigned)
 
-    def gradient_read_by_accessor(self) -> None:
-        if self.store.buckets is not None and not self.store.buckets.is_settled:
-            self.ledger.settle()
-
-    def gradient_set_by_accessor(self) -> None:
-        self.ledger.note_edit()
+    @contextmanager
+    def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
+        """Around one of DeepSpeed's `safe_get_*_grad` and `safe_set_*_grad`."""
+        with self.whole_grads.in_accessor(indices, writes=writes):
+            buckets = self.store.buckets
+            if not writes and self.store.has_gradient() and buckets is not None and not buckets.is_settled:
+                self.ledger.settle()
+            yield
+            if writes:
+                self.ledger.note_edit()
 
     @contextmanager
     def in_gathered_grads(self) -> Iterator[None]:
@@ -320,7 +340,8 @@ class Controller:
         self.require_outside_gathered_grads("zero_grad()")
         if self.activity is Activity.BACKWARD:
             self.backward_interrupted()
-        self.store.discard(set_to_none=set_to_none)
+        with self.whole_grads.discarding(set_to_none=set_to_none):
+            self.store.discard(set_to_none=set_to_none)
         self.backend.forget_backwards()
         self._start_window()
         self.fault, self.holds_applied_gradient = None, False

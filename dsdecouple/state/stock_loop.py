@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dsdecouple.errors import PhaseOrderError
-from dsdecouple.overrides import Stock, overridden
+from dsdecouple.overrides import Stock, do_nothing, overridden
 from dsdecouple.state.values import Activity, Fault, Progress
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ class StockLoop:
     @property
     def needs_phases(self) -> bool:
         """For this window, or for the state that earlier ones have left in the optimizer."""
-        view = self._controller.view
-        return self.is_edited or (view is not None and (self._has_seen_inputs or not view.suits_stock))
+        view, may_be_edited = self._controller.view, self.is_edited or self._controller.whole_grads.is_shown
+        return may_be_edited or (view is not None and (self._has_seen_inputs or not view.suits_stock))
 
     # The controller's events.
 
@@ -108,7 +108,7 @@ class StockLoop:
                 "per update, or use accumulation_boundary(), after which it always drops the gradient."
             )
             if controller.store.survives_stock_zero_grad(of_optimizer=of_optimizer):
-                with self._backend.delegating():
+                with controller.whole_grads.set_aside(), self._backend.delegating():
                     stock()
                 return
         kept = self._is_emptied or bool(controller.window.backwards), self._is_accumulating
@@ -116,7 +116,7 @@ class StockLoop:
         self._is_emptied, self._is_accumulating = kept
 
     def before_module_zero_grad(self, indices: list[int]) -> None:
-        store = self._controller.store
+        store = self._controller.ledger.store
         if store.uses_dot_grad or store.with_gradient.isdisjoint(indices):
             return
         if store.survives_stock_zero_grad(of_optimizer=False):
@@ -125,7 +125,7 @@ class StockLoop:
             self._controller.ledger.drop(indices)
 
     def zero_grad_ignored(self) -> None:
-        if self._controller.fault is None and self._controller.store.has_gradient():
+        if self._controller.fault is None and self._controller.has_gradient():
             self._controller.fault_found(Fault.IGNORED_ZERO_GRAD)
 
     def _stock_update_is_wrong(self) -> bool:
@@ -139,12 +139,15 @@ class StockLoop:
     def _prepare_update(self) -> None:
         controller, store = self._controller, self._controller.store
         controller.require_complete_update("This step")
-        # On ZeRO-0, a stock loop can mean to step on this rank's own gradient, as local SGD does.
-        steps_locally = self._is_unreduced and store.uses_dot_grad and not store.has_been_read
-        if controller.activity is not Activity.BACKWARD and not steps_locally:
+        if controller.activity is not Activity.BACKWARD and not self._steps_locally():
             store.restore_for_stock()
         controller.weight_edits.sync_masters()
         controller.close_view()
+
+    def _steps_locally(self) -> bool:
+        """On ZeRO-0, a stock loop can mean to step on this rank's own gradient, as local SGD does."""
+        store = self._controller.store
+        return self._is_unreduced and store.uses_dot_grad and not store.has_been_read
 
     @contextmanager
     def _in_update(self) -> Iterator[None]:
@@ -155,11 +158,16 @@ class StockLoop:
             if store.has_several_groups
             else nullcontext()
         )
+        last_skipped = controller.skips.last
+        # A rank that steps by itself may be the only one to skip.
+        on_overflow = do_nothing if self._steps_locally() else controller.skips.note_skipped
         try:
-            with store.in_stock_update(), guard:
+            with store.in_stock_update(on_overflow), guard:
                 yield
         except BaseException:
             if store.frees_gradient_in_step:
                 controller.stock_updated()
             raise
+        if controller.skips.last is last_skipped:
+            controller.skips.note_applied()
         controller.stock_updated()

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from torch import nn
 
+import dsdecouple
 from dsdecouple.state import registry
 from tests.branches import routes
 from tests.harness import models
@@ -217,10 +218,39 @@ class Loop(RuleBasedStateMachine):
             self.pair[0].destroy()
 
 
+class WithDotGrad(Loop):
+    """Under the `grads` opt-in."""
+
+    @rule(name=names, how=st.sampled_from(["look", "in place", "assign", "drop"]))
+    def use_dot_grad(self, name, how):
+        self.boundary(force=True)
+        self.both(lambda engine: engine.module.get_parameter(name).grad, floor=1.0)
+        for engine in self.pair:
+            param = engine.module.get_parameter(name)
+            if how == "assign":
+                with engine.keep_gathered(param):
+                    param.grad = torch.full_like(param, 0.125)
+            elif how == "drop":
+                param.grad = None
+            elif how == "in place" and param.grad is not None:
+                param.grad[0] = 0.25
+
+
 @pytest.mark.ranks(2, timeout=120 + 10 * SOAK)
 @pytest.mark.parametrize("setup", EVERY if SOAK else QUICK)
 def test_random_orders(setup):
-    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (Loop,), {"setup": setup}))
+    run_machine(Loop, setup)
+
+
+@pytest.mark.ranks(2, timeout=120 + 10 * SOAK)
+@pytest.mark.parametrize("setup", EVERY if SOAK else ["z1", "z2-fp16-growing", "z3"])
+def test_random_orders_with_dot_grad(setup):
+    dsdecouple.enable("grads")
+    run_machine(WithDotGrad, setup)
+
+
+def run_machine(kind, setup):
+    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (kind,), {"setup": setup}))
     run_state_machine_as_test(
         machine,
         settings=settings(

@@ -74,8 +74,8 @@ def trainer_for(setup, package="lightning.pytorch", config=None, strategy_option
     strategy = strategy_for(setup, package, strategy_options, **(config or {}))
     trainer = importlib.import_module(package).Trainer(
         strategy=strategy,
-        **_placement(setup),
         **{
+            **_placement(setup),
             "max_epochs": 1,
             "logger": False,
             "enable_checkpointing": False,

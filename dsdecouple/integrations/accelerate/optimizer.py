@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -163,6 +164,12 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         self._is_overflow = closure is None and not torch.nn.utils.get_total_norm(grads, math.inf).isfinite()
         if not self._is_overflow:
             AcceleratedOptimizer.step(self, closure)
+        elif self.accelerator_state.is_main_process and self.accelerator_state.mixed_precision != "fp16":
+            warnings.warn(
+                f"dsdecouple skipped an update of {type(self.source).__name__}, whose parameters are in no "
+                "prepared model, because a gradient was not finite.",
+                stacklevel=2,
+            )
 
     def _require_one_state(self, call: str) -> None:
         if self.parts:

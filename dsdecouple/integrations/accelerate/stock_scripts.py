@@ -34,7 +34,7 @@ def watching_for_a_step(models: Sequence[Prepared]) -> Iterator[None]:
 def has_stepped_itself(model: Prepared) -> bool:
     """Whether `engine.step()` has made this window's update, so that the gradient is gone."""
     controller = controller_of(model.front)
-    return controller.progress is Progress.STEPPED and not controller.store.has_gradient()
+    return controller.progress is Progress.STEPPED and not controller.has_gradient()
 
 
 def norm_of_own_step(models: Sequence[Prepared], parameters: object) -> Tensor | None:

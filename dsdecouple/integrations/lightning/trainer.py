@@ -19,6 +19,7 @@ from dsdecouple.integrations.lightning.assembly import (
     engine_behind,
 )
 from dsdecouple.integrations.lightning.optimizers import wrap_optimizer
+from dsdecouple.state import registry
 
 
 def patches(package: str) -> list[Patch]:
@@ -161,6 +162,8 @@ def _optimizer_step(stock: Any, plugin: Any, optimizer: Any, model: Any, closure
         check_closure(engine)
     with torch.enable_grad():
         result = closure()
+        if engine is not None:  # The window's last training_step may have returned None.
+            registry.controller_of(engine).whole_grads.window_ended()
         plugin._after_closure(model, optimizer)
     if engine is not None:
         assembly_with(engine).update(engine, step_scheduler=False, **kwargs)

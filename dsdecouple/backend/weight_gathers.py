@@ -1,0 +1,65 @@
+"""Gathers many ZeRO-3 parameters in one collective, where stock's `all_gather()` makes one for each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor
+
+from dsdecouple.buckets import in_buckets
+
+_BUCKET = 1 << 24  # Elements.
+
+
+class Bucket:
+    """Parameters that are `alike()`, and for each a flat tensor of its `padded_size()` to become its data."""
+
+    def __init__(self, params: list[Any], flats: Sequence[Tensor]) -> None:
+        self._params, self._group = params, params[0].ds_process_group
+        self._ranks = dist.get_world_size(self._group)
+        self._sizes = [param.ds_tensor.ds_numel for param in params]
+        self._by_rank = [flat.view(self._ranks, size) for flat, size in zip(flats, self._sizes, strict=True)]
+        self._whole = [
+            flat[: param.ds_numel].view(param.ds_shape) for param, flat in zip(params, flats, strict=True)
+        ]
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        own = torch.cat([param.ds_tensor for param in self._params])
+        own = own.to(self._whole[0].device, non_blocking=True)
+        gathered = own.new_empty(self._ranks * own.numel())
+        dist.allgather_fn(gathered, own, group=self._group)
+        torch.split_with_sizes_copy(gathered.view(self._ranks, -1), self._sizes, dim=1, out=self._by_rank)
+        for param, whole in zip(self._params, self._whole, strict=True):
+            param.data, param.ds_status = whole, ZeroParamStatus.AVAILABLE
+
+
+def alike(params: Iterable[Any]) -> Iterable[list[Any]]:
+    by_kind = defaultdict(list)
+    for param in params:
+        by_kind[param.ds_process_group, param.ds_tensor.dtype, param.ds_tensor.device].append(param)
+    return by_kind.values()
+
+
+def padded_size(param: Any) -> int:
+    return int(param.ds_tensor.ds_numel * dist.get_world_size(param.ds_process_group))
+
+
+def gather_weights(params: Sequence[Any], device: torch.device) -> None:
+    """Each into memory of its own, so that it can be saved or released alone."""
+    plain = []
+    for param in params:
+        if param.ds_tensor.dtype == param.dtype:
+            plain.append(param)
+        else:  # A frozen one may be quantized.
+            param.all_gather()
+    for own in alike(plain):
+        for bucket in in_buckets(own, padded_size, _BUCKET):
+            if len(bucket) == 1:  # Stock needs no second copy for that.
+                bucket[0].all_gather()
+            else:
+                flats = [torch.empty(padded_size(each), dtype=each.dtype, device=device) for each in bucket]
+                Bucket(bucket, flats).gather()

@@ -1,0 +1,123 @@
+"""Puts an engine's gradient in its parameters' `.grad`, and takes it back with the loop's edits."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from dsdecouple.backend.params import assign_grad, check_gradient, set_grad_dtype
+from dsdecouple.backend.whole import WholeStore
+from dsdecouple.gradients.agreement import require_same_on_all_ranks
+from dsdecouple.gradients.gathering import gather_gradients
+from dsdecouple.gradients.ledger import Ledger
+from dsdecouple.shards import Shards, write_all
+
+
+class DotGrads:
+    """For ZeRO-0, where `.grad` is the gradient anyway, and lacks only the reduction and the unscaling."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._store = ledger, ledger.store
+        self._are_wide = False
+
+    def fetch(self, indices: Collection[int] | None = None) -> None:
+        """While hidden, after the store's gradient has changed. All ranks call this."""
+        self._ledger.norm(2.0)  # This finds what is not finite, before the loop's own clip can spread it.
+        self._ledger.unscale()
+        self._store.drop_unused()
+
+    def show(self) -> None:
+        self._widen(True)
+
+    def hide(self) -> None:
+        self.narrow()
+
+    def narrow(self) -> None:
+        """Autograd is to cast what it accumulates to each parameter's type again."""
+        self._widen(False)
+
+    def require_usable(self) -> None:
+        """While shown. All ranks call this."""
+
+    def write_back(self, indices: Collection[int] | None = None) -> None:
+        """While hidden."""
+
+    def discarded(self, *, set_to_none: bool) -> None:
+        """While hidden, after the store has dropped its gradient."""
+
+    def _widen(self, wide: bool) -> None:
+        """So that the loop can assign a gradient of either its own type or the parameter's."""
+        if wide != self._are_wide and (self._store.loss_scale.active or not self._store.updates_in_place):
+            self._are_wide = wide
+            for param in self._store.params:
+                if param.dtype.itemsize == 2:
+                    set_grad_dtype(param, None if wide else param.dtype)
+
+
+class GatheredDotGrads(DotGrads):
+    """For ZeRO 1 to 3. While the whole tensors are shown, they are the gradient, and the shards are stale."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._whole = WholeStore(self._store)
+        self._hidden: dict[int, Tensor] = {}
+        self._shards: Shards = {}
+
+    @torch.no_grad()
+    def fetch(self, indices: Collection[int] | None = None) -> None:
+        store, earlier = self._store, self._hidden
+        if indices is None:
+            self._ledger.norm(2.0)
+            store.drop_unused()
+            indices = range(len(store.params))
+        self._shards = store.collect()
+        self._hidden = {index: earlier[index] for index in earlier.keys() - set(indices)}
+        for index, whole in gather_gradients(store, self._shards, store.with_gradient.intersection(indices)):
+            # As in torch, a gradient stays one tensor from one backward to the next, and pins no other.
+            is_reusable = index in earlier and earlier[index].dtype == whole.dtype
+            self._hidden[index] = earlier[index].copy_(whole) if is_reusable else whole.clone()
+
+    def show(self) -> None:
+        super().show()
+        if self._ledger.store is not self._whole:
+            for index, param in enumerate(self._store.params):
+                assign_grad(param, self._hidden.pop(index, None))
+            self._ledger.work_on(self._whole, stale=self._shards)
+
+    def hide(self) -> None:
+        self._hidden = self._grads()
+        self._whole.discard(set_to_none=True)
+        self._ledger.work_on(self._store, stale={})
+        super().hide()
+
+    def require_usable(self) -> None:
+        grads, params = self._grads(), self._store.params
+        for index, grad in grads.items():
+            check_gradient(f"The .grad of {self._store.name_of(index)}", grad, params[index])
+        require_same_on_all_ranks(self._whole, grads)
+
+    @torch.no_grad()
+    def write_back(self, indices: Collection[int] | None = None) -> None:
+        store = self._store
+        if not self._hidden and indices is None:
+            if store.with_gradient:
+                store.discard(set_to_none=True)
+            self._shards = {}
+            return
+        chosen = set(range(len(store.params)) if indices is None else indices)
+        self._shards = store.ensure_gradients(chosen & self._hidden.keys())
+        store.drop((chosen & store.with_gradient) - self._hidden.keys())
+        shards = [self._shards[index] for index in sorted(chosen & self._shards.keys())]
+        values = [shard.slice_of(self._hidden[shard.slot.index]) for shard in shards]
+        write_all(shards, values, store.inverse_scale)
+
+    @torch.no_grad()
+    def discarded(self, *, set_to_none: bool) -> None:
+        self._shards = {}
+        if set_to_none:
+            self._hidden = {}
+        for grad in self._hidden.values():
+            grad.zero_()
+
+    def _grads(self) -> dict[int, Tensor]:
+        return {index: param.grad for index, param in enumerate(self._store.params) if param.grad is not None}

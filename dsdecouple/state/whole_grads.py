@@ -1,0 +1,180 @@
+"""The `grads` opt-in: when `.grad` is the gradient, and for how long ZeRO-3's weights are whole with it.
+
+`.grad` is *shown* from the end of a window's last backward until the next backward begins. That includes the
+time after `zero_grad()`, so that the loop can assign gradients of its own.
+"""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from dsdecouple import activation
+from dsdecouple.backend.params import full_shape, is_gathered
+from dsdecouple.gradients.dot_grads import DotGrads, GatheredDotGrads
+
+if TYPE_CHECKING:
+    from dsdecouple.state.controller import Controller
+
+_log = logging.getLogger("dsdecouple")
+
+
+class WholeGrads:
+    def __init__(self, controller: "Controller") -> None:
+        self._controller = controller
+        self.is_shown = False
+        self.is_set_aside = False
+        """It is hidden only for the length of one of the engine's own calls."""
+        self._hold: ExitStack | None = None
+        self._awaits_reload = False
+
+    @property
+    def is_on(self) -> bool:
+        return activation.is_enabled("grads") and self._controller.is_driven
+
+    @cached_property
+    def _grads(self) -> DotGrads:
+        ledger = self._controller.ledger
+        return (DotGrads if ledger.store.uses_dot_grad else GatheredDotGrads)(ledger)
+
+    def backward_may_come(self) -> None:
+        if self.is_shown:
+            self._grads.narrow()
+
+    def backward_passed_by(self) -> None:
+        if self.is_shown:
+            self._grads.show()
+
+    def backward_ended(self) -> None:
+        backend = self._controller.backend
+        if self.is_on and backend.is_at_boundary() and backend.reduces_in_backward:
+            self.window_ended()
+
+    def window_ended(self) -> None:
+        """All ranks call this."""
+        controller = self._controller
+        if not self.is_on or self.is_shown:
+            return
+        self._grads.fetch()
+        controller.weight_edits.switch_on()
+        if controller.partitioning is not None and self._hold is None and controller.store.has_gradient():
+            hold = ExitStack()
+            hold.enter_context(controller.weight_edits.holding(controller.store.params))
+            self._hold = hold
+        controller.store.undo_dummy_step()
+        controller.open_view()
+        self._show()
+        if controller.is_first("grads") and controller.engine.global_rank == 0:
+            self._log_price()
+
+    def hide(self) -> None:
+        """Give the store its gradient back, with the loop's edits. All ranks call this."""
+        self._awaits_reload = False
+        if self.is_shown:
+            self._grads.require_usable()
+            self._hide()
+            self._grads.write_back()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Around work on the store that leaves its gradient as it is. All ranks call this."""
+        if not self.is_shown:
+            yield
+            return
+        self.hide()
+        self.is_set_aside = True
+        try:
+            yield
+        finally:
+            self.is_set_aside = False
+            self._show()
+
+    @contextmanager
+    def brought_back(self) -> Iterator[None]:
+        """Around the loop's own code, within `set_aside()`."""
+        self._show()
+        yield
+        self.hide()
+
+    @contextmanager
+    def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
+        """Around one of DeepSpeed's, which works on the shards. A rank may read its own alone."""
+        if not self.is_shown:
+            yield
+            return
+        self._hide()
+        try:
+            self._grads.write_back(indices)
+            yield
+            if writes:
+                self._grads.fetch(indices)
+        finally:
+            self._show()
+
+    @contextmanager
+    def discarding(self, *, set_to_none: bool) -> Iterator[None]:
+        """Around the store's `discard()`."""
+        if not self.is_on:
+            yield
+            return
+        was_shown = self.is_shown
+        self.release_weights()
+        if was_shown:
+            self._hide()
+            if not set_to_none:
+                self._grads.write_back()  # Which parameters have a gradient is for the loop to say.
+        yield
+        self._grads.discarded(set_to_none=set_to_none)
+        if was_shown or set_to_none:
+            self._show()
+
+    def states_will_move(self) -> None:
+        """For `offload_states()` and `reload_states()`. What is whole would stay on the device."""
+        if self.is_shown:
+            self.hide()
+            self._grads.discarded(set_to_none=True)
+            self._awaits_reload = True
+        self.release_weights()
+
+    def states_moved(self) -> None:
+        if self._awaits_reload and not self._controller.store.offloaded():
+            self._awaits_reload = False
+            self.window_ended()
+
+    def release_weights(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.close()
+
+    def close(self) -> None:
+        self.release_weights()
+        if self.is_shown:
+            self._hide()
+
+    def _show(self) -> None:
+        self._grads.show()
+        self.is_shown = True
+        if (view := self._controller.view) is not None:
+            view.offer_parameters(True)
+
+    def _hide(self) -> None:
+        self._grads.hide()
+        self.is_shown = False
+        if (view := self._controller.view) is not None:
+            view.offer_parameters(False)
+
+    def _log_price(self) -> None:
+        controller = self._controller
+        store, is_partitioned = controller.store, controller.partitioning is not None
+        is_fp32 = not store.uses_dot_grad or store.loss_scale.active
+        sizes = [(full_shape(param).numel(), param) for param in store.params]
+        grads = sum(numel * (4 if is_fp32 else param.itemsize) for numel, param in sizes)
+        weights = sum(
+            numel * param.itemsize for numel, param in sizes if is_partitioned and is_gathered(param)
+        )
+        _log.warning(
+            f"dsdecouple: for {type(controller.engine.module).__name__}, the grads opt-in keeps "
+            f"{grads + weights} bytes ({(grads + weights) / 1e9:.2f} GB) on each rank: {grads} of whole "
+            f"gradients until zero_grad(), and {weights} of whole weights until the update."
+        )
