@@ -18,11 +18,8 @@ class WholeStore(GradStore):
     def __init__(self, sharded: Store) -> None:
         self._sharded = sharded
         super().__init__(sharded.engine)
+        self.takes_true_values = True
         self._slots = {at: Slot(at, 0, full_shape(param).numel(), 0) for at, param in enumerate(self.params)}
-
-    @property
-    def inverse_scale(self) -> float:
-        return 1.0
 
     @property
     def replicated_over(self) -> Sequence[ProcessGroup]:
@@ -33,9 +30,6 @@ class WholeStore(GradStore):
             if param.grad is None:
                 assign_grad(param, torch.zeros(full_shape(param), dtype=torch.float32, device=param.device))
         return super().ensure_gradients(indices)
-
-    def unscale(self) -> None:
-        pass
 
     def applying(self, shards: Shards) -> NoReturn:
         raise AssertionError("The update is the sharded store's.")

@@ -23,6 +23,8 @@ class GradStore(Store):
         super().__init__(engine)
         self._made_up: dict[int, Tensor | None] = {}
         """The zeros in `.grad` where this rank had nothing, until the ranks have compared."""
+        self.takes_true_values = False
+        """A `.grad` that the loop assigns where there is no gradient is free of the loss scale."""
         self._lay_out()
 
     def _lay_out(self) -> None:
@@ -132,7 +134,7 @@ class GradStore(Store):
     def _held(self, among: Iterable[int] | None = None) -> Shards:
         known = self._shards or {}
         if not known and not self._deepspeed_owns and not self.with_gradient:
-            self._scale = self.loss_scale.value()
+            self._scale = 1.0 if self.takes_true_values else self.loss_scale.value()
         shards, factor = {}, self.inverse_scale
         for index in range(len(self.params)) if among is None else among:
             param = self.params[index]

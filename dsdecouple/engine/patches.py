@@ -45,6 +45,7 @@ def _attach(engine: Engine) -> None:
         controller.cleanup.close()
         raise
     registry.add(controller)
+    controller.whole_grads.start()
 
 
 def _destroy(stock: Stock, engine: Engine) -> None:

@@ -1,5 +1,8 @@
 """Puts an engine's gradient in its parameters' `.grad`, and takes it back with the loop's edits."""
 
+# ruff: noqa: B027 (ZeRO-0 has nothing to do in the empty methods.)
+
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 import torch
@@ -7,24 +10,21 @@ from torch import Tensor
 
 from dsdecouple.backend.params import assign_grad, check_gradient, set_grad_dtype
 from dsdecouple.backend.whole import WholeStore
+from dsdecouple.backend.zero0 import GradStore
 from dsdecouple.gradients.agreement import require_same_on_all_ranks
 from dsdecouple.gradients.gathering import gather_gradients
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.shards import Shards, write_all
 
 
-class DotGrads:
-    """For ZeRO-0, where `.grad` is the gradient anyway, and lacks only the reduction and the unscaling."""
-
+class DotGrads(ABC):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._store = ledger, ledger.store
         self._are_wide = False
 
+    @abstractmethod
     def fetch(self, indices: Collection[int] | None = None) -> None:
         """While hidden, after the store's gradient has changed. All ranks call this."""
-        self._ledger.norm(2.0)  # This finds what is not finite, before the loop's own clip can spread it.
-        self._ledger.unscale()
-        self._store.drop_unused()
 
     def show(self) -> None:
         self._widen(True)
@@ -45,6 +45,10 @@ class DotGrads:
     def discarded(self, *, set_to_none: bool) -> None:
         """While hidden, after the store has dropped its gradient."""
 
+    def _settle(self) -> None:
+        self._ledger.norm(2.0)  # This finds what is not finite, before the loop's own clip can spread it.
+        self._store.drop_unused()
+
     def _widen(self, wide: bool) -> None:
         """So that the loop can assign a gradient of either its own type or the parameter's."""
         if wide != self._are_wide and (self._store.loss_scale.active or not self._store.updates_in_place):
@@ -52,6 +56,25 @@ class DotGrads:
             for param in self._store.params:
                 if param.dtype.itemsize == 2:
                     set_grad_dtype(param, None if wide else param.dtype)
+
+
+class ReplicatedDotGrads(DotGrads):
+    """For ZeRO-0, where `.grad` is the gradient anyway, and lacks only the reduction and the unscaling."""
+
+    _store: GradStore
+
+    def fetch(self, indices: Collection[int] | None = None) -> None:
+        self._settle()
+
+    def show(self) -> None:
+        super().show()
+        self._store.takes_true_values = True
+        self._store.unscale()
+
+    def hide(self) -> None:
+        self._store.collect()  # While what the loop has assigned still counts as true values.
+        self._store.takes_true_values = False
+        super().hide()
 
 
 class GatheredDotGrads(DotGrads):
@@ -67,8 +90,7 @@ class GatheredDotGrads(DotGrads):
     def fetch(self, indices: Collection[int] | None = None) -> None:
         store, earlier = self._store, self._hidden
         if indices is None:
-            self._ledger.norm(2.0)
-            store.drop_unused()
+            self._settle()
             indices = range(len(store.params))
         self._shards = store.collect()
         self._hidden = {index: earlier[index] for index in earlier.keys() - set(indices)}

@@ -45,8 +45,8 @@ class Skips:
         text = f"dsdecouple skipped the update of {type(store.engine.module).__name__} at step {skip.step}. "
         if skip.names:
             text += (
-                f"The gradient was not finite, before any clip, in {len(skip.names)} of {len(store.params)} "
-                f"tensors: {listing(skip.names)}. "
+                f"The gradient was not finite, before any clip, in {len(skip.names)} of "
+                f"{len(store.with_gradient)} tensors: {listing(skip.names)}. "
             )
         else:
             text += "Its own gradient was finite, until it was clipped together with one that was not. "

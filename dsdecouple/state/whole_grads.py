@@ -1,7 +1,7 @@
 """The `grads` opt-in: when `.grad` is the gradient, and for how long ZeRO-3's weights are whole with it.
 
 `.grad` is *shown* from the end of a window's last backward until the next backward begins. That includes the
-time after `zero_grad()`, so that the loop can assign gradients of its own.
+time after `zero_grad()` and before the first backward, so that the loop can assign gradients of its own.
 """
 
 import logging
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from dsdecouple import activation
 from dsdecouple.backend.params import full_shape, is_gathered
-from dsdecouple.gradients.dot_grads import DotGrads, GatheredDotGrads
+from dsdecouple.gradients.dot_grads import DotGrads, GatheredDotGrads, ReplicatedDotGrads
 
 if TYPE_CHECKING:
     from dsdecouple.state.controller import Controller
@@ -36,7 +36,11 @@ class WholeGrads:
     @cached_property
     def _grads(self) -> DotGrads:
         ledger = self._controller.ledger
-        return (DotGrads if ledger.store.uses_dot_grad else GatheredDotGrads)(ledger)
+        return (ReplicatedDotGrads if ledger.store.uses_dot_grad else GatheredDotGrads)(ledger)
+
+    def start(self) -> None:
+        if self.is_on and all(param.grad is None for param in self._controller.store.params):
+            self._show()
 
     def backward_may_come(self) -> None:
         if self.is_shown:

@@ -209,7 +209,10 @@ def test_lightnings_grad_scaler_on_ddp_is_taken_out(fused, tmp_path):
 def test_lightnings_callback_takes_one_collective():
     def count(every):
         trainer = running.trainer_for(
-            "z2", callbacks=[lightning.GradNormLogger(every)], accumulate_grad_batches=2
+            "z2",
+            callbacks=[lightning.GradNormLogger(every)],
+            accumulate_grad_batches=2,
+            gradient_clip_val=0.1,
         )
         with Traffic() as traffic:
             trainer.fit(models.seeded(modules.Regression), running.loader(4))

@@ -162,7 +162,7 @@ def test_warnings_thin_out_and_say_that_every_update_is_skipped():
 
 
 @pytest.mark.parametrize("setup", ["z0-fp16", "z2-fp16", "z3-autocast16"])
-@pytest.mark.parametrize("loop", [update, lambda engine: engine.step()], ids=["phases", "step"])
+@pytest.mark.parametrize("loop", ["phases", "step"])
 def test_a_dynamic_loss_scale_is_quiet_until_it_cannot_help(loop, setup):
     dynamic = {"fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}}
     engine = make_engine(setup, **dynamic if "fp16" in setup else {})
@@ -174,7 +174,7 @@ def test_a_dynamic_loss_scale_is_quiet_until_it_cannot_help(loop, setup):
         with skip_warnings() as messages:
             for number in range(updates):
                 backward_on(engine, number % 2)
-                loop(engine)
+                (update if loop == "phases" else type(engine).step)(engine)
         return messages
 
     assert train(14) == []

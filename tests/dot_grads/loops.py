@@ -120,10 +120,23 @@ def projected_gradients(engine):
             engine.accumulation_boundary(force=True)
             tasks.append({name: param.grad.clone() for name, param in trained(engine).items()})
             engine.zero_grad()
-        for name, param in trained(engine).items():
-            param.grad = tasks[0][name] - 0.25 * tasks[1][name]
+        with engine.keep_gathered():  # zero_grad() has partitioned ZeRO-3's weights again.
+            for name, param in trained(engine).items():
+                param.grad = tasks[0][name] - 0.25 * tasks[1][name]
         assert engine.optimizer_step()
         engine.zero_grad()
+
+
+def gradients_without_any_backward(engine):
+    for number in range(3):
+        with engine.keep_gathered():
+            for param in trained(engine).values():
+                if param.grad is None:
+                    param.grad = noise_like(param, number)
+                else:
+                    param.grad += noise_like(param, number)
+        assert engine.optimizer_step()
+        engine.zero_grad(set_to_none=number == 0)
 
 
 def weights_beside_their_gradients(engine):
@@ -173,6 +186,7 @@ LOOPS = [
     a_loop_with_no_call_of_the_layer,
     dropping_through_dot_grad,
     projected_gradients,
+    gradients_without_any_backward,
     weights_beside_their_gradients,
     looking_on_one_rank,
 ]

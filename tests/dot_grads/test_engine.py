@@ -32,6 +32,7 @@ from tests.harness.parity import (
 )
 from tests.harness.reference import Reference
 from tests.harness.setups import EVERY, STAGES
+from tests.phases.test_errors import with_outsider
 
 pytestmark = pytest.mark.ranks(2)
 SHARDED = STAGES[1:]
@@ -78,8 +79,10 @@ def test_a_loop_that_only_looks_keeps_its_bits(setup):
     assert_identical(train(), expected)
 
 
-@pytest.mark.parametrize("setup", STAGES)
-@pytest.mark.parametrize("through", ["engine", "module"])
+@pytest.mark.parametrize(
+    ("setup", "through"),
+    [*((setup, "module") for setup in STAGES), *((setup, "engine") for setup in SHARDED)],
+)
 def test_after_a_bare_backward(setup, through):
     def loop(engine):
         seen = []
@@ -241,8 +244,8 @@ def test_switching_it_off_between_updates(setup):
 
 def test_an_engine_that_the_layer_cannot_drive_is_refused():
     dsdecouple.enable("grads")
-    engine = make_engine("z0", optimizer=models.plain_sgd, sparse_gradients=True)
-    with pytest.raises(dsdecouple.UnsupportedError, match=r"The grads opt-in .*sparse"):
+    engine = make_engine("z0", optimizer=with_outsider)
+    with pytest.raises(dsdecouple.UnsupportedError, match=r"The grads opt-in .*outside the model"):
         backward_on(engine, 0)
 
 
