@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import branches, features, growth, loading, models, optimizers, update
+from benchmarks import branches, features, growth, loading, models, optimizers, update, whole_grads
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--optimizers", nargs="*", choices=optimizers.NAMES, default=optimizers.NAMES)
     parser.add_argument("--optimizer-size", choices=models.SIZES, default="small", help="of their model")
     parser.add_argument("--branches", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
+    parser.add_argument("--grads", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -59,6 +60,8 @@ def main() -> None:
         _table(growth.HEADER, growth.rows(args.tensors, args.rounds))
     for size in args.branches:
         _table(branches.HEADER, branches.rows(size, tokens, args.rounds))
+    for size in args.grads:
+        _table(whole_grads.HEADER, whole_grads.rows(size, tokens, args.rounds))
     if args.optimizers:
         _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:

@@ -105,6 +105,16 @@ def count_resident(contenders: Sequence[Contender], held_before: int) -> None:
         contender.resident_bytes = held
 
 
+def held_between(contender: Contender) -> int:
+    """What tensors hold after `before`, and ahead of `work`."""
+    with _turn_of(contender):
+        at_rest = tensor_bytes()
+        contender.before()
+        added = tensor_bytes() - at_rest
+        contender.work()
+    return contender.resident_bytes + added
+
+
 def tensor_bytes() -> int:
     """What all live tensors on the device hold."""
     gc.collect()

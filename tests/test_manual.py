@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from torch.nn.functional import softplus
 
 import dsdecouple
@@ -21,7 +22,7 @@ def test_the_loop_body(page, setup):
     def loop(engine):
         for number in range(4):
             manual.run(
-                manual.block_with(page, "engine.backward"), engine=engine, loss=loss_on(engine, number)
+                manual.block_with(page, "engine.backward(loss)"), engine=engine, loss=loss_on(engine, number)
             )
 
     check(loop, setup, gas=2)
@@ -29,11 +30,15 @@ def test_the_loop_body(page, setup):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("page", ["docs/phases.md", "docs/branches.md"])
+@pytest.mark.parametrize("page", ["docs/phases.md", "docs/branches.md", "docs/gradients.md"])
 def test_the_phases(page, setup):
+    if page == "docs/gradients.md":
+        dsdecouple.enable("grads")
     code = manual.block_with(page, "for batch")
     check(
-        lambda engine: manual.run(code, engine=engine, batches=range(4), loss_of=loss_on) and None,
+        lambda engine: (
+            manual.run(code, torch=torch, engine=engine, batches=range(4), loss_of=loss_on) and None
+        ),
         setup,
         gas=2,
     )
