@@ -3,13 +3,19 @@
 The first backward is *negotiated*: the ranks tell each other what has arrived, and so learn the order.
 Later ones follow that order without a word, and hand over zeros for a parameter that has not come. If it
 comes after all, it is *late*, and waits for the next backward or for the next look at the gradient.
+
+A collective that the model makes in its backward is a *pause*: all ranks come to it having handed over the
+same gradients, or a reduction on one rank would meet it on another.
 """
 
+import bisect
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Protocol, TypeAlias
 
 import deepspeed.comm as dist
@@ -47,7 +53,7 @@ class Buckets(Protocol):
     def held(self) -> Collection[int]: ...
     def hand_over(self, indices: Sequence[int]) -> None: ...
     def hold_local_gradients(self) -> None: ...
-    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool) -> None: ...
+    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None: ...
     def flush(self) -> None: ...
 
 
@@ -56,6 +62,8 @@ class Schedule:
     """What the backwards of one combination of engines have taught."""
 
     order: list[Entry]
+    pauses: list[int] = field(default_factory=list)
+    """For each, how much of the order comes before it."""
     negotiations_due: int = 1
     _surprises: int = 0
     # These are this rank's own. They decide when it hands a gradient over, never in which order.
@@ -71,12 +79,13 @@ class Schedule:
         self._surprises += 1
         self.negotiations_due = 2**self._surprises
 
-    def learn(self, places: dict[Entry, int]) -> None:
+    def learn(self, places: dict[Entry, int], pauses: Sequence[int]) -> None:
         """A parameter that did not come stays behind the one before it."""
         keys, place = {}, -1
         for entry in self.order:
             keys[entry] = place = places.get(entry, place)
         self.order.sort(key=lambda entry: (keys[entry], entry not in places))
+        self.pauses = [bisect.bisect(self.order, pause, key=keys.__getitem__) for pause in pauses]
         self.negotiations_due -= 1
 
 
@@ -104,6 +113,7 @@ class Stream(ABC):
         self._arrived: set[Entry] = set()
         self._waiting: dict[Entry, None] = {}  # In order of arrival.
         self._backlog = 0
+        self.cleanup = ExitStack()
         for engine in engines:
             engine.stream = self
 
@@ -119,7 +129,11 @@ class Stream(ABC):
         self._arrived.add(entry)
         self._take(entry)
 
+    @abstractmethod
+    def pause(self) -> None: ...
+
     def finish(self) -> None:
+        self.cleanup.close()
         if self._engines[0].stream is self:
             self._schedule.optional.update(set(self._queue) - self._arrived)
             self._drain()
@@ -128,6 +142,7 @@ class Stream(ABC):
                     engine.flush()
 
     def abandon(self) -> None:
+        self.cleanup.close()
         for engine in self._engines:
             if engine.stream is self:
                 engine.stream = None
@@ -158,41 +173,51 @@ class Stream(ABC):
                 self._backlog -= self._size(entry)
 
 
+class _State(IntEnum):
+    DONE, PAUSED, RUNNING = range(3)
+
+
 class _Negotiated(Stream):
     def __init__(self, engines: Sequence[Buckets], schedule: Schedule, is_coming: IsComing) -> None:
         super().__init__(engines, schedule, is_coming)
         self._places: dict[Entry, int] = {}
+        self._pauses: list[int] = []
         self._count = itertools.count()
         for engine in engines:
             engine.hold_local_gradients()
 
+    def pause(self) -> None:
+        while self._round(_State.PAUSED) is _State.RUNNING:
+            pass
+        self._pauses.append(next(self._count))
+
     def _take(self, entry: Entry) -> None:
         self._wait(entry)
         if self._backlog > self._limit:
-            self._round(is_done=False)
+            self._round(_State.RUNNING)
 
     def _drain(self) -> None:
-        while not self._round(is_done=True):
+        while self._round(_State.DONE) is not _State.DONE:
             pass
-        self._schedule.learn(self._places)
+        self._schedule.learn(self._places, self._pauses)
         self._schedule.visible.update(filter(self._is_in_graph, self._arrived))
         for engine in self._engines:
-            engine.backward_ended(was_negotiated=True, may_have_skipped=False)
+            engine.backward_ended(was_negotiated=True, may_have_skipped=False, was_off=False)
 
-    def _round(self, *, is_done: bool) -> bool:
-        """Hand over what any rank has. True if all have come to the end of their backward."""
+    def _round(self, state: _State) -> _State:
+        """Hand over what any rank has. Returns the state of the rank that is furthest from the end."""
         order, first = self._schedule.order, self._engines[0]
         turns = {entry: turn for turn, entry in enumerate(self._waiting, 2)}
-        if is_done:  # What is left from earlier backwards says nothing about the order.
+        if state is _State.DONE:  # What is left from earlier backwards says nothing about the order.
             held = {(at, index): 1 for at, engine in enumerate(self._engines) for index in engine.held()}
             turns = held | turns
-        message = upload([*(turns.get(entry, 0) for entry in order), not is_done], torch.int32, first.device)
+        message = upload([*(turns.get(entry, 0) for entry in order), state], torch.int32, first.device)
         dist.all_reduce(message, op=dist.ReduceOp.MAX, group=first.group)
-        *agreed, goes_on = message.tolist()
+        *agreed, slowest = message.tolist()
         due = sorted((turn, entry) for turn, entry in zip(agreed, order, strict=True) if turn)
         self._hand_over([entry for _, entry in due])
         self._places.update({entry: next(self._count) for turn, entry in due if turn > 1})
-        return not goes_on
+        return _State(slowest)
 
 
 class _Fixed(Stream):
@@ -201,10 +226,23 @@ class _Fixed(Stream):
         self._next = 0
         self._ahead = set(self._queue)
         self._may_skip = all(engine.may_skip for engine in engines)
+        queued = [0, *itertools.accumulate(entry in self._ahead for entry in schedule.order)]
+        self._stops = [queued[pause] for pause in schedule.pauses]
+        self._pauses = 0
+
+    @property
+    def _stop(self) -> int:
+        """How much of the queue may go before the next pause."""
+        return self._stops[self._pauses] if self._pauses < len(self._stops) else len(self._queue)
+
+    def pause(self) -> None:
+        if self._pauses < len(self._stops):
+            self._advance(self._stop)
+        self._pauses += 1
 
     def takes(self, engine: Buckets, index: int) -> bool:
         entry = self._position_of[engine], index
-        is_next = self._next < len(self._queue) and self._queue[self._next] == entry
+        is_next = self._next < self._stop and self._queue[self._next] == entry
         if not is_next or self._waiting or entry in self._schedule.repeating:
             return False
         self._next += 1
@@ -225,7 +263,7 @@ class _Fixed(Stream):
         That is when more memory is waiting for them than they would hold themselves if they came late.
         """
         spare: float = self._backlog - self._limit
-        for position in range(self._next, len(self._queue)):
+        for position in range(self._next, self._stop):
             entry = self._queue[position]
             if entry in self._waiting:
                 return position
@@ -251,5 +289,6 @@ class _Fixed(Stream):
 
     def _drain(self) -> None:
         self._advance(len(self._queue))
+        skips, was_off = self._may_skip or bool(self._stops), self._pauses != len(self._stops)
         for engine in self._engines:
-            engine.backward_ended(was_negotiated=False, may_have_skipped=self._may_skip)
+            engine.backward_ended(was_negotiated=False, may_have_skipped=skips, was_off=was_off)

@@ -48,7 +48,8 @@ class Partitioning:
         require_in_code(
             "deepspeed.runtime.zero.parameter_offload",
             """
-            applied_pre_backward_ref_cnt ds_grads_remaining ds_inflight_param_registry post_bwd_fn pre_bwd_fn
+            _in_forward applied_pre_backward_ref_cnt ds_grads_remaining ds_inflight_param_registry
+            post_bwd_fn pre_bwd_fn
             """,
         )
         require_in_code(
@@ -224,6 +225,18 @@ def map_tensors(function: Callable[[Tensor], Tensor], output: object) -> object:
 def is_zero3_function(node: object) -> bool:
     function = getattr(node, "_forward_cls", None)
     return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
+
+
+def numbers_of(module: nn.Module) -> tuple[int, ...]:
+    """Of what is gathered with it."""
+    params: Iterable[Any] = module.parameters(recurse=z3_leaf_module(module))
+    return tuple(param.ds_id for param in params if has_partition(param))
+
+
+def gathered_by_lookup(parameters: Any, name: str) -> Tensor | None:
+    """In a forward, a module's dict of parameters gathers one that is asked for by name."""
+    param: Tensor | None = parameters.get(name)
+    return param if parameters._in_forward and param is not None and not is_gathered(param) else None
 
 
 def params_in_bucket(optimizer: Any, dtype: object) -> list[Tensor]:

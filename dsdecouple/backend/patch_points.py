@@ -28,6 +28,7 @@ _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 ZERO3_START = (_COORDINATOR, "PartitionedParameterCoordinator.reset_step")
 ZERO3_ENTER = (_COORDINATOR, "PartitionedParameterCoordinator.trace_prologue")
 ZERO3_LEAVE = (_COORDINATOR, "PartitionedParameterCoordinator.release_sub_module")
+ZERO3_LOOK_UP = ("deepspeed.runtime.zero.parameter_offload", "ZeROOrderedDict.__getitem__")
 ZERO3_REDUCE = (
     "deepspeed.runtime.zero.stage3",
     "DeepSpeedZeroOptimizer_Stage3._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",

@@ -9,6 +9,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
+from dsdecouple.backend.params import fill_missing_grads
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import upload
 from dsdecouple.overrides import overridden
@@ -22,7 +23,8 @@ uses("engine", "_reduce_non_expert_gradients communication_data_type")
 def comparing_usage(store: Store) -> Iterator[None]:
     """Around an all-reduce of the gradient, in which the flags travel as one more tensor."""
     engine, usage = store.engine, store.usage
-    if not (store.in_phases and usage.in_doubt):  # They could change a stock loop's order of summation.
+    # They could change a stock loop's order of summation.
+    if not (store.in_phases and (usage.in_doubt or store.dormant)):
         yield
         return
     stock, own, message = engine._reduce_non_expert_gradients, store.flags(), []
@@ -31,6 +33,9 @@ def comparing_usage(store: Store) -> Iterator[None]:
         dtype = grads[0].dtype if grads else engine.communication_data_type
         message.append(upload(own, dtype, engine.device))
         stock([*message, *grads], elements_per_buffer)
+        if store.dormant and (woken := store.wake(message[0].tolist())):
+            fill_missing_grads(store.params[index] for index in woken)
+            stock([store.params[index].grad for index in woken], elements_per_buffer)
 
     with overridden(engine, _reduce_non_expert_gradients=reduce):
         yield

@@ -76,6 +76,8 @@ class Store(ABC):
         """Each has had a frozen parameter in a backward before they last compared."""
         self.has_frozen = False
         """This rank has had one since."""
+        self.dormant: set[int] = set()
+        """Frozen from the start, and given no gradient by any rank so far. No zeros are reduced for these."""
         self.arrived: set[int] = set()
         """The parameters that DeepSpeed has taken in the running backward."""
         self.reduction_checksum = 0
@@ -183,7 +185,7 @@ class Store(ABC):
 
     def expect(self, indices: Iterable[int]) -> None:
         """A backward may give these a gradient, on this rank or another."""
-        expected = set(indices)
+        expected = set(indices) - self.dormant if self.in_phases else set(indices)
         self.usage.expect(expected, self.with_gradient)
         self.with_gradient |= expected
         if self.buckets is not None:
@@ -288,6 +290,14 @@ class Store(ABC):
         self.usage.hear(doubted, self._layout.unset(doubted - self.usage.reached, flags))
         self.every_rank_freezes, self.has_frozen = not flags[self._layout.size], False
         return False
+
+    def wake(self, flags: Sequence[float]) -> list[int]:
+        """The dormant parameters that some rank has a gradient of, which the reduction has left out."""
+        woken = self.dormant.difference(self._layout.unset(self.dormant, flags))
+        left_out = sorted(woken - self.with_gradient)
+        self.dormant -= woken
+        self.with_gradient |= woken
+        return left_out
 
     def drop_unused(self) -> None:
         """After the ranks have compared."""

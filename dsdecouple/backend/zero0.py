@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
+from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
-from dsdecouple.backend.params import fill_missing_grads, requires_grad_flipped
+from dsdecouple.backend.params import assign_grad, fill_missing_grads, requires_grad_flipped
 from dsdecouple.backend.replicated import ReplicaGroups, comparing_usage
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
@@ -26,6 +27,9 @@ class GradStore(Store):
         self.takes_true_values = False
         """A `.grad` that the loop assigns where there is no gradient is free of the loss scale."""
         self._lay_out()
+        if engine.seq_dp_world_size > 1:
+            frozen = set(range(len(self.params))).difference(self.trainable())
+            self.dormant = {index for index in frozen if not is_moe_param(self.params[index])}
 
     def _lay_out(self) -> None:
         self.masters = self._find_masters()
@@ -107,10 +111,15 @@ class GradStore(Store):
             super().discard(set_to_none=True)
             return
         self._look_at_grads()
-        had_gradient = {index for index, param in enumerate(self.params) if param.grad is not None}
-        as_zeros = had_gradient | self.usage.in_doubt
+        grads = [(param, param.grad) for param in self.params if param.grad is not None]
         super().discard(set_to_none=False)
-        fill_missing_grads(self.params[index] for index in as_zeros)
+        for param, grad in grads:  # The same tensors, which the loop may have kept.
+            if not grad.is_sparse:
+                grad.data.zero_()
+                assign_grad(param, grad)
+        fill_missing_grads(
+            [*(param for param, _ in grads), *map(self.params.__getitem__, self.usage.in_doubt)]
+        )
         self.with_gradient.clear()
         self.collect()
         self._note_made_up()
@@ -127,6 +136,8 @@ class GradStore(Store):
                 usage.reached.discard(index)
             elif grad is not self._made_up.get(index):
                 usage.reached.add(index)
+        usage.reached -= self.dormant - usage.in_doubt
+        usage.reached.update(at for at in self.dormant - usage.in_doubt if self.params[at].grad is not None)
 
     def _note_made_up(self) -> None:
         self._made_up = {index: self.params[index].grad for index in self.usage.in_doubt - self.usage.reached}

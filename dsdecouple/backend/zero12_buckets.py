@@ -115,9 +115,10 @@ class OrderedBuckets:
             with nullcontext() if is_whole else added(param, ds_grad_is_ready=True):
                 optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, self._groups[index])
 
-    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool) -> None:
+    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None:
+        """It `was_off` if it had other pauses than the schedule."""
         self.stream, self.unreduced = None, set()
-        self._was_late |= bool(self.late)
+        self._was_late |= was_off or bool(self.late)
         self.is_settled &= was_negotiated
         self.may_have_skipped = may_have_skipped
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import deepspeed.comm as dist
@@ -13,10 +14,19 @@ from dsdecouple.backend import bucket_order
 from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import node_of
 from dsdecouple.devices.transfers import upload
+from dsdecouple.overrides import Stock, intercept
+from dsdecouple.requirements import uses
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
 
+uses(
+    "torch",
+    "distributed.distributed_c10d._check_single_tensor distributed.distributed_c10d._check_tensor_list",
+)
+
+_CHECKS = ("_check_single_tensor", "_check_tensor_list")
+"""Each of torch's collectives calls one first, however the program has imported it."""
 _joined: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
 """The last autograd task that torch has started and that the engine has taken part in."""
 _watched: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
@@ -35,13 +45,8 @@ def expected(controller: Controller, wanted: Collection[int] | None, *, in_step:
         return wanted
     if not store.in_phases or controller.engine.seq_dp_world_size == 1:
         return trainable
-    possible = trainable
-    if 0 < len(trainable) < len(store.params):
-        never = {
-            store.index_of.get(id(each)) for each in controller.frozen_at_start if not each.requires_grad
-        }
-        possible = [index for index in range(len(store.params)) if index not in never]
-    store.has_frozen |= store.reduces_zeros and len(possible) > len(trainable)
+    possible = [index for index in range(len(store.params)) if index not in store.dormant]
+    store.has_frozen |= store.reduces_zeros and not set(trainable).issuperset(possible)
     is_reducing = store.buckets is not None and store.buckets.stream is not None
     if not (store.every_rank_freezes and in_step) or is_reducing:
         return possible
@@ -100,7 +105,22 @@ def _reduce(controller: Controller) -> None:
 
 def _begin(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) -> bucket_order.Stream | None:
     buckets = [found for each in controllers if (found := each.store.streaming_buckets()) is not None]
-    return bucket_order.begin(buckets, is_coming) if buckets else None
+    if not buckets:
+        return None
+    stream, last_node = bucket_order.begin(buckets, is_coming), None
+
+    def before_collective(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        nonlocal last_node
+        node = autograd.current_node()
+        # The buckets' own collectives are in the hooks of parameters, or within the pause.
+        if node is not None and node is not last_node and node.next_functions:
+            last_node = node
+            stream.pause()
+        return stock(*args, **kwargs)
+
+    for name in _CHECKS:
+        stream.cleanup.callback(intercept(torch.distributed.distributed_c10d, name, before_collective))
+    return stream
 
 
 def _is_ahead(controller: Controller) -> bool:

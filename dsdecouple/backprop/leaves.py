@@ -4,18 +4,23 @@ ZeRO-3 gathers, releases and reduces where the graph leads it. So the outputs ar
 parameters and inputs, by edges that carry no gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.params import has_partition
 from dsdecouple.backend.partitioning import is_zero3_function, map_tensors
 from dsdecouple.backprop import autograd
+from dsdecouple.requirements import uses
 from dsdecouple.state import registry
+
+uses("torch", "Tensor._backward_hooks")
 
 
 def tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
@@ -23,14 +28,20 @@ def tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
     ends = [tensor for tensor in ends if tensor.requires_grad]
     if not ends:
         return output
-    anchor, is_first = _Anchor.apply(*ends), True  # type: ignore[no-untyped-call]
+    anchor = _Anchor.apply(*ends)  # type: ignore[no-untyped-call]
+    floats: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point() and not has_partition(tensor):
+            floats.append(tensor)
+        return tensor
+
+    map_tensors(note, output)
+    # Any other output without a graph is taken for a statistic, which the program may keep or convert.
+    main = min(floats, key=lambda tensor: tensor.dim() == 0, default=None)
 
     def tie(tensor: Tensor) -> Tensor:
-        nonlocal is_first
-        if not tensor.is_floating_point() or has_partition(tensor):
-            return tensor
-        # A further output without a graph is taken for a statistic, which the program may keep or convert.
-        is_tied, is_first = is_first or tensor.requires_grad, False
+        is_tied = tensor is main or (tensor.requires_grad and any(tensor is each for each in floats))
         return _Tie.apply(tensor, anchor) if is_tied else tensor  # type: ignore[no-untyped-call]
 
     return map_tensors(tie, output)
@@ -48,7 +59,17 @@ class _Anchor(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *_grads: object) -> tuple[None, ...]:
         pass_no_gradient_on(context, through_all=True)
+        for following, _ in context.next_functions:
+            hooks = getattr(getattr(following, "variable", None), "_backward_hooks", None) or {}
+            for key, hook in hooks.items():
+                if not hasattr(hook, "__torch_unserializable__"):  # The layer's own has that, and takes None.
+                    hooks[key] = unserializable_hook(partial(_unless_none, hook))
         return (None,) * len(context.needs_input_grad)
+
+
+def _unless_none(hook: Callable[[Tensor], Tensor | None], grad: Tensor | None) -> Tensor | None:
+    """PyTorch does not call the hooks of a parameter that was not used."""
+    return None if grad is None else hook(grad)
 
 
 class _Tie(torch.autograd.Function):

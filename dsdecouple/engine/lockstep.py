@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from dsdecouple.activation.patches import Patch, method
 from dsdecouple.backend import patch_points as points
-from dsdecouple.backend.partitioning import params_in_bucket
+from dsdecouple.backend.partitioning import gathered_by_lookup, numbers_of, params_in_bucket
 from dsdecouple.backprop import autograd
 from dsdecouple.errors import RankMismatchError
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 
 _PATIENCE = timedelta(minutes=5)  # Less than NCCL's, whose watchdog would end the job without a name.
+_REDUCES, _BY_NAME = "reduces gradients", "gathers a weight of another module"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # They have no forward.
 
 
@@ -28,7 +29,9 @@ class _Step(NamedTuple):
     inside: list[str] | None = None
     """The modules whose forward has decided on it, outermost first."""
     params: dict[str, list[str]] | None = None
-    """What it reduces, and the modules that hold each."""
+    """What it gathers or reduces, and the modules that hold each."""
+    numbers: tuple[int, ...] = ()
+    """ZeRO-3's, of the parameters that it gathers. They tell two models of one architecture apart."""
 
 
 _paths: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
@@ -41,8 +44,14 @@ def _start(stock: Stock, _coordinator: object) -> None:
 
 def _enter(stock: Stock, _coordinator: object, module: nn.Module) -> None:
     path, when = _path_of(module), "" if autograd.current_task() == -1 else " in the backward"
-    _compare(_Step(f"gathers {path[-1]}{when}", path[:-1]))
+    _compare(_Step(f"gathers {path[-1]}{when}", path[:-1], numbers=numbers_of(module)))
     stock(module)
+
+
+def _look_up(stock: Stock, parameters: Any, name: str) -> Any:
+    if (param := gathered_by_lookup(parameters, name)) is not None:
+        _compare(_Step(_BY_NAME, params=_holders_of([param])))
+    return stock(name)
 
 
 def _leave(stock: Stock, _coordinator: object, module: nn.Module, forward: bool = False) -> None:
@@ -53,7 +62,7 @@ def _leave(stock: Stock, _coordinator: object, module: nn.Module, forward: bool 
 
 
 def _reduce(stock: Stock, optimizer: Any, dtype: torch.dtype) -> None:
-    _compare(_Step("reduces gradients", params=_holders_of(params_in_bucket(optimizer, dtype))))
+    _compare(_Step(_REDUCES, params=_holders_of(params_in_bucket(optimizer, dtype))))
     stock(dtype)
 
 
@@ -67,7 +76,7 @@ def _compare(step: _Step) -> None:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     group = _side_channel(dist.group.WORLD)
-    checksum = zlib.crc32(repr((step.action, sorted(step.params or ()))).encode())
+    checksum = zlib.crc32(repr((step.action, sorted(step.params or ()), step.numbers)).encode())
     extremes = torch.tensor([checksum, -checksum], device="cpu")
     try:
         dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
@@ -90,9 +99,14 @@ def _side_channel(_world: object) -> Any:
 
 def _explain(steps: list[_Step]) -> str:
     first = steps[0]
-    rank = next(
+    others = (
         at for at, step in enumerate(steps) if (step.action, step.params) != (first.action, first.params)
     )
+    if (rank := next(others, None)) is None:
+        return (
+            f"On ZeRO-3, every rank {first.action}, but not of the same model. Every rank has to make the "
+            "forwards of all engines, in one order."
+        )
     actions, paths = [], []
     for step, other in ((first, steps[rank]), (steps[rank], first)):
         own = {name: path for name, path in (step.params or {}).items() if name not in (other.params or {})}
@@ -102,7 +116,7 @@ def _explain(steps: list[_Step]) -> str:
     found = (
         f"On ZeRO-3, the ranks have taken different paths: rank 0 {actions[0]}, but rank {rank} {actions[1]}."
     )
-    is_in_model = all(step.inside or step.action == "reduces gradients" for step in (first, steps[rank]))
+    is_in_model = all(step.inside or step.action in (_REDUCES, _BY_NAME) for step in (first, steps[rank]))
     parents = [names[0] for names in zip(*paths, strict=False) if is_in_model and len(set(names)) == 1]
     if not parents:
         return (
@@ -146,6 +160,7 @@ def _holders_of(params: Iterable[Tensor]) -> dict[str, list[str]]:
 PATCHES: list[Patch] = [
     method(*points.ZERO3_START, _start),
     method(*points.ZERO3_ENTER, _enter),
+    method(*points.ZERO3_LOOK_UP, _look_up),
     method(*points.ZERO3_LEAVE, _leave),
     method(*points.ZERO3_REDUCE, _reduce),
     method(*points.ENTER_GATHERED, _gather_by_hand),

@@ -155,3 +155,29 @@ def test_it_is_on_only_where_it_is_named():
     dsdecouple.enable("lockstep")
     assert collectives() > without
     assert "lockstep" in dsdecouple.status().opt_ins
+
+
+class ByName(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(5, 7)
+        self.a, self.b = (nn.Linear(7, 1).requires_grad_(False) for _ in range(2))
+
+    def forward(self, x, route):
+        return nn.functional.linear(self.first(x), getattr(self, route).weight)
+
+
+@on_two_ranks
+def test_a_weight_that_is_taken_by_name():
+    dsdecouple.enable("lockstep")
+    check(lambda engine: routes.train(engine, [["a"], ["a"]]), "z3", model=ByName)
+    with raises("0 gathers a weight of another module (a.weight)", "(b.weight)", "Mark the whole model"):
+        routes.train(make_engine("z3", ByName), [["a", "b"]])
+
+
+@on_two_ranks
+def test_two_models_of_one_architecture():
+    dsdecouple.enable("lockstep")
+    engines = [make_engine("z3", ByName), make_engine("z3", ByName)]
+    with raises("every rank gathers first (Linear), but not of the same model"):
+        loss_on(engines[dist.get_rank()], 0, ["a"])

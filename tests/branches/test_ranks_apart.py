@@ -195,6 +195,50 @@ def test_adapters_that_each_rank_freezes_for_itself(setup):
     check(loop, setup, model=Routed)
 
 
+def with_frozen_experts():
+    model = Routed()
+    model.experts.requires_grad_(False)
+    return model
+
+
+@on_two_ranks
+@pytest.mark.parametrize("gas", [1, 2])
+@pytest.mark.parametrize("setup", ["z0", "z0-autocast16"])
+@pytest.mark.parametrize("first", [["a", "b"], ["", "b"], ["a"]], ids="-".join)
+def test_adapters_that_were_frozen_at_the_start(first, setup, gas):
+    def loop(engine):
+        def forward(x, route):
+            for name in "ab":
+                is_on = name in route or isinstance(engine, Reference)
+                getattr(engine.module.experts, name).requires_grad_(is_on)
+            return engine(x, route)
+
+        engine.start_phases()
+        for number, taken in enumerate([[""], [""], first, [""], ["b", "a"], ["a"], [""], ["", "b"]]):
+            engine.backward(loss_on(engine, number, taken, forward))
+            update(engine)
+
+    check(loop, setup, model=with_frozen_experts, gas=gas)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["z0", "z1", "z2"])
+def test_a_rank_that_has_frozen_everything(setup):
+    def loop(engine):
+        def forward(x, route):
+            if isinstance(engine, Reference):
+                return engine(x, route) if route else engine(x, route).detach()
+            engine.module.requires_grad_(bool(route))
+            return engine(x.clone().requires_grad_(), route)  # As enable_input_require_grads() does.
+
+        engine.start_phases()
+        for number, taken in enumerate([["a"], ["a", ""], ["", "b"], ["b"]]):
+            engine.backward(loss_on(engine, number, taken, forward))
+            update(engine)
+
+    check(loop, setup, model=Routed)
+
+
 class Chained(Routed):
     def forward(self, x, route):
         return super().forward(x, route) * x
@@ -202,7 +246,9 @@ class Chained(Routed):
 
 @on_two_ranks
 @pytest.mark.parametrize("way", ["engine", "inputs", "dsdecouple", "torch"])
-@pytest.mark.parametrize("setups", [("z2", "z2"), ("z1-overlap", "z2"), ("z1", "z2")], ids="-".join)
+@pytest.mark.parametrize(
+    "setups", [("z2", "z2"), ("z1-overlap", "z2"), ("z1", "z2"), ("z3", "z2")], ids="-".join
+)
 def test_two_engines_in_one_backward(setups, way):
     def loop(first, second):
         first.start_phases()
@@ -298,3 +344,33 @@ def test_a_whole_model_as_a_leaf(setup):
         return model
 
     check(apart, setup, model=whole)
+
+
+@on_two_ranks
+def test_the_hook_of_an_unused_parameter_in_a_leaf_is_not_called():
+    def loop(engine):
+        engine.module.experts.b.bias.register_hook(lambda grad: grad * 0.5)
+        routes.train(engine, [["ab"], ["a"], ["b", ""]])
+
+    check(loop, "z3", model=Routed)
+
+
+class StatisticFirst(routes.Experts):
+    def forward(self, x, route):
+        return x.detach().mean(), super().forward(x, route)
+
+
+@on_two_ranks
+def test_a_leaf_module_that_returns_a_statistic_first():
+    def model():
+        routed = Routed()
+        routed.experts.__class__ = StatisticFirst
+        routed.around = lambda _, x: x + take(*routed.experts(routed.before_experts(x), routed.route))
+        routed.register_forward_pre_hook(lambda module, args: setattr(module, "route", args[1]))
+        return routed
+
+    def take(statistic, result):
+        assert not statistic.requires_grad
+        return result
+
+    check(apart, "z3", model=model)
