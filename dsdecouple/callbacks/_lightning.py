@@ -18,33 +18,35 @@ class LightningNormLogger(_norms.NormLogger):
             _norms.require_opt_in("lightning")
         self._updates_before = trainer.global_step // max(len(trainer.optimizers), 1)
         self._updates: Counter[Any] = Counter()
-        self._norms: dict[str, float] = {}
+        self._measured: dict[Any, dict[str, float]] = {}
+        self._applied: dict[str, float] = {}
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        if not module.automatic_optimization:  # There, the module clips ahead of the next hook.
+        """This comes ahead of any hook in which the module could clip."""
+        if not (module.automatic_optimization and trainer.fit_loop._should_accumulate()):
             for optimizer in filter(self._is_due, trainer.optimizers):
-                self._measure(trainer, optimizer, is_scaled=True)
+                self._measure(trainer, optimizer)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        if self._is_due(optimizer):
-            if module.automatic_optimization:  # Lightning leaves the unscaling to a fused optimizer.
-                self._measure(
-                    trainer, optimizer, is_scaled=getattr(optimizer, "_step_supports_amp_scaling", False)
-                )
-            names = [name for name, _ in _named(trainer, optimizer) if name in self._norms]
-            metrics = self._metrics({name: self._norms.pop(name) for name in names})
-            for logger in trainer.loggers if metrics else ():
-                logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+        if self._is_due(optimizer) and module.automatic_optimization and optimizer not in self._measured:
+            self._measure(trainer, optimizer)  # The window's last training_step has returned None.
+        self._applied.update(self._measured.pop(optimizer, {}))
         self._updates[optimizer] += 1
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """Not before, since two optimizers may share a layer."""
+        metrics, self._applied = self._metrics(self._applied), {}
+        for logger in trainer.loggers if metrics else ():
+            logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def _is_due(self, optimizer: Any) -> bool:
         return bool((self._updates_before + self._updates[optimizer] + 1) % self.every == 0)
 
-    def _measure(self, trainer: Any, optimizer: Any, *, is_scaled: bool) -> None:
+    def _measure(self, trainer: Any, optimizer: Any) -> None:
         named = [(name, param) for name, param in _named(trainer, optimizer) if param.requires_grad]
         if named:  # Not while another optimizer is toggled.
-            scaler = getattr(trainer.precision_plugin, "scaler", None) if is_scaled else None
-            self._norms.update(_norms.measure(named, _engines(trainer, optimizer), scaler))
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            self._measured[optimizer] = _norms.measure(named, _engines(trainer, optimizer), scaler)
 
 
 def _is_on_deepspeed(trainer: Any) -> bool:

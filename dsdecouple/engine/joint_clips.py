@@ -31,6 +31,12 @@ def clip_grad_norm_(
 ) -> Tensor:
     threshold, order = arguments.at_least_zero("max_norm", max_norm), arguments.norm_type(norm_type)
     held, grads = _split(parameters, "clip_grad_norm_()")
+    if threshold == math.inf and all(map(_shows_everything, held)):
+        # It only measures, which one rank may do alone.
+        grads += [
+            param.grad.float() for params in held.values() for param in params if param.grad is not None
+        ]
+        held = {}
     selections = {controller: access.select(controller, params) for controller, params in held.items()}
     if len(held) == 1 and not grads and not error_if_nonfinite:
         [(controller, selection)] = selections.items()
@@ -49,7 +55,7 @@ def clip_grad_norm_(
         is_total = selection is None and order == 2.0
         update.note_clip(controller, threshold, norms[controller], is_total=is_total)
         controller.phase_called()
-    for grad in grads:
+    for grad in grads if coefficient != 1.0 else ():
         grad.mul_(coefficient)
     devices = [*(controller.engine.device for controller in held), *(grad.device for grad in grads)]
     return upload(norm, torch.float32, devices[0] if devices else torch.get_default_device())
@@ -63,6 +69,10 @@ def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | Non
         Engine.clip_grad_value_(controller.engine, bound, params=params)
     for grad in grads:
         grad.clamp_(-bound, bound)
+
+
+def _shows_everything(controller: Controller) -> bool:
+    return controller.whole_grads.is_shown and not controller.engine.has_moe_layers
 
 
 def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:
@@ -113,18 +123,13 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
         reached = [each for each in alive if _among(each, ids)]
         if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
             reached = [each for each in alive if each.partitioning and each.window.had_backward]
-        threshold = others[0] if others else kwargs.get(threshold_name, 0.0)
-        # A rank may look at whole gradients alone, and an infinite threshold is a common way to.
-        only_looks = all(each.whole_grads.is_shown for each in reached) and threshold == math.inf
-        holders = [
-            each for each in reached if each.activity is not Activity.GATHERED_GRADS and not only_looks
-        ]
+        holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
         if holders and all(each.is_driven and _clips_through_engine(each) for each in holders):
             return through_engines(parameters, *others, **kwargs)
         result = stock(parameters, *others, **kwargs)
         for controller in reached:
             if controller not in holders:
-                controller.clipped(float(threshold))
+                controller.clipped(float(others[0] if others else kwargs[threshold_name]))
             elif controller.engine.zero_optimization() or _has_loss_scale(controller):
                 controller.warn_once(
                     f"torch.nn.utils.{name}() sees no gradient under ZeRO, and a scaled one under a loss "

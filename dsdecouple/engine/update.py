@@ -69,7 +69,7 @@ def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, A
             controller.skips.note_applied()
         else:
             controller.skips.note_skipped()
-            controller.ledger.lower_scale_once()
+            controller.ledger.note_skipped()
             backend.skip_update(micro_batches)
         backend.report_update(norm, applied=applied)
     backend.end_window(applied=applied, in_micro_batch=bool(window.backwards))

@@ -12,7 +12,7 @@ from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import RankMismatchError, listing
 from dsdecouple.gradients.norms import two_norms
 
-_TOLERANCE = 1e-4  # Not bits: an edit may use a sum, whose rounding can differ between machines.
+_TOLERANCE = 1e-5  # Not bits: an edit may use a sum, whose rounding can differ between machines.
 _NOT_FINITE, _ABSENT = -1.0, -2.0  # In place of a norm.
 
 

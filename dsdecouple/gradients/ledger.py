@@ -47,13 +47,16 @@ class Ledger:
         """Stock's update has used the gradient up, and has seen to the loss scale."""
         self.overflowed = False
         self._scale_lowered = False
-        self._non_finite: list[int] | None = None
+        self._non_finite: list[int] = []
         """The parameters whose gradient was not finite when that was first seen."""
+        self._has_spread = False
+        """A clip has since made it so everywhere."""
         self._history = 0
         """A checksum of the thresholds and factors that have changed the gradient."""
         self.note_backward()
 
     def note_backward(self) -> None:
+        self._are_names_final = self._has_spread
         self._overflow_checked = not self.store.loss_scale.active
         self._before_assignment: Shards = {}
         """For each shard that has been overwritten, one number that is finite if the shard was."""
@@ -165,12 +168,19 @@ class Ledger:
 
     def non_finite(self) -> list[int]:
         """The parameters whose gradient was not finite before any clip. All ranks call this."""
-        if self._non_finite is None:
+        if not self._are_names_final:
             shards = self._collect(None)
             # A clip in `gathered_grads()` comes back as an assignment of every gradient.
             earlier = [self._before_assignment.get(shard.slot.index, shard) for shard in shards]
-            self._non_finite = find_non_finite(self.store, earlier) or find_non_finite(self.store, shards)
+            found = find_non_finite(self.store, earlier) or find_non_finite(self.store, shards)
+            # An overflow holds after the loop has mended it.
+            self._non_finite = found or (self._non_finite if self.overflowed else [])
+            self._are_names_final = True
         return self._non_finite
+
+    def note_skipped(self) -> None:
+        self._has_spread = False
+        self.lower_scale_once()
 
     def lower_scale_once(self) -> None:
         if self.overflowed and not self._scale_lowered:
@@ -190,6 +200,7 @@ class Ledger:
 
     def _multiply(self, factor: float, selection: Selection) -> None:
         uses_dot_grad, inverse_scale = self.store.uses_dot_grad, self.store.inverse_scale
+        self._has_spread |= self._are_names_final and not abs(factor) > 0
         in_place = []
         for shard in self._collect(selection):
             shard.factor *= factor
@@ -254,7 +265,7 @@ class Ledger:
         if not measurement.finite:
             self.non_finite()
         elif selection is None and not self.overflowed:
-            self._non_finite = None  # The loop may have mended it.
+            self._are_names_final = self._has_spread = False  # The loop may have mended it.
         if measurement.finite and selection is None and norm_type == 2.0:
             self._known_norm = math.hypot(*measurement.norms)
         return measurement

@@ -229,8 +229,7 @@ class Controller:
                 self.stock_loop.inputs_seen()
         if self.is_driven and self.activity is not Activity.GATHERED_GRADS:
             self._follow_new_groups()
-            if self.ledger.store.uses_dot_grad and not self.has_gradient():  # Each `.grad` was set to None.
-                self.ledger.clear()
+            self._follow_cleared_grads()
 
     def backward_began(self, expect: Callable[[], None]) -> None:
         """`expect` leads to `gradient_expected()`."""
@@ -244,6 +243,8 @@ class Controller:
 
     def gradient_expected(self, indices: Iterable[int]) -> None:
         """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
+        if self.whole_grads.is_shown:  # A backward that torch has started was not announced.
+            self._follow_cleared_grads()
         self.whole_grads.hide()
         self.store.open()
         self.store.expect(indices)
@@ -351,6 +352,15 @@ class Controller:
         self.window = Window()
         if self.stock_loop:
             self.stock_loop.window_started()
+
+    def _follow_cleared_grads(self) -> None:
+        """The loop can do what `zero_grad()` does through `.grad`, which ends an overflow too."""
+        store = self.ledger.store
+        if not store.uses_dot_grad:
+            return
+        grads = (param.grad for param in store.params if param.grad is not None)
+        if not store.has_gradient() or (self.ledger.overflowed and not any(grad.any() for grad in grads)):
+            self.ledger.clear()
 
     def _follow_new_groups(self) -> None:
         if self.store.follow_new_groups():

@@ -186,6 +186,30 @@ def test_lightning_with_two_optimizers_that_clip_by_hand(setup, tmp_path):
     assert_close(lightning_norms(setup, tmp_path, GanThatLooks, callback)[0], on_ddp, 1e-5)
 
 
+class ClipsAtOnce(modules.Manual):
+    """As with Muon and AdamW, each layer has two optimizers."""
+
+    def configure_optimizers(self):
+        return [modules.sgd(group["params"]) for group in models.groups_of(self.net)]
+
+    def training_step(self, x, _index):
+        self.manual_backward(modules.error_of(self.net, x))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def on_after_backward(self):
+        self.seen.append(in_layers(norms_in(self), "net.first", "net.middle", "net.last", "net.tied"))
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("setup", ["ddp", "z0"])
+def test_lightning_with_a_layer_that_two_optimizers_share(setup, tmp_path):
+    norms, seen = lightning_norms(setup, tmp_path, ClipsAtOnce, lightning.GradNormLogger(every=6))
+    assert_close(norms, {5: seen[5]}, 1e-5)
+
+
 @on_two_ranks
 @pytest.mark.parametrize("fused", [False, True])
 def test_lightnings_grad_scaler_on_ddp_is_taken_out(fused, tmp_path):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import dsdecouple
 from tests.accelerate_opt_in import runs, test_trainer
+from tests.dot_grads.loops import trained
 from tests.harness import models
 from tests.harness.parity import backward_on, loss_on, make_engine, stock, update
 from tests.harness.setups import BASIC, FP16, STAGES
@@ -147,6 +148,36 @@ def test_a_gradient_that_the_loop_has_mended_is_no_skip_and_names_nothing_later(
     with skip_warnings():
         assert not engine.optimizer_step()
     assert engine.last_skipped_update().names == ("first.bias",)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3-fp16"])
+@pytest.mark.parametrize(
+    ("between", "names"),
+    [
+        ("read", ("first.weight", "last.weight")),
+        ("mend", ("last.weight",)),
+        ("skip and zero", ("last.weight",)),
+        ("clip", ("first.weight",)),
+    ],
+)
+def test_a_further_backward(between, names, setup):
+    dsdecouple.enable("grads")
+    engine = make_engine(setup)
+    planted = plant(engine.module.first.weight, value=math.nan)
+    backward_on(engine, 0)
+    with skip_warnings():
+        if between in ("clip", "skip and zero"):
+            engine.clip_grad_norm_(1.0)
+        if between == "skip and zero":
+            assert not engine.optimizer_step()
+        if between in ("mend", "skip and zero"):
+            for param in trained(engine).values():
+                param.grad.nan_to_num_(0)
+        planted.remove()
+        plant(engine.module.last.weight)
+        backward_on(engine, 1)
+        assert not engine.optimizer_step()
+    assert engine.last_skipped_update().names == names
 
 
 def test_warnings_thin_out_and_say_that_every_update_is_skipped():

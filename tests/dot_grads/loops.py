@@ -111,6 +111,16 @@ def dropping_through_dot_grad(engine):
     return seen
 
 
+def a_list_of_gradients_that_is_made_once(engine):
+    grads = []
+    for _ in windows(engine):
+        grads = grads or [param.grad for param in trained(engine).values()]
+        torch._foreach_mul_(grads, 0.5)
+        assert engine.optimizer_step()
+        engine.zero_grad(set_to_none=False)
+        assert not any(grad.any() for grad in grads)
+
+
 def projected_gradients(engine):
     """As in PCGrad: keep each task's, drop them, and assign their combination."""
     for number in range(2):
@@ -185,6 +195,7 @@ LOOPS = [
     more_backwards_after_an_edit,
     a_loop_with_no_call_of_the_layer,
     dropping_through_dot_grad,
+    a_list_of_gradients_that_is_made_once,
     projected_gradients,
     gradients_without_any_backward,
     weights_beside_their_gradients,

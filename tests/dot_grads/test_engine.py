@@ -226,6 +226,20 @@ def test_an_edit_cannot_hide_an_overflow(setup):
         assert_identical(weights_of(engine), before)
 
 
+@pytest.mark.parametrize("setup", ["z0-fp16-growing", "z2-fp16-growing", "z3-fp16"])
+def test_zeroing_by_hand_ends_an_overflow(setup):
+    def loop(engine):
+        applied = []
+        for number in range(4):
+            engine.backward(loss_on(engine, number) * (math.inf if number == 1 else 1))
+            applied.append(engine.optimizer_step())
+            for param in trained(engine).values():
+                param.grad.zero_()
+        assert applied == [True, False, True, True]
+
+    check_with_grads(loop, setup, gas=1)
+
+
 @pytest.mark.parametrize("setup", ["z2", "z3"])
 def test_switching_it_off_between_updates(setup):
     def loop(engine):

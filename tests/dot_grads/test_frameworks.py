@@ -1,5 +1,7 @@
 """The `grads` opt-in in Accelerate, the Trainer's callbacks, Lightning's hooks and Fabric, against DDP."""
 
+import math
+
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -34,6 +36,8 @@ def test_accelerate(accumulation, setup):
                 if accelerator.sync_gradients:
                     seen.append(grads_in(module))
                     edit(module, number // 2)
+                    if accelerator.is_main_process:
+                        seen.append(accelerator.clip_grad_norm_(model.parameters(), math.inf))
                 if number % 2:
                     seen.append(accelerator.clip_grad_norm_(model.parameters(), 0.5))
                     optimizer.step()
