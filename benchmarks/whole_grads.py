@@ -1,5 +1,6 @@
 """What the `grads` opt-in adds to an iteration."""
 
+import logging
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -15,6 +16,7 @@ MAX_NORM = 0.1
 
 
 def rows(size: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
+    logging.getLogger("dsdecouple").setLevel(logging.ERROR)  # Each turn would log the price again.
     for name in CONFIGURATIONS:
         for row in _compared(size, name, tokens, rounds):
             yield [name, *row]
