@@ -40,6 +40,8 @@ SELECTIONS = {
             "tests/activation/test_install.py",
             "tests/activation/test_launchers.py",
             "tests/activation/test_processes.py",
+            "tests/blowups/test_callbacks.py::test_the_standalone_package",
+            "tests/blowups/test_page.py::test_the_example",
             "tests/command/test_check.py",
             "tests/engines/test_deep_graphs.py",
             "tests/examples/",
@@ -71,6 +73,7 @@ SELECTIONS = {
             "tests/activation/test_install.py",
             "tests/activation/test_patches.py",
             "tests/activation/test_switchboard.py",
+            "tests/blowups/test_page.py::test_the_example",
             "tests/engines/test_deep_graphs.py",
             "tests/examples/",  # Their loops are in tests/engines/, and `make fork-test` starts a program.
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
