@@ -7,10 +7,10 @@ _CONFIG_KEYS = """
     communication_data_type compile compression_training csv_monitor curriculum_learning data_efficiency
     data_types dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc
     dump_state eigenvalue elasticity expert_parallel flops_profiler fp16 gradient_accumulation_steps
-    gradient_allreduce_op gradient_clipping gradient_predivide_factor graph_harvesting hybrid_engine
-    log_level managed_gradient_accumulation memory_breakdown monitor_config nebula optimizer pipeline
-    prescale_gradients progressive_layer_drop quantization quantize_training scheduler
-    seq_parallel_communication_data_type sequence_parallel_size sparse_attention sparse_gradients
+    gradient_allreduce_op gradient_clipping gradient_predivide_factor graph_harvesting hifloat8
+    hybrid_engine log_level low_precision managed_gradient_accumulation memory_breakdown monitor_config
+    nebula optimizer pipeline prescale_gradients progressive_layer_drop quantization quantize_training
+    scheduler seq_parallel_communication_data_type sequence_parallel_size sparse_attention sparse_gradients
     steps_per_print tensor_parallel tensorboard timers torch_autocast train_batch_size
     train_micro_batch_size_per_gpu use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown
     wandb weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer zero_optimization

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsdecouple.backend.zero0 import GradStore
 from dsdecouple.devices.plain import assemble
-from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
+from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden, while_alive
 from dsdecouple.requirements import require_in_code
 from dsdecouple.shards import Master, Shards, Slot
 
@@ -96,7 +96,7 @@ class UnfusedStore(_LowPrecisionStore):
     """`FP16_UnfusedOptimizer`, in fp16 or bf16: a master copy of each parameter."""
 
     has_whole_masters = True
-    uses = "fp32_groups fused_lamb_legacy"
+    uses = "_shared_grads_norm>=0.20.4 fp32_groups fused_lamb_legacy"
 
     def _find_masters(self) -> list[Master]:
         self._index(self.optimizer.fp16_groups)
@@ -109,7 +109,11 @@ class UnfusedStore(_LowPrecisionStore):
             for master, gradient in zip(self.masters, gradients, strict=True):
                 master.tensor.grad = gradient
 
-        with self._hiding_parameters(then=fill), self._master_gradients() as gradients_of:
+        with (
+            self._hiding_parameters(then=fill),
+            added(self.optimizer, _shared_grads_norm=lambda _: 0.0),  # It makes the host wait, even for none.
+            self._master_gradients() as gradients_of,
+        ):
             yield
 
     @contextmanager
