@@ -2,6 +2,7 @@
 
 import math
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +26,9 @@ from tests.harness.setups import BASIC, STAGES
 from tests.optimizers import zoo
 
 on_two_ranks = pytest.mark.ranks(2)
+unless_stock_reuses_gradients = pytest.mark.skipif(
+    deepspeed.__version__ == "0.19.9", reason="that release applies an old gradient, which the layer mends"
+)
 STORES = [*STAGES, "z0-bf16", "z1-bf16-accum32", "z2-offload", "z3-offload"]
 
 
@@ -150,7 +154,9 @@ def test_a_loss_that_reaches_nothing_leaves_nothing_to_apply(setup):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("setup", [*STAGES, "z1-bf16-accum32"])
+@pytest.mark.parametrize(
+    "setup", ["z0", "z1", "z2", "z1-bf16-accum32", pytest.param("z3", marks=unless_stock_reuses_gradients)]
+)
 @pytest.mark.parametrize("make", [plain, Routed])
 def test_a_stock_loop_keeps_its_bits_also_if_it_looks(make, setup):
     def loop(engine):
@@ -164,6 +170,18 @@ def test_a_stock_loop_keeps_its_bits_also_if_it_looks(make, setup):
     if setup == "z3" and make is Routed:  # Stock fails on a leaf module whose input needs no gradient.
         make = lambda: with_leaf_experts(plain())  # noqa: E731
     assert_as_stock(loop, setup, model=make)
+
+
+@on_two_ranks
+@pytest.mark.oldest
+@pytest.mark.parametrize("setup", ["z3", "z2-offload", "z3-offload"])
+def test_a_stock_loop_never_applies_an_old_gradient(setup):
+    engine = make_engine(setup, plain, models.plain_sgd)
+    for number, route in enumerate(["va", "a"]):
+        before = weights_of(engine)["eyes.vision.weight"]
+        engine.backward(loss_on(engine, number, [route]))
+        engine.step()
+        assert torch.equal(weights_of(engine)["eyes.vision.weight"], before) == ("v" not in route)
 
 
 def with_leaf_experts(model):
