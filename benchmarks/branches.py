@@ -76,8 +76,8 @@ def _compared(size: str, stage: int, tokens: Tensor, rounds: int, has_image: boo
         yield [
             each.name,
             measure.milliseconds(each.iteration_times),
-            "1" if each is stock else measure.ratio(each.iteration_times, stock.iteration_times),
-            "1" if each is stock else measure.ratio(each.before_times, stock.before_times),
+            measure.ratio(each.iteration_times, stock.iteration_times),
+            measure.ratio(each.before_times, stock.before_times),
             f"{each.peak_bytes / stock.peak_bytes:.2f}",
         ]
     for engine in engines:

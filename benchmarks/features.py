@@ -83,7 +83,7 @@ def _rows(work: str, contenders: list[Contender], rounds: int) -> Iterator[list[
             work if contender is stock else "",
             contender.name,
             measure.milliseconds(contender.work_times),
-            "1" if contender is stock else measure.ratio(contender.work_times, stock.work_times),
+            measure.ratio(contender.work_times, stock.work_times),
             str(contender.collectives),
             f"{contender.collective_bytes / 1e6:.1f}",
         ]

@@ -133,7 +133,9 @@ def milliseconds(times: Sequence[float]) -> str:
 
 
 def ratio(times: Sequence[float], stock_times: Sequence[float]) -> str:
-    """The median over rounds of the ratio within a round, and its quartiles."""
+    """The median over rounds of the ratio within a round, and its quartiles. A baseline's own is "1"."""
+    if times == stock_times:
+        return "1"
     ratios = [mine / stock for mine, stock in zip(times, stock_times, strict=True)]
     low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     digits = 3 if median < 0.2 else 2

@@ -50,7 +50,7 @@ def rows(names: Sequence[str], size: str, tokens: Tensor, rounds: int) -> Iterat
                 name * (contender is ddp),
                 contender.name,
                 measure.milliseconds(contender.work_times),
-                "1" if contender is ddp else measure.ratio(contender.work_times, ddp.work_times),
+                measure.ratio(contender.work_times, ddp.work_times),
                 *(f"{size / 1e6:.1f}" for size in (int(largest), contender.peak_bytes)),
                 str(contender.collectives),
             ]

@@ -70,7 +70,7 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
             configuration if contender is stock else "",
             contender.name,
             measure.milliseconds(contender.work_times),
-            "1" if contender is stock else measure.ratio(contender.work_times, stock.work_times),
+            measure.ratio(contender.work_times, stock.work_times),
             "1"
             if contender is stock
             else measure.ratio(contender.iteration_times, stock.iteration_times) * whole,

@@ -56,7 +56,7 @@ def _compared(size: str, name: str, tokens: Tensor, rounds: int) -> Iterator[lis
         yield [
             each.name,
             measure.milliseconds(each.iteration_times),
-            "1" if each is plain else measure.ratio(each.iteration_times, plain.iteration_times),
+            measure.ratio(each.iteration_times, plain.iteration_times),
             f"{each.peak_bytes / 1e6:.0f}",
             f"{measure.held_between(each) / 1e6:.0f}",
         ]

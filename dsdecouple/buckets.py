@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+GATHER_BUCKET = 1 << 24  # Elements of whole gradients or weights in one collective.
+
 _Item = TypeVar("_Item")
 
 

@@ -11,6 +11,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 _pinned = WeakIdKeyDictionary()
 
 
+def name_in(engine: Any, param: Tensor) -> str:
+    return str(engine.param_names.get(param, "a parameter outside the model"))
+
+
 def has_partition(tensor: object) -> bool:
     """Whether ZeRO-3 manages this tensor, be it gathered now or not."""
     return hasattr(tensor, "ds_id")

@@ -105,8 +105,9 @@ class Partitioning:
 
     def gather_held(self, *, anew: bool = False) -> None:
         """Gather what is being held, which an update or a checkpoint releases all the same."""
-        for param in self._holds if anew else ():
-            param.partition()
+        if anew:
+            for param in self._holds:
+                param.partition()
         if missing := [param for param in self._holds if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
             gather_weights(missing, torch.device(get_accelerator().current_device_name()))
 

@@ -19,6 +19,7 @@ from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.loss_scale import loss_scale_of
 from dsdecouple.backend.param_groups import second_optimizer, share_groups
+from dsdecouple.backend.params import name_in
 from dsdecouple.backend.usage import FlagLayout, Usage
 from dsdecouple.devices import device_of
 from dsdecouple.devices.plain import GradientsOf, assemble
@@ -140,7 +141,7 @@ class Store(ABC):
         return bool(self.with_gradient)
 
     def name_of(self, index: int) -> str:
-        return str(self.engine.param_names.get(self.params[index], "a parameter outside the model"))
+        return name_in(self.engine, self.params[index])
 
     def names_of(self, indices: Collection[int]) -> list[str]:
         """In the model's order."""

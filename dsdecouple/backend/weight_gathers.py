@@ -9,9 +9,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
-from dsdecouple.buckets import in_buckets
-
-_BUCKET = 1 << 24  # Elements.
+from dsdecouple.buckets import GATHER_BUCKET, in_buckets
 
 
 class Bucket:
@@ -57,7 +55,7 @@ def gather_weights(params: Sequence[Any], device: torch.device) -> None:
         else:  # A frozen one may be quantized.
             param.all_gather()
     for own in alike(plain):
-        for bucket in in_buckets(own, padded_size, _BUCKET):
+        for bucket in in_buckets(own, padded_size, GATHER_BUCKET):
             if len(bucket) == 1:  # Stock needs no second copy for that.
                 bucket[0].all_gather()
             else:

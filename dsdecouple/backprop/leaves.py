@@ -32,7 +32,7 @@ def tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
     floats: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point() and not has_partition(tensor):
+        if _can_be_tied(tensor):
             floats.append(tensor)
         return tensor
 
@@ -41,10 +41,14 @@ def tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
     main = min(floats, key=lambda tensor: tensor.dim() == 0, default=None)
 
     def tie(tensor: Tensor) -> Tensor:
-        is_tied = tensor is main or (tensor.requires_grad and any(tensor is each for each in floats))
+        is_tied = tensor is main or (tensor.requires_grad and _can_be_tied(tensor))
         return _Tie.apply(tensor, anchor) if is_tied else tensor  # type: ignore[no-untyped-call]
 
     return map_tensors(tie, output)
+
+
+def _can_be_tied(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not has_partition(tensor)
 
 
 class _Anchor(torch.autograd.Function):

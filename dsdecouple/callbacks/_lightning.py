@@ -43,10 +43,11 @@ class LightningNormLogger(_norms.NormLogger):
         return bool((self._updates_before + self._updates[optimizer] + 1) % self.every == 0)
 
     def _measure(self, trainer: Any, optimizer: Any) -> None:
-        named = [(name, param) for name, param in _named(trainer, optimizer) if param.requires_grad]
+        engines = _engines(trainer, optimizer)
+        named = [(name, param) for name, param in _named(trainer, optimizer, engines) if param.requires_grad]
         if named:  # Not while another optimizer is toggled.
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self._measured[optimizer] = _norms.measure(named, _engines(trainer, optimizer), scaler)
+            self._measured[optimizer] = _norms.measure(named, engines, scaler)
 
 
 def _is_on_deepspeed(trainer: Any) -> bool:
@@ -61,8 +62,8 @@ def _engines(trainer: Any, optimizer: Any) -> list[Any]:
     return [engine_behind(optimizer)]
 
 
-def _named(trainer: Any, optimizer: Any) -> Iterator[tuple[str, Tensor]]:
-    if engines := _engines(trainer, optimizer):
+def _named(trainer: Any, optimizer: Any, engines: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    if engines:
         from dsdecouple.state import registry
 
         own = set(registry.controller_of(*engines).trained)

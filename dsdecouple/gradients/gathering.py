@@ -10,11 +10,9 @@ from torch.distributed import ProcessGroup
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
-from dsdecouple.buckets import in_buckets
+from dsdecouple.buckets import GATHER_BUCKET, in_buckets
 from dsdecouple.devices.transfers import upload
 from dsdecouple.shards import Shards
-
-_BUCKET = 1 << 24  # Elements.
 
 
 def gather(
@@ -54,7 +52,9 @@ def _buckets(
     for index, group in sorted(sharded_over.items()):
         by_group[group].append(index)
     for group, indices in by_group.items():
-        for bucket in in_buckets(indices, lambda index: full_shape(store.params[index]).numel(), _BUCKET):
+        for bucket in in_buckets(
+            indices, lambda index: full_shape(store.params[index]).numel(), GATHER_BUCKET
+        ):
             yield bucket, group
 
 

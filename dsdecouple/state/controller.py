@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dsdecouple.backend.engine import Backend
-from dsdecouple.backend.params import follow_dtypes
+from dsdecouple.backend.params import follow_dtypes, name_in
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
@@ -103,7 +103,7 @@ class Controller:
         return self.ledger.store.has_gradient()
 
     def name_of(self, param: Tensor) -> str:
-        return str(self.engine.param_names.get(param, "a parameter outside the model"))
+        return name_in(self.engine, param)
 
     def named_trained(self) -> dict[str, nn.Parameter]:
         """As in `named_parameters()`. An optimizer may also hold some that have been frozen all along."""

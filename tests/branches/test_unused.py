@@ -2,7 +2,6 @@
 
 import math
 
-import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,12 +21,12 @@ from tests.harness.parity import (
     update,
     weights_of,
 )
-from tests.harness.setups import BASIC, STAGES
+from tests.harness.setups import BASIC, ON_0_19_9, STAGES
 from tests.optimizers import zoo
 
 on_two_ranks = pytest.mark.ranks(2)
 unless_stock_reuses_gradients = pytest.mark.skipif(
-    deepspeed.__version__ == "0.19.9", reason="that release applies an old gradient, which the layer mends"
+    ON_0_19_9, reason="that release applies an old gradient, which the layer mends"
 )
 STORES = [*STAGES, "z0-bf16", "z1-bf16-accum32", "z2-offload", "z3-offload"]
 

@@ -10,9 +10,13 @@ def trained(engine):
     return {name: param for name, param in engine.module.named_parameters() if param.requires_grad}
 
 
-def grads_of(engine):
-    grads = {name: param.grad for name, param in trained(engine).items()}
+def grads_in(module):
+    grads = {name: param.grad for name, param in module.named_parameters()}
     return {name: grad.float().clone() for name, grad in grads.items() if grad is not None}
+
+
+def grads_of(engine):
+    return grads_in(engine.module)
 
 
 def noise_like(tensor, seed):

@@ -8,19 +8,13 @@ from transformers import TrainerCallback
 
 import dsdecouple
 from tests.accelerate_opt_in import runs, test_trainer
-from tests.dot_grads.loops import edit, noise_like
+from tests.dot_grads.loops import edit, grads_in, noise_like
 from tests.harness import models
 from tests.harness.parity import assert_close
 from tests.harness.setups import STAGES
 from tests.lightning_opt_in import modules, running
 
 pytestmark = pytest.mark.ranks(2)
-
-
-def grads_in(module):
-    return {
-        name: each.grad.float().clone() for name, each in module.named_parameters() if each.grad is not None
-    }
 
 
 @pytest.mark.parametrize("setup", STAGES)

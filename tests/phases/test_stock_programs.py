@@ -12,12 +12,11 @@ import dsdecouple
 from tests.engines.test_inputs import leaves
 from tests.harness import models
 from tests.harness.parity import assert_as_stock, backward_on, check, loss_on, make_engine, stock, update
-from tests.harness.setups import BASIC, STAGES, VARIANTS
+from tests.harness.setups import BASIC, ON_0_19_9, STAGES, VARIANTS
 from tests.harness.traffic import Traffic
 
 pytestmark = pytest.mark.ranks(2)
 
-ON_0_19_9 = deepspeed.__version__ == "0.19.9"
 # The layer mends these under a loss scale, so their bits change.
 UNMENDED = [
     setup for setup in VARIANTS if not any(word in setup for word in ("z0-fp16", "growing", "autocast16"))
