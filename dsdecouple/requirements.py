@@ -6,6 +6,7 @@ release of DeepSpeed on.
 """
 
 import functools
+import importlib
 import operator
 import sys
 from collections import defaultdict
@@ -45,12 +46,17 @@ def require_in_code(module: str, names: str) -> None:
     _check(module, names, _names_in(module).__contains__)
 
 
+def is_before(release: str) -> bool:
+    """Of DeepSpeed."""
+    return release_numbers(importlib.import_module("deepspeed").__version__) < release_numbers(release)
+
+
 def _check(owner: str, paths: str, has: Callable[[str], bool]) -> None:
     deepspeed, torch = sys.modules["deepspeed"].__version__, sys.modules["torch"].__version__
     missing = [
         f"{owner}.{path}"
         for path, _, since in (entry.partition(">=") for entry in paths.split())
-        if not has(path) and release_numbers(deepspeed) >= release_numbers(since)
+        if not has(path) and not is_before(since)
     ]
     if missing:
         raise DecoupleError(

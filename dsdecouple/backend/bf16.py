@@ -67,8 +67,8 @@ class BF16Store(FlatGroupStore):
                 clip_grad=0.0,
                 clear_hp_grads=do_nothing,
             ),
-            overridden(
-                sys.modules[type(self.optimizer).__module__], get_global_norm_of_tensors=lambda **_: 0.0
+            overridden(  # Before 0.19.8, DeepSpeed asserts that the norm is above 0.
+                sys.modules[type(self.optimizer).__module__], get_global_norm_of_tensors=lambda **_: 1.0
             ),
             self._exchanging_weights(self.optimizer.bf16_groups_flat),
         ):

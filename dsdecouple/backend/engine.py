@@ -19,7 +19,7 @@ from dsdecouple.backend.partitioning import Partitioning
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import upload
 from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden, overridden_if_present
-from dsdecouple.requirements import require, require_declared, require_in_code, uses
+from dsdecouple.requirements import is_before, require, require_declared, require_in_code, uses
 
 uses(
     "engine",
@@ -59,7 +59,7 @@ class Backend:
             if isinstance(engine.optimizer, ZeROOptimizer):
                 require(
                     engine.optimizer,
-                    "_backward_active_depth _backward_hook_state.reset_for_new_step overflow",
+                    "_backward_active_depth _backward_hook_state.reset_for_new_step overflow>=0.19.8",
                 )
             self.store = support.store_for(engine)
 
@@ -120,6 +120,7 @@ class Backend:
         """Returns an exception from the scheduler or a monitor, which comes after all has moved."""
         engine = self.engine
         updates_before, engine._step_applied = engine.global_steps, False
+        self._set_overflow(False)  # Before 0.19.8, the step goes by what the last one has left there.
         scheduler = nullcontext() if step_scheduler else overridden(engine, lr_scheduler=None)
         with self._only_updating(micro_batches), scheduler:
             try:
@@ -144,8 +145,12 @@ class Backend:
 
     def report_update(self, norm: float, *, applied: bool) -> None:
         self.report_norm(norm)
+        # Before 0.19.8 only stock's check in fp16 clears the flag, and a stock loop would skip for ever.
+        self._set_overflow(not applied and (self.engine.fp16_enabled() or not is_before("0.19.8")))
+
+    def _set_overflow(self, overflow: bool) -> None:
         if hasattr(self.store.optimizer, "overflow"):
-            self.store.optimizer.overflow = not applied
+            self.store.optimizer.overflow = overflow
 
     def report_norm(self, norm: float) -> None:
         """In the type that stock's `get_global_grad_norm()` has: a float on ZeRO-0, or else a tensor."""

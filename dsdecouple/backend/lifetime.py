@@ -43,7 +43,7 @@ def is_destroyed(engine: object) -> bool:
 
 
 def mark_destroyed(engine: object) -> None:
-    vars(engine)["_destroyed"] = True  # DeepSpeed 0.19.9 keeps no record of it.
+    vars(engine)["_destroyed"] = True  # DeepSpeed 0.19 keeps no record of it.
 
 
 def release_gathered(engine: Any) -> None:

@@ -1,6 +1,6 @@
 """The releases of DeepSpeed that the layer has been tested with, and the top-level keys of their config."""
 
-OLDEST, NEWEST = "0.19.9", "0.20.4"
+OLDEST, NEWEST = "0.19.6", "0.20.4"
 
 _CONFIG_KEYS = """
     activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comet comms_logger

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import deepspeed.comm as dist
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, get_norm_dtype
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from dsdecouple.backend.zero import FlatGroupStore, offloaded_gradients
 from dsdecouple.backend.zero12_buckets import OrderedBuckets
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import Stock, added, do_nothing, intercept, overridden, while_alive
-from dsdecouple.requirements import require_in_code
+from dsdecouple.requirements import is_before, require_in_code
 from dsdecouple.shards import Master, Placement, Shard, Shards, Slot, rebase_all
 
 
@@ -34,7 +36,7 @@ class Zero12Store(FlatGroupStore):
         _fill_param_grad_accum_attribute gradient_accumulation_dtype process_gradients reduce_bucket_size
         reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
         all_grad_tensors averaged_gradients bit16_groups bit16_groups_flat
-        check_grad_overflow compute_grad_norm extra_large_param_to_reduce get_gradient_for_reduction
+        check_grad_overflow extra_large_param_to_reduce get_gradient_for_reduction scaled_global_norm
         finalize_gradient_accumulation_boundary get_param_id grad_partition_insertion_offset grad_start_offset
         ipg_buckets master_weights_and_grads_dtype micro_step_id offloaded_states overlap_comm
         params_already_reduced params_in_partition partition_gradients partition_size previous_reduced_grads
@@ -45,7 +47,8 @@ class Zero12Store(FlatGroupStore):
     def __init__(self, engine: DeepSpeedEngine) -> None:
         optimizer = engine.optimizer
         require_in_code(
-            type(optimizer).__module__, "_zero_padding all_gather_dp_groups ds_grad_is_ready flat_partition"
+            type(optimizer).__module__,
+            "_zero_padding>=0.19.7 all_gather_dp_groups ds_grad_is_ready flat_partition",
         )
         super().__init__(engine)
         self._set_aside: Shards = {}
@@ -65,6 +68,8 @@ class Zero12Store(FlatGroupStore):
             self.placements += [Placement(group)] * len(indices)
         if self._is_stage_2 or optimizer.overlap_comm:
             self.bucketed_on_arrival = range(len(self.params))
+        if is_before("0.19.8"):
+            self.cleanup.callback(intercept(optimizer, "buffered_reduce_fallback", _reduce_on_any_device))
 
     def start_phases(self) -> None:
         if self.in_phases:
@@ -180,7 +185,7 @@ class Zero12Store(FlatGroupStore):
             overridden(
                 self.optimizer,
                 check_grad_overflow=False,
-                compute_grad_norm=False,
+                scaled_global_norm=lambda: torch.zeros((), device="cpu"),
                 unscale_and_clip_grads=do_nothing,
                 reset_cpu_buffers=do_nothing,
             ),
@@ -272,6 +277,17 @@ class Zero12Store(FlatGroupStore):
         optimizer._epilogue_ran_this_backward = False
 
 
+def _reduce_on_any_device(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Stock sorts the gradients by names of types that no CPU tensor has, and there reduces none."""
+
+    def by_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
+        dtypes = (torch.float16, torch.float32, torch.float64, torch.bfloat16)
+        return list(filter(None, ([each for each in tensors if each.dtype == dtype] for dtype in dtypes)))
+
+    with overridden(stage_1_and_2, split_half_float_double=by_dtype):
+        stock(*args, **kwargs)
+
+
 def _untagged(params: list[Tensor], stock: Stock, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for param in params:
@@ -303,7 +319,7 @@ class Zero12OffloadStore(Zero12Store):
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine)
-        # DeepSpeed 0.19.9 takes what its host buffers held last window for a part of this one.
+        # DeepSpeed 0.19 takes what its host buffers held last window for a part of this one.
         self._reuses_old_gradients = isinstance(self.optimizer.accumulated_grads_in_cpu, dict)
 
     @contextmanager

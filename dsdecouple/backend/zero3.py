@@ -177,7 +177,7 @@ class Zero3Store(ZeroStore):
     def open(self) -> None:
         if not self.is_open:
             super().open()
-            # DeepSpeed 0.19.9 overwrites the buffer while this is 0, and only a forward advances it.
+            # DeepSpeed 0.19 overwrites the buffer while this is 0, and only a forward advances it.
             self.optimizer.micro_step_id = int(bool(self._written))
 
     @contextmanager
@@ -403,7 +403,7 @@ class Zero3OffloadStore(Zero3Store):
     def _around_reduction(self, boundary: bool) -> Iterator[None]:
         with super()._around_reduction(boundary):
             yield
-        # DeepSpeed 0.19.9 copies only what this backward has reached.
+        # DeepSpeed 0.19 copies only what this backward has reached.
         copies_the_rest = hasattr(self.optimizer, "_offload_copied_param_ids")
         if boundary and not copies_the_rest and len(self.arrived) < len(self.params):
             self.optimizer.finalize_gradient_accumulation_boundary()

@@ -33,7 +33,7 @@ def test_each_library(package, monkeypatch):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
-    ("package", "version", "oldest"), [("deepspeed", "0.19.8", "0.19.9"), ("torch", "2.9.1+cu128", "2.10.0")]
+    ("package", "version", "oldest"), [("deepspeed", "0.19.5", "0.19.6"), ("torch", "2.9.1+cu128", "2.10.0")]
 )
 def test_an_old_release_is_not_patched(package, version, oldest):
     dsdecouple.disable()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import nn
 
+from dsdecouple.requirements import is_before
 from tests.branches import routes
 from tests.branches.routes import TOGETHER, Routed, loss_on
 from tests.gradients import test_experts
@@ -21,12 +22,12 @@ from tests.harness.parity import (
     update,
     weights_of,
 )
-from tests.harness.setups import BASIC, ON_0_19_9, STAGES
+from tests.harness.setups import BASIC, STAGES
 from tests.optimizers import zoo
 
 on_two_ranks = pytest.mark.ranks(2)
 unless_stock_reuses_gradients = pytest.mark.skipif(
-    ON_0_19_9, reason="that release applies an old gradient, which the layer mends"
+    is_before("0.20"), reason="that release applies an old gradient, which the layer mends"
 )
 STORES = [*STAGES, "z0-bf16", "z1-bf16-accum32", "z2-offload", "z3-offload"]
 

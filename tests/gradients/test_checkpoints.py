@@ -2,11 +2,11 @@
 
 import math
 
-import deepspeed
 import pytest
 import torch
 
 from dsdecouple import UnsupportedError
+from dsdecouple.requirements import is_before
 from tests.harness import models
 from tests.harness.parity import (
     assert_identical,
@@ -120,7 +120,7 @@ def test_adagrad_which_zero_builds_anew_follows_its_scheduler(setup, tmp_path):
         return lambda model: torch.optim.Adagrad(groups(model), lr=0.05, eps=0.1)
 
     check(loop, setup, optimizer=adagrad(torch.nn.Module.parameters), scheduler=models.decaying)
-    if deepspeed.__version__.startswith("0.19."):
+    if is_before("0.20"):
         with pytest.raises(UnsupportedError, match="Adagrad"):
             make_engine(setup, optimizer=adagrad(models.groups_of)).optimizer_step()
     else:

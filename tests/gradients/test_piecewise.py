@@ -37,7 +37,7 @@ def trained(setup, optimizer):
             assert engine.optimizer_step()
         engine.zero_grad()
     store = registry.controller_of(engine).store
-    # Without the padding, which DeepSpeed 0.19.9 leaves uninitialized.
+    # Without the padding, which DeepSpeed 0.19 leaves uninitialized.
     moments = {
         (slot.index, key): value if key == "step" else value.view(-1).narrow(0, slot.offset, slot.numel)
         for master in store.masters

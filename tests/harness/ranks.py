@@ -206,7 +206,7 @@ def _tidy_up():
     from dsdecouple import activation
     from dsdecouple.state import registry
 
-    # DeepSpeed 0.19.9 keeps one engine's autocast settings for all later ones.
+    # DeepSpeed 0.19 keeps one engine's autocast settings for all later ones.
     vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)
     # zero.Init leaves its own, under which DDP finds gradients of zeros for layers that were not used.
     torch.nn.functional.linear = torch._C._nn.linear

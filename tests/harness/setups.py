@@ -7,8 +7,6 @@ import torch
 
 import dsdecouple  # noqa: F401
 
-ON_0_19_9 = deepspeed.__version__ == "0.19.9"
-
 STAGES = ["z0", "z1", "z2", "z3"]
 BASIC = [f"{stage}{precision}" for stage in STAGES for precision in ("", "-bf16")]
 FP16 = [f"{stage}-fp16" for stage in STAGES]

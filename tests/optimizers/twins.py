@@ -13,7 +13,7 @@ from tests.harness.setups import device
 
 
 class Unpadded(torch.nn.Sequential):
-    """DeepSpeed 0.19.9 leaves ZeRO-3's padding uninitialized, and an optimizer on flat shards sees it."""
+    """DeepSpeed 0.19 leaves ZeRO-3's padding uninitialized, and an optimizer on flat shards sees it."""
 
     def __init__(self):
         super().__init__(torch.nn.Linear(5, 6), torch.nn.Tanh(), torch.nn.Linear(6, 1, bias=False))

@@ -1,6 +1,5 @@
 """Optimizers as people publish and write them. Each name maps to its kind and to its maker."""
 
-import deepspeed
 import prodigyopt
 import schedulefree
 import torch
@@ -8,9 +7,10 @@ import torch.distributed as dist
 import transformers
 from torch import optim
 
+from dsdecouple.requirements import is_before
 from tests.harness.models import groups_of
 
-MERGES_ADAGRADS_GROUPS = deepspeed.__version__.startswith("0.19.")  # The layer then refuses several.
+MERGES_ADAGRADS_GROUPS = is_before("0.20")  # The layer then refuses several.
 
 
 def matrices(model):

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 import dsdecouple
+from dsdecouple.requirements import is_before
 from tests.engines.test_inputs import leaves
 from tests.harness import models
 from tests.harness.parity import assert_as_stock, backward_on, check, loss_on, make_engine, stock, update
-from tests.harness.setups import BASIC, ON_0_19_9, STAGES, VARIANTS
+from tests.harness.setups import BASIC, STAGES, VARIANTS
 from tests.harness.traffic import Traffic
 
 pytestmark = pytest.mark.ranks(2)
@@ -114,7 +115,7 @@ def test_zero_grad_on_every_micro_batch(loop, setup):
     assert_as_stock(loop, setup, gas=3, gradient_clipping=0.5, optimizer=models.adamw)
 
 
-@pytest.mark.skipif(ON_0_19_9, reason="that release drops all but the last backward, which the layer mends")
+@pytest.mark.skipif(is_before("0.20"), reason="stock drops all but the last backward, which the layer mends")
 @pytest.mark.parametrize(
     "setup", [*BASIC, "z1-bf16-accum32", "z2-bf16-accum32", "z2-bf16-offload", "z3-bf16-offload"]
 )
