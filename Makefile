@@ -8,6 +8,7 @@ SEED ?= 1
 WORKERS ?= auto
 MARKED ?=
 DEEPSPEED ?= 0.20.4
+TORCH ?= 2.10.0
 
 VENV := .venv
 CONSTRAINTS := constraints.txt
@@ -31,7 +32,7 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
 	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test gpu simulated quick soak lint demo bench compat newest oldest fork fork-test venv
+.PHONY: test gpu simulated quick soak lint demo bench compat newest oldest torch fork fork-test venv
 
 test: $(INSTALLED)
 	$(PYTEST) -m '$(MARKED)'
@@ -69,6 +70,14 @@ compat: newest test oldest
 oldest: MARKED = oldest
 oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt MARKED='$(MARKED)'
+
+# The suite on another release of torch, in an environment of its own.
+torch: build/constraints-torch-$(TORCH).txt
+	$(MAKE) test VENV=.venv-torch-$(TORCH) CONSTRAINTS=$<
+
+build/constraints-torch-%.txt:
+	mkdir -p build
+	echo torch==$* > $@
 
 newest: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint $(CONSTRAINTS) --upgrade \

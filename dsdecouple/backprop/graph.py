@@ -13,7 +13,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from dsdecouple.backprop import autograd, deep_graphs
 from dsdecouple.requirements import uses
 
-uses("torch", "_C._functions.AccumulateGrad.variable autograd.graph.Node._sequence_nr")
+uses("torch", "_C._functions.AccumulateGrad.variable _C._functions.AccumulateGrad._sequence_nr")
 uses("torch", "utils.checkpoint.CheckpointFunction._backward_cls._forward_cls")
 
 
