@@ -5,10 +5,10 @@ import torch
 
 pytest.register_assert_rewrite("tests.harness")
 
-from dsdecouple.requirements import is_before  # noqa: E402
 from tests.harness import cores, simulated  # noqa: E402
 from tests.harness.ranks import Pools, importing  # noqa: E402
 from tests.harness.selections import NOT_SIMULATED, SELECTIONS, chosen  # noqa: E402
+from tests.harness.setups import why_not_on_this_release  # noqa: E402
 
 _pools = Pools()
 
@@ -56,12 +56,12 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     marker = pyfuncitem.get_closest_marker("ranks")
     simulate = pyfuncitem.get_closest_marker("simulated") is not None
+    if reason := why_not_on_this_release(str(arguments.get("setup"))):
+        pytest.skip(reason)
     if not _runs_on_ranks(pyfuncitem):
         return None
     if simulate and not simulated.build.compiler():
         pytest.skip("needs a C++ compiler")  # CI also runs `make simulated`, which fails without one.
-    if "-aligned" in str(arguments.get("setup")) and is_before("0.19.7"):
-        pytest.skip("that release has no parameter_alignment")
     world = arguments.get("world") or (marker.args[0] if marker else 2)
     _pools.run(world, pyfuncitem.obj, arguments, simulate=simulate, **(marker.kwargs if marker else {}))
     return True

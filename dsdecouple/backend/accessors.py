@@ -5,7 +5,7 @@ it is the methods that they call on each parameter or on the optimizer that are 
 """
 
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,8 +15,8 @@ from torch import Tensor
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.backend.zero3 import Zero3Store
-from dsdecouple.overrides import Stock, intercept, while_alive
-from dsdecouple.requirements import require, require_in_code
+from dsdecouple.overrides import Stock, intercept, overridden, while_alive
+from dsdecouple.requirements import is_before, require, require_in_code
 
 
 class Listener(Protocol):
@@ -52,7 +52,8 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
         params, on_params = store.params, cleanup.enter_context(ExitStack())
 
         def read_of(param: Tensor, stock: Callable[[], Any]) -> Any:
-            return read(lambda _param: stock(), param)
+            with _only_own_part(param):
+                return read(lambda _param: stock(), param)
 
         def write_to(param: Tensor, stock: Callable[[Tensor], None], value: Tensor) -> None:
             write(lambda full, _param: stock(full), value, param)
@@ -69,6 +70,19 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
 
         watch_params()
         cleanup.callback(intercept(store.optimizer, "_link_all_hp_params", relink))
+
+
+def _only_own_part(param: Any) -> AbstractContextManager[None]:
+    """Before 0.19.8, stock adds up the bf16 wrapper's whole gradient from each rank that owns a part."""
+    if (mapping := param._hp_mapping) is None or not is_before("0.19.8"):
+        return nullcontext()
+    stock, own = mapping.get_lp_grad_fragment, mapping.lp_fragment_address
+
+    def part(index: int) -> Any:
+        held = stock(index).flatten()
+        return held.narrow(0, own.start, own.numel) if held.numel() == param.numel() else held
+
+    return overridden(mapping, get_lp_grad_fragment=part)
 
 
 def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,12 @@ def existing_engines() -> list[Any]:
     return [engine for engine in engines if "_compile_kwargs" in vars(engine) and not is_destroyed(engine)]
 
 
+def module_of(model: Any) -> nn.Module:
+    """Inside the engine, if this is one."""
+    module: nn.Module = model.module if is_engine(model) else model
+    return module
+
+
 def is_destroyed(engine: object) -> bool:
     return bool(vars(engine).get("_destroyed"))
 

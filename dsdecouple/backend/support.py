@@ -20,7 +20,7 @@ from dsdecouple.backend.zero0 import PlainStore
 from dsdecouple.backend.zero0_16bit import FusedStore, UnfusedStore
 from dsdecouple.backend.zero3 import Zero3OffloadStore, Zero3Store
 from dsdecouple.backend.zero12 import Zero12OffloadStore, Zero12Store
-from dsdecouple.requirements import require, uses
+from dsdecouple.requirements import is_before, require, uses
 
 uses("engine", "_config.expert_parallel_config _config.zero_config.reflow>=0.20.2")
 
@@ -70,6 +70,12 @@ def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
         return Refusal(
             "DeepSpeed's own Muon under ZeRO, which replaces the gradient with its update while it reduces",
             "Pass torch.optim.Muon for the matrices, and AdamW for the rest: see docs/optimizers.md.",
+        )
+    if has_optimizer and is_before("0.19.8") and getattr(engine.optimizer, "use_grad_accum_attribute", False):
+        return Refusal(
+            "a grad_accum_dtype of its own on ZeRO-1 with fp16 or offload, since this release of DeepSpeed "
+            "reduces a copy of the gradient and applies the unreduced one",
+            "Use ZeRO-2, or DeepSpeed 0.19.8 or later.",
         )
     feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer else None)
     return None if feature is None else Refusal(feature)

@@ -10,6 +10,17 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
 from dsdecouple.buckets import GATHER_BUCKET, in_buckets
+from dsdecouple.overrides import Stock
+from dsdecouple.requirements import is_before
+
+
+def waiting_for_each(
+    stock: Stock, _init: Any, param_list: Sequence[Tensor], *args: Any, **kwargs: Any
+) -> None:
+    """Before 0.19.8, stock waits only for the last of these gathers, and gloo ends them in any order."""
+    is_in_order = not is_before("0.19.8") or torch.distributed.get_backend() == "nccl"
+    for params in [param_list] if is_in_order else ([param] for param in param_list):
+        stock(params, *args, **kwargs)
 
 
 class Bucket:

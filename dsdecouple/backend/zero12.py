@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed.comm as dist
@@ -68,6 +69,9 @@ class Zero12Store(FlatGroupStore):
             self.placements += [Placement(group)] * len(indices)
         if self._is_stage_2 or optimizer.overlap_comm:
             self.bucketed_on_arrival = range(len(self.params))
+        if is_before("0.19.7") and not self._taken_for_muon():
+            handler = while_alive(optimizer, _past_the_state)
+            self.cleanup.callback(intercept(optimizer, "get_flat_partition", handler))
         if is_before("0.19.8"):
             self.cleanup.callback(intercept(optimizer, "buffered_reduce_fallback", _reduce_on_any_device))
 
@@ -286,6 +290,13 @@ def _reduce_on_any_device(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
     with overridden(stage_1_and_2, split_half_float_double=by_dtype):
         stock(*args, **kwargs)
+
+
+def _past_the_state(optimizer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Stock looks for Muon's momentum under each group's first tensor, and so adds that to any state."""
+    groups = [{"params": [None]}] * len(optimizer.bit16_groups)
+    with overridden(optimizer, optimizer=SimpleNamespace(param_groups=groups, state={None: {}})):
+        return stock(*args, **kwargs)
 
 
 def _untagged(params: list[Tensor], stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ import weakref
 import deepspeed
 import pytest
 import torch
+from deepspeed.utils.debug import debug_clear_module_and_param_names
 from torch import nn
 
 import dsdecouple
@@ -89,6 +90,7 @@ def test_the_layer_keeps_no_engine_alive(setup):
             engine.destroy()
         reference = weakref.ref(engine)
         del engine
+        debug_clear_module_and_param_names()  # In DeepSpeed 0.19.6 these hold the last model.
         gc.collect()
         return reference() is not None, kept
 

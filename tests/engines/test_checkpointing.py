@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dsdecouple.requirements import is_before
 from tests.engines import loops
 from tests.engines.loops import backward_into, pair
 from tests.harness import models
@@ -19,6 +20,15 @@ from tests.harness.setups import STAGES, device
 from tests.phases.test_errors import Fails
 
 pytestmark = pytest.mark.ranks(2)
+
+
+class WithAStream:
+    def __getattr__(self, name):
+        return (lambda device: None) if name == "Stream" else getattr(deepspeed.get_accelerator(), name)
+
+
+if is_before("0.19.8"):  # Its checkpoints make a stream that they never use, and a CPU has none.
+    deepspeed.checkpointing.get_accelerator = WithAStream
 
 KINDS = {
     None: lambda function, x: function(x),

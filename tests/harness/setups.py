@@ -5,7 +5,7 @@ import copy
 import deepspeed
 import torch
 
-import dsdecouple  # noqa: F401
+from dsdecouple.requirements import is_before
 
 STAGES = ["z0", "z1", "z2", "z3"]
 BASIC = [f"{stage}{precision}" for stage in STAGES for precision in ("", "-bf16")]
@@ -74,6 +74,15 @@ def config_for(setup, gas=1, zero=None, **overrides):
     config["zero_optimization"].update(zero or {})
     config.update(overrides)
     return copy.deepcopy({key: value for key, value in config.items() if value is not None})
+
+
+def why_not_on_this_release(setup):
+    options = set(setup.split("-"))
+    if "aligned" in options and is_before("0.19.7"):
+        return "that release has no parameter_alignment"
+    if options >= {"z1", "accum32"} and options & {"fp16", "offload"} and is_before("0.19.8"):
+        return "refused on that release, as tests/phases/test_old_releases.py shows"
+    return None
 
 
 def _use_streams(zero):

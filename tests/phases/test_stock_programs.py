@@ -22,6 +22,8 @@ pytestmark = pytest.mark.ranks(2)
 UNMENDED = [
     setup for setup in VARIANTS if not any(word in setup for word in ("z0-fp16", "growing", "autocast16"))
 ] + ["z0-autocast16"]
+if is_before("0.19.8"):  # On a CPU, stock does not reduce these at all.
+    UNMENDED = [setup for setup in UNMENDED if "scattered" not in setup]
 
 
 def plain(engine):
