@@ -13,20 +13,13 @@ from torch import Tensor
 from dsdecouple.backend import bucket_order
 from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import node_of
+from dsdecouple.devices.collectives import before_collectives
 from dsdecouple.devices.transfers import upload
-from dsdecouple.overrides import Stock, intercept
-from dsdecouple.requirements import uses
+from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
 
-uses(
-    "torch",
-    "distributed.distributed_c10d._check_single_tensor distributed.distributed_c10d._check_tensor_list",
-)
-
-_CHECKS = ("_check_single_tensor", "_check_tensor_list")
-"""Each of torch's collectives calls one first, however the program has imported it."""
 _joined: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
 """The last autograd task that torch has started and that the engine has taken part in."""
 _watched: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
@@ -118,8 +111,7 @@ def _begin(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) 
             stream.pause()
         return stock(*args, **kwargs)
 
-    for name in _CHECKS:
-        stream.cleanup.callback(intercept(torch.distributed.distributed_c10d, name, before_collective))
+    stream.cleanup.enter_context(before_collectives(before_collective))
     return stream
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Adagrad
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.buckets import in_buckets
@@ -300,6 +301,13 @@ class ElementwiseView(View):
             key: self.optimizer.state.pop(key) for key in list(self.optimizer.state) if self._is_param(key)
         }
         self.optimizer.state = inner.state  # They differ where ZeRO has built the optimizer anew.
+        for master in store.masters if isinstance(inner, Adagrad) else ():
+            if not inner.state.get(master.tensor):  # In torch 2.10 only its constructor makes a state.
+                start = inner.defaults["initial_accumulator_value"]
+                fresh = Adagrad(
+                    [master.tensor], initial_accumulator_value=start, fused=inner.defaults["fused"]
+                )
+                inner.state.update(fresh.state)
         if not any(has_stepped(inner.state.get(master.tensor)) for master in store.masters):
             self.adopt(earlier)
 

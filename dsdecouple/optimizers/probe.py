@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.backend.params import full_shape
+from dsdecouple.devices.collectives import before_collectives
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.copies import copy_of
 from dsdecouple.optimizers.counts import OneStep, is_own, is_scalar, tables_of
@@ -73,7 +74,7 @@ class Probe:
             return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
         drawn = _random_states(self._device)
-        with Watching(before=_refuse_collectives):
+        with _refusing_collectives():
             self._expected = self._run(groups.optimizer, step)
         if _random_states(self._device) != drawn:
             raise ProbeError("it draws random numbers")
@@ -160,7 +161,7 @@ class Probe:
                 groups.optimizer.step(*[closure] * passes_it)
                 return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
-            with self.isolated(), Watching(before=_refuse_collectives):
+            with self.isolated(), _refusing_collectives():
                 groups = self._copy()
                 return self._run(groups.optimizer, step)[1]
 
@@ -254,9 +255,19 @@ def _small(shape: torch.Size) -> torch.Size:
     return torch.Size(min(side, _LONGEST_SIDE) for side in shape)
 
 
-def _refuse_collectives(call: Call) -> None:
-    if call.module.startswith("torch.distributed"):
+@contextmanager
+def _refusing_collectives() -> Iterator[None]:
+    """Which of them are torch functions depends on the release."""
+
+    def refuse(*_args: object, **_kwargs: object) -> None:
         raise ProbeError("it communicates")
+
+    def refuse_function(call: Call) -> None:
+        if call.module.startswith("torch.distributed"):
+            refuse()
+
+    with before_collectives(refuse), Watching(before=refuse_function):
+        yield
 
 
 def _refuse_looks(call: Call, result: object) -> None:

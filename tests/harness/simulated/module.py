@@ -20,6 +20,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without it, torch 2.10 takes the device for unused, and its `synchronize()` does nothing."""
+
+
 def _is_in_bad_fork():
     return False
 
