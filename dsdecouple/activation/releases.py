@@ -18,7 +18,7 @@ class Releases(NamedTuple):
 _LIGHTNING = Releases("2.6.0", "2.6.6")
 
 SUPPORTED = {
-    "torch": Releases("2.10.0", "2.13.0"),  # `Tensor.grad_dtype` came with 2.10.
+    "torch": Releases("2.10.0", "2.16.0"),  # `Tensor.grad_dtype` came with 2.10.
     "deepspeed": Releases(OLDEST, NEWEST),
     "accelerate": Releases("1.9.0", "1.16.0"),
     "lightning": _LIGHTNING,

@@ -1,7 +1,7 @@
 """The optimizer's code that runs outside its step: its step hooks, and methods such as `eval()`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,14 @@ from dsdecouple.state.values import Activity
 def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
     """Around an update. It fires the pre hooks, and gives what fires the post hooks, if there are any."""
     view = controller.view
+    if view is None and controller.outside is not None:  # Its own step() would fire them between the two.
+        optimizer = controller.store.optimizer
+        controller.ledger.unscale()
+        hooks.fire(optimizer, "pre")
+        with ExitStack() as silence:
+            silence.enter_context(hooks.silenced(optimizer))
+            yield partial(_fire_after, silence, optimizer)
+        return
     if view is None or not view.fires_hooks or not hooks.has_any(view.optimizer):
         yield None
         return
@@ -54,19 +62,32 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
         yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
 
 
+def _fire_after(silence: ExitStack, optimizer: Any) -> None:
+    silence.close()
+    hooks.fire(optimizer, "post")
+
+
 def _fire_on_whole_tensors(controller: Controller, view: View, when: hooks.When) -> None:
     with controller.whole_grads.brought_back():
         hooks.fire(view.optimizer, when)
     controller.weight_edits.sync_masters()
 
 
+def beside(controller: Controller, name: str, /, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    """Around a call of the optimizer, which its tensors outside the model then get too."""
+    return nullcontext() if controller.outside is None else controller.outside.beside(name, *args, **kwargs)
+
+
 def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     view, work = controller.view, partial(stock, *args, **kwargs)
-    if view is None or view.is_showing:
+    if view is not None and view.is_showing:
         return work()
-    touches, result = view.touches_weights(work)
-    if touches:
-        return _call(controller, view, name, work)
+    with beside(controller, name, *args, **kwargs):
+        if view is None:
+            return work()
+        touches, result = view.touches_weights(work)
+        if touches:
+            return _call(controller, view, name, work)
     return _block(controller, view, name, result) if isinstance(result, AbstractContextManager) else result
 
 

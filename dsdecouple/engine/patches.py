@@ -10,6 +10,7 @@ from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
 from dsdecouple.backend.param_groups import note_groups
 from dsdecouple.backend.patch_points import of_engine
+from dsdecouple.backend.weight_gathers import waiting_for_each
 from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.engine import joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
@@ -74,10 +75,12 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.REDUCTION, hooks.reduction),
     (of_engine("coalesce_grad_reduction"), hooks.coalescing),
     (points.LINEAR_BACKWARD, zero3.linear_backward),
-    (points.SAVE, weight_calls.save),
+    (points.SAVE_WEIGHTS, weight_calls.save),
+    (of_engine("save_checkpoint"), weight_calls.save_checkpoint),
     (of_engine("load_checkpoint"), weight_calls.load),
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),
+    (points.GATHER_SEVERAL, waiting_for_each),
     (points.LEAVE_GATHERED, weight_calls.leave_gathered),
 ]
 
@@ -119,6 +122,11 @@ def stopping() -> None:
                 f"Without dsdecouple, DeepSpeed shows {type(controller.view.optimizer).__name__} flat "
                 "shards, and neither uses nor saves its state. Call dsdecouple.enable() before the next "
                 "update or save."
+            )
+        if controller.outside is not None:
+            controller.warn_once(
+                "Without dsdecouple, nothing trains this optimizer's tensors outside the model. Call "
+                "dsdecouple.enable() before the next update or save."
             )
         if controller.mode is Mode.PHASES:
             controller.zero_grad()  # What is left has been applied, and stock would apply it again.

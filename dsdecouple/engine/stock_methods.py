@@ -73,12 +73,12 @@ def watch_optimizers(controller: Controller) -> None:
     returned, inner = controller.store.optimizer, controller.store.inner_optimizer
     redirect(returned, "step", _optimizer_step)
     redirect(returned, "zero_grad", _optimizer_zero_grad)
+    for each in nested(controller.engine.basic_optimizer):
+        for name in own_methods(each):
+            redirect(each, name, partial(optimizer_calls.own_method, name))
     if inner is not returned:
         redirect(returned, "state_dict", optimizer_checkpoints.state_dict)
         redirect(returned, "load_state_dict", optimizer_checkpoints.load_state_dict)
-        for each in nested(controller.engine.basic_optimizer):
-            for name in own_methods(each):
-                redirect(each, name, partial(optimizer_calls.own_method, name))
         for each in {inner, controller.engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
             redirect(each, "step", _inner_step)
             redirect(each, "zero_grad", _inner_zero_grad)
@@ -100,7 +100,9 @@ def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: 
 
 
 def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
-    _zero_grad(controller, partial(stock, *args, **kwargs), _set_to_none(*args, **kwargs), of_optimizer=True)
+    set_to_none = _set_to_none(*args, **kwargs)
+    with optimizer_calls.beside(controller, "zero_grad", set_to_none):
+        _zero_grad(controller, partial(stock, *args, **kwargs), set_to_none, of_optimizer=True)
 
 
 # Of the optimizer inside DeepSpeed's wrapper, which sees only master weights and finds no gradient.
@@ -114,7 +116,8 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
     if controller.stock_loop is None or controller.whole_grads.is_shown:
-        controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
+        with optimizer_calls.beside(controller, "zero_grad", *args, **kwargs):
+            controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
     else:
         controller.stock_loop.zero_grad_ignored()
         stock(*args, **kwargs)

@@ -50,6 +50,7 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
 def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
     backend, window = controller.backend, controller.window
     has_gradient, applied, late_error = controller.store.has_gradient(), False, None
+    is_finite_outside = check_outside(controller)
     if has_gradient:
         may_have_edits = controller.weight_edits.may_have_edits()
         norm = controller.ledger.norm_for_update(along=may_have_edits)
@@ -72,11 +73,22 @@ def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, A
             controller.ledger.note_skipped()
             backend.skip_update(micro_batches)
         backend.report_update(norm, applied=applied)
+    elif is_finite_outside:
+        with optimizer_calls.beside(controller, "step"):
+            pass
     backend.end_window(applied=applied, in_micro_batch=bool(window.backwards))
     controller.updated(had_gradient=has_gradient, applied=applied)
     if late_error is not None:
         raise late_error
     return applied
+
+
+def check_outside(controller: Controller) -> bool:
+    """One optimizer makes one decision, so a gradient outside the model can stop the engine's update too."""
+    if controller.outside is None or controller.outside.are_finite(controller.engine.device):
+        return True
+    controller.ledger.note_overflow()
+    return False
 
 
 def _move_weights(
@@ -90,7 +102,7 @@ def _move_weights(
         if fire_post_hooks is None:
             controller.whole_grads.release_weights()  # Or the update would gather them again.
         try:
-            with backend.guarding_update(controller.half_updated):
+            with backend.guarding_update(controller.half_updated), optimizer_calls.beside(controller, "step"):
                 with store.loss_scale.in_unscaled_update(), (view or store).applying(store.collect()):
                     late_error = backend.apply_update(
                         micro_batches, step_scheduler and not defers_scheduler, lr_kwargs
@@ -132,7 +144,8 @@ def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> Non
             optimizer_step(controller, step_scheduler=True, lr_kwargs=lr_kwargs)
     finally:
         if controller.progress is Progress.UPDATED:  # Also if the scheduler has raised, as in stock.
-            controller.zero_grad()
+            with optimizer_calls.beside(controller, "zero_grad"):
+                controller.zero_grad()
             if controller.store.updates_in_place:  # As stock's step does, with this optimizer alone.
                 drop_untrained_gradients(controller)
         if controller.progress is not Progress.AT_BOUNDARY:

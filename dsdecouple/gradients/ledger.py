@@ -178,6 +178,10 @@ class Ledger:
             self._are_names_final = True
         return self._non_finite
 
+    def note_overflow(self) -> None:
+        """Of a gradient that is applied together with this one."""
+        self.overflowed = True
+
     def note_skipped(self) -> None:
         self._has_spread = False
         self.lower_scale_once()
@@ -247,7 +251,9 @@ class Ledger:
             raise RankMismatchError(
                 "The ranks gave different arguments to scale_grads_() or clip_grad_value_(), or not all of "
                 "them called it, so this gradient is unusable. Call zero_grad(), and give every rank the "
-                "same factor, clip_value and params (all-reduce a token count first)."
+                "same factor, clip_value and params (all-reduce a token count first). A clip by norm that "
+                "includes a tensor outside the model does that too, as each rank has its own gradient for "
+                "it: all-reduce that first, or register the tensor in the model."
             )
         if not call_agreed:
             raise RankMismatchError(

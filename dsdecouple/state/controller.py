@@ -16,6 +16,7 @@ from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.optimizers.choosing import open_view
 from dsdecouple.optimizers.groups import is_borrowing
+from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
@@ -52,6 +53,8 @@ class Controller:
         self.view: View | None = None
         """What a wrapped optimizer is shown, from the first phase call on."""
         self.cleanup.callback(self.close_view)
+        self.outside: OutsideTensors | None = None
+        """Under an opt-in, what the optimizer trains besides the model."""
         self.whole_grads = WholeGrads(self)
         self.cleanup.callback(self.whole_grads.close)
 
@@ -198,6 +201,9 @@ class Controller:
 
     def model_shared(self, controllers: "Iterable[Controller]") -> None:
         self.siblings.update(other for other in controllers if other is not self)
+
+    def outside_given(self, outside: OutsideTensors | None) -> None:
+        self.outside = outside
 
     def phase_called(self) -> None:
         self.store.start_phases()

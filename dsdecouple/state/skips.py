@@ -49,7 +49,7 @@ class Skips:
                 f"{len(store.with_gradient)} tensors: {listing(skip.names)}. "
             )
         else:
-            text += "Its own gradient was finite, until it was clipped together with one that was not. "
+            text += "Its own gradient was finite, but is stepped or clipped together with one that was not. "
         if skip.in_a_row > 1:
             text += f"Every update has been skipped since step {skip.step - skip.in_a_row + 1}"
             text += f", and the loss scale is at {skip.loss_scale:g}. " if store.loss_scale.active else ". "

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import deepspeed
 import pytest
@@ -34,6 +35,8 @@ def fresh_process(opt_in="accelerate"):
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+        if "transformers.integrations.deepspeed" in sys.modules:  # Or the next model is made for ZeRO-3.
+            sys.modules["transformers.integrations.deepspeed"].unset_hf_deepspeed_config()
         os.environ.clear()
         os.environ.update(environment)
         deepspeed.utils.logger.setLevel("ERROR")

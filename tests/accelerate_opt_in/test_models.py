@@ -185,13 +185,6 @@ def test_an_optimizer_for_a_tensor_outside_the_models(setup):
     assert_as_ddp(script, setup, gradient_accumulation_steps=2)
 
 
-def test_an_optimizer_with_only_some_of_its_models_is_refused():
-    with runs.fresh_process():
-        accelerator, (first, _, last) = runs.make_accelerator("z2"), _three_models()
-        with pytest.raises(dsdecouple.UnsupportedError, match=r"to one prepare\(\)"):
-            accelerator.prepare(first, models.sgd(nn.ModuleList([first, last])))
-
-
 @pytest.mark.parametrize(("setup", "method"), [("z1", "prepare"), ("z3", "prepare"), ("z1", "prepare_model")])
 def test_an_optimizer_that_no_engine_stands_behind_is_refused(setup, method):
     with runs.fresh_process():

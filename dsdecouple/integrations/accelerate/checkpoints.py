@@ -13,7 +13,7 @@ from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine
 from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.accelerate import optimizer, trainer, unfinished_saves, unprepared
+from dsdecouple.integrations.accelerate import optimizer, state_hooks, trainer, unfinished_saves, unprepared
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
 from dsdecouple.integrations.core.model import destroy
@@ -40,7 +40,7 @@ def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any
     with (
         _standing_in_for_deepspeed(accelerator),
         _mapping_weights(accelerator),
-        unfinished_saves.checking(accelerator),
+        state_hooks.loading(accelerator, unfinished_saves.check),
         # Only a hook learns which folder automatic naming has picked.
         accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder)),
     ):

@@ -16,13 +16,15 @@ from torch import Tensor
 import dsdecouple
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
+from dsdecouple.engine.update import check_outside
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
-from dsdecouple.integrations.core.split import Part, following
-from dsdecouple.integrations.core.user_optimizer import check_can_load, refuse_group
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_can_load, refuse_group
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.methods import own_methods
+from dsdecouple.optimizers.parts import Part, following
 from dsdecouple.overrides import intercept
+from dsdecouple.state.registry import controller_of, trainers_of
 
 
 class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
@@ -66,7 +68,9 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
     @property
     def param_groups(self) -> Any:
         """The program's optimizer keeps the groups that DeepSpeed drops."""
-        given = None if self.parts or not self.models else self.models[0].optimizers.get(self.engines[0])
+        given = self._given()
+        if given and given.outside:  # A clip over its groups has to find those tensors.
+            return given.param_groups
         return (given.source if given else self.optimizer).param_groups
 
     @param_groups.setter
@@ -102,10 +106,14 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.models and (self.parts or self.optimizer is not self.source):
+        given = self._given()
+        if self.models and (self.parts or self.optimizer is not self.source or (given and given.outside)):
             refuse_group()
         super().add_param_group(param_group)
         self.params += self.param_groups[-1]["params"]
+
+    def _given(self) -> UserOptimizer | None:
+        return None if self.parts or not self.models else self.models[0].optimizers.get(self.engines[0])
 
     def _is_due(self) -> bool:
         return is_on() and bool(self.gradient_state.sync_gradients)
@@ -141,8 +149,9 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         """One optimizer makes one decision: the clip, the skip and the hooks are for all of its models."""
         threshold, engines = self.models[0].threshold, self.engines
         if threshold is not None and not any(engine.was_clipped() for engine in engines):
-            dsdecouple.clip_grad_norm_(self.params, threshold)
-        if overflowed := [engine for engine in engines if not math.isfinite(Engine.grad_norm(engine))]:
+            dsdecouple.clip_grad_norm_([param for param in self.params if trainers_of(param)], threshold)
+        overflowed = [engine for engine in engines if not math.isfinite(Engine.grad_norm(engine))]
+        if overflowed := overflowed or ([] if check_outside(controller_of(engines[0])) else engines[:1]):
             for engine in overflowed:
                 Engine.optimizer_step(engine)
             return

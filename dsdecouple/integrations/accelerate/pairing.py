@@ -34,6 +34,8 @@ def ids_in(module: nn.Module) -> set[int]:
 def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn.Module]:
     """The fewest of `modules` that have these parameters between them, in their order."""
     wanted = {id(param) for param in params}
+    if _trains_only_outside(params, modules):
+        return []
     owned = {module: ids_in(module) for module in modules}
     chosen = []
     while owned:
@@ -43,6 +45,12 @@ def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn
         wanted -= owned.pop(best)
         chosen.append(best)
     return [module for module in modules if module in chosen]
+
+
+def _trains_only_outside(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> bool:
+    """As a probe does, whose optimizer also lists the frozen model."""
+    trained = {id(param) for param in params if param.requires_grad}
+    return bool(trained) and all(trained.isdisjoint(ids_in(module)) for module in modules)
 
 
 def check_can_join(params: Sequence[Tensor], module: nn.Module, taken: Container[Tensor]) -> None:

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils.deepspeed import DeepSpeedEngineWrapper, DeepSpeedOptimizerWrapper, DummyOptim
+from accelerate.utils.deepspeed import (
+    DeepSpeedEngineWrapper,
+    DeepSpeedOptimizerWrapper,
+    DummyOptim,
+    DummyScheduler,
+)
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dsdecouple.backend.lifetime import is_destroyed, is_engine, reinitializing
+from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of, reinitializing
 from dsdecouple.integrations.accelerate import (
     configs,
     optimizer,
@@ -24,10 +29,11 @@ from dsdecouple.integrations.accelerate import (
 )
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
+from dsdecouple.integrations.core import outside
 from dsdecouple.integrations.core.model import destroy
 from dsdecouple.integrations.core.skeletons import MONITORS, skeleton_of
-from dsdecouple.integrations.core.split import Part, split
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
+from dsdecouple.optimizers.parts import Part, split
 from dsdecouple.overrides import Stock, added
 
 
@@ -45,6 +51,7 @@ def prepare_one(_stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> A
 
 def prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """This makes no engine, so nothing would average the model's gradients."""
+    outside.check_model(args[0] if args else kwargs["model"])
     model = stock(*args, **kwargs)
     unprepared.watch(accelerator)
     return model
@@ -84,9 +91,9 @@ class _Call:
         for item in self._optimizers:
             returning += [model.front for model in getattr(item, "models", ())]
         self._engines: dict[nn.Module, Any] = {
-            _module_of(model): model for model in [*accelerator._models, *returning] if is_engine(model)
+            module_of(model): model for model in [*accelerator._models, *returning] if is_engine(model)
         }
-        self._new = [module for module in map(_module_of, self._models) if module not in self._engines]
+        self._new = [module for module in map(module_of, self._models) if module not in self._engines]
 
     def run(self) -> tuple[Any, ...]:
         accelerator = self._accelerator
@@ -110,7 +117,7 @@ class _Call:
             if id(scheduler) not in self._results:
                 self._results[id(scheduler)] = schedulers.wrap(accelerator, scheduler)
         _extend(accelerator._schedulers, [self._results[id(item)] for item in self._schedulers])
-        self._results.update({id(model): self._engines[_module_of(model)] for model in self._models})
+        self._results.update({id(model): self._engines[module_of(model)] for model in self._models})
 
         _point_stock_at_an_engine(accelerator)
         unprepared.watch(accelerator)
@@ -121,6 +128,8 @@ class _Call:
         return tuple(self._results.get(id(item), item) for item in self._args)
 
     def _plan(self) -> list[_Training]:
+        for module in self._new:
+            outside.check_model(module)
         known = optimizer.of(self._accelerator)
         trainings = [_Training(each.source, each.params, each) for each in known if not each.models]
         for item in self._optimizers:
@@ -180,11 +189,19 @@ class _Call:
                 "No prepared model has the parameters of this DummyOptim. Prepare it with its model."
             )
         inside = set().union(*map(pairing.ids_in, training.modules))
-        if training.modules and not inside.issuperset(map(id, training.params)):
+        if is_dummy and not inside.issuperset(map(id, training.params)):
             raise Prepared.refusal(
-                f"The optimizer of {type(training.modules[0]).__name__} also has parameters that are in no "
-                "prepared model. Pass it and all of its models to one prepare(), and give other tensors an "
-                "optimizer of their own."
+                "This DummyOptim also has parameters that are in no prepared model, and DeepSpeed would not "
+                "train them. Pass a torch optimizer in its place, or register them in the model."
+            )
+        is_scheduled = isinstance(training.scheduler, DummyScheduler) or "scheduler" in self._config
+        if training.modules and not is_dummy:
+            outside.check_optimizer(
+                training.source,
+                training.modules,
+                map(module_of, self._accelerator._models),
+                self._accelerator.device,
+                engine_schedules=is_scheduled,
             )
         is_configured = is_dummy or training.scheduler is not None or "scheduler" in self._config
         if training.joins and (len(training.modules) > 1 or is_configured or "optimizer" in self._config):
@@ -206,7 +223,7 @@ class _Call:
             position = training.modules.index(module)
             given = training.parts[position].optimizer if training.parts else training.source
             if isinstance(given, Optimizer):
-                user = UserOptimizer(given, self._config)
+                user = UserOptimizer(given, module, self._config)
             extras = [user.optimizer if user else given]
             extras += [training.scheduler] if training.scheduler is not None else []
 
@@ -230,7 +247,8 @@ class _Call:
 
     def _join(self, training: _Training) -> None:
         accelerator, [module] = self._accelerator, training.modules
-        model, user = Prepared.find(self._engines[module]), UserOptimizer(training.source, self._config)
+        model = Prepared.find(self._engines[module])
+        user = UserOptimizer(training.source, module, self._config)
         assert model is not None
         skeleton = skeleton_of(module, set(training.params))
         with (
@@ -262,11 +280,6 @@ class _Call:
             wrapper.bind(training.models, training.engines, training.parts)
         if training.scheduler is not None:
             self._results[id(training.scheduler)] = schedulers.give_to_engine(wrapper, training.scheduler)
-
-
-def _module_of(model: Any) -> nn.Module:
-    module: nn.Module = model.module if is_engine(model) else model
-    return module
 
 
 def _extend(items: list[Any], more: list[Any]) -> None:

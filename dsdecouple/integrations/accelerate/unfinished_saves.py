@@ -3,9 +3,8 @@
 Accelerate writes in place, and gives the folder to the program's hooks, so a save cannot be made elsewhere.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from accelerate.utils import gather_object
 from dsdecouple.backend.checkpoints import wait_for_background_writer, writes_in_background
 from dsdecouple.backend.lifetime import is_engine
 from dsdecouple.errors import incomplete_checkpoint
+from dsdecouple.integrations.accelerate import state_hooks
 from dsdecouple.integrations.accelerate.prepared import models_of
 from dsdecouple.integrations.core import failed_saves
-from dsdecouple.overrides import Stock, overridden
 
 _MARKER = "dsdecouple_unfinished"
 _WRITTEN_BY_TORCH = (
@@ -50,7 +49,7 @@ def marking(accelerator: Any) -> Iterator[None]:
             marker.touch()
 
     with (
-        _on_folder(accelerator, "save_checkpoint", accelerator.register_save_state_pre_hook, note),
+        state_hooks.saving(accelerator, note, lambda: failed_saves.on_some_ranks(True, mark)),
         failed_saves.failing_together(prepared, lambda path: any(map(path.match, _WRITTEN_BY_TORCH)), mark),
     ):
         yield
@@ -60,37 +59,9 @@ def marking(accelerator: Any) -> Iterator[None]:
     failed_saves.on_some_ranks(accelerator.is_local_main_process, lambda: markers[0].unlink(missing_ok=True))
 
 
-def checking(accelerator: Any) -> AbstractContextManager[None]:
+def check(folder: Path) -> None:
     """Refuse the folder before anything is loaded from it."""
-    return _on_folder(accelerator, "load_checkpoint", accelerator.register_load_state_pre_hook, _check)
-
-
-def _check(folder: Path) -> None:
     if (folder / _MARKER).exists():
         fault = f"the last save_state() to it did not finish, as the file {_MARKER} in it shows"
         raise incomplete_checkpoint(folder, [fault])
     failed_saves.check_none_cut_short(folder, _WRITTEN_BY_TORCH)
-
-
-@contextmanager
-def _on_folder(
-    accelerator: Any, method: str, register_hook: Callable[..., Any], callback: Callable[[Path], None]
-) -> Iterator[None]:
-    """Call back once, as soon as Accelerate names the folder, which it may have picked by itself."""
-    is_due = True
-
-    def notice(folder: str) -> None:
-        nonlocal is_due
-        if is_due:
-            is_due = False
-            callback(Path(folder))
-
-    def noticing(stock: Stock, folder: str, *args: Any, **kwargs: Any) -> Any:
-        notice(folder)
-        return stock(folder, *args, **kwargs)
-
-    with ExitStack() as stack:
-        for model in accelerator._models:
-            stack.enter_context(overridden(model, **{method: partial(noticing, getattr(model, method))}))
-        stack.enter_context(register_hook(lambda *args: notice(args[-1])))
-        yield

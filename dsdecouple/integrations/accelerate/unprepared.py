@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.backend.lifetime import module_of
 from dsdecouple.integrations.accelerate import optimizer
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.state.registry import trainers_of
@@ -24,7 +24,7 @@ def watch(accelerator: Any) -> None:
             if id(param) in trained:
                 _model_names.pop(param, None)
             else:
-                _model_names[param] = type(model.module if is_engine(model) else model).__name__
+                _model_names[param] = type(module_of(model)).__name__
     if _model_names and not _hooks:
         _hooks.append(register_optimizer_step_pre_hook(_check))
 

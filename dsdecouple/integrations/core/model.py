@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from dsdecouple.backend import lifetime
 from dsdecouple.engine.api import Engine
@@ -76,6 +76,8 @@ class ManagedModel:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
+            if controller.engine in self.optimizers:
+                controller.outside_given(self.optimizers[controller.engine].outside)
             controller.model_shared(controllers)
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
@@ -110,6 +112,11 @@ class ManagedModel:
         """By name. Only an unwrapped optimizer follows `add_param_group()` and later unfreezing."""
         controller = registry.controller_of(engine)
         return self._trained[engine] if lifetime.has_wrapper(engine) else controller.named_trained()
+
+    def optimized_with(self, engine: Any) -> list[Tensor]:
+        """All that this engine's optimizer trains, also outside the module."""
+        outside = registry.controller_of(engine).outside
+        return [*self.trained_by(engine).values(), *(outside.params if outside else ())]
 
     def trained(self) -> dict[nn.Parameter, str]:
         return {param: name for engine in self.engines for name, param in self.trained_by(engine).items()}

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.integrations.core import outside
 from dsdecouple.integrations.core.skeletons import MONITORS, check_skeletons_suffice, skeleton_of
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.integrations.lightning.assembly import Assembly
@@ -28,7 +29,11 @@ def assemble(
     for optimizer in optimizers:
         check_is_unused(optimizer)
     _check_ownership(module, optimizers)
-    given = [UserOptimizer(optimizer, strategy.config) for optimizer in optimizers]
+    outside.check_model(module)
+    for optimizer in optimizers:
+        others, schedules = [each.module for each in Assembly.alive()], "scheduler" in strategy.config
+        outside.check_optimizer(optimizer, [module], others, strategy.root_device, engine_schedules=schedules)
+    given = [UserOptimizer(optimizer, module, strategy.config) for optimizer in optimizers]
     if len(optimizers) == 1:
         front = initialize(module, given[0])
         engines = [front]
@@ -43,6 +48,7 @@ def assemble(
 
 
 def assemble_without_optimizer(strategy: Any, module: nn.Module) -> Assembly:
+    outside.check_model(module)
     return Assembly(_front(strategy, module), [])
 
 
@@ -64,13 +70,15 @@ def _check_ownership(module: nn.Module, optimizers: Sequence[Any]) -> None:
     names = {param: name for name, param in module.named_parameters()}
     owners: dict[nn.Parameter, int] = {}
     for position, optimizer in enumerate(optimizers):
-        for param in parameters_of(optimizer):
-            if param not in names:
-                raise UnsupportedError(
-                    f"Optimizer {position} has a tensor of the shape {tuple(param.shape)} that is not a "
-                    f"parameter of {type(module).__name__}, so DeepSpeed cannot train it. Register it there "
-                    "as an nn.Parameter, or put all that the optimizer trains into one module."
-                )
+        params = parameters_of(optimizer)
+        trained = [param for param in params if param.requires_grad] or params
+        if trained and names.keys().isdisjoint(trained):
+            raise UnsupportedError(
+                f"Optimizer {position} has a tensor of the shape {tuple(trained[0].shape)} and trains no "
+                f"parameter of {type(module).__name__}, so DeepSpeed cannot make an engine for it. Register "
+                "it there as an nn.Parameter, or give it to an optimizer that trains the module too."
+            )
+        for param in filter(names.__contains__, params):
             if owners.setdefault(param, position) != position:
                 raise UnsupportedError(
                     f"Optimizers {owners[param]} and {position} both have {names[param]}, and under "

@@ -174,7 +174,7 @@ def _clip_norm(
     engine = engine_behind(optimizer)
     if engine is None:
         return stock(module, optimizer, max_norm, norm_type, error_if_nonfinite)
-    params = assembly_with(engine).trained_by(engine).values()
+    params = assembly_with(engine).optimized_with(engine)
     return dsdecouple.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
 
 
@@ -183,4 +183,4 @@ def _clip_value(stock: Any, _strategy: Any, module: Any, optimizer: Any, clip_va
     if engine is None:
         stock(module, optimizer, clip_val)
     else:
-        engine.clip_grad_value_(clip_val)
+        dsdecouple.clip_grad_value_(assembly_with(engine).optimized_with(engine), clip_val)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import wrapt
 
+import dsdecouple
 from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
 from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
@@ -143,6 +144,10 @@ def _clip_gradients(
     engine = engine_behind(optimizer)
     if engine is None or clip_val <= 0:
         stock(optimizer, clip_val, gradient_clip_algorithm)
+    elif registry.controller_of(engine).outside is not None:
+        by_value = gradient_clip_algorithm == "value"
+        clip = dsdecouple.clip_grad_value_ if by_value else dsdecouple.clip_grad_norm_
+        clip(assembly_with(engine).optimized_with(engine), clip_val)
     elif gradient_clip_algorithm == "value":
         engine.clip_grad_value_(clip_val)
     else:
@@ -183,8 +188,11 @@ def _toggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
     if assembly is None or engine is None:
         stock(optimizer)
         return
-    module._param_requires_grad_state = {param: param.requires_grad for param in assembly.trained()}
-    for param in assembly.trained().keys() - assembly.trained_by(engine).values():
+    state = {
+        param: param.requires_grad for each in assembly.engines for param in assembly.optimized_with(each)
+    }
+    module._param_requires_grad_state = state
+    for param in state.keys() - assembly.optimized_with(engine):
         param.requires_grad = False
 
 
@@ -193,7 +201,7 @@ def _untoggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
     if assembly is None or engine is None:
         stock(optimizer)
         return
-    own = set(assembly.trained_by(engine).values())
+    own = set(assembly.optimized_with(engine))
     for param, requires_grad in module._param_requires_grad_state.items():
         if param not in own:
             param.requires_grad = requires_grad

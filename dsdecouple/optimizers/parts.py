@@ -1,8 +1,9 @@
-"""One optimizer over several models. Each engine needs one of its own, so each gets a part."""
+"""One optimizer in parts: one for each model's engine, and one for the tensors that are in no model."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch.optim import Optimizer
 
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations.core.user_optimizer import shallow_copy
 from dsdecouple.optimizers import kinds
 from dsdecouple.optimizers.groups import Groups, nested
 
@@ -25,15 +25,9 @@ class Part:
         self.optimizer = part = shallow_copy(source, [])
         part.state = defaultdict(dict, {p: state for p, state in source.state.items() if id(p) in param_ids})
         for position, group in enumerate(source.param_groups):
-            params = [param for param in group["params"] if id(param) in param_ids]
-            if params:
+            if (lists := narrowed(group, param_ids))["params"]:
                 self._positions.append(position)
-                part.param_groups.append({**settings_of(group), "params": params})
-                if "param_names" in group:
-                    named = zip(group["param_names"], group["params"], strict=True)
-                    part.param_groups[-1]["param_names"] = [
-                        name for name, param in named if id(param) in param_ids
-                    ]
+                part.param_groups.append({**settings_of(group), **lists})
 
     def push_settings(self) -> None:
         for ours, theirs in self._pairs():
@@ -74,21 +68,35 @@ def following(parts: Sequence[Part]) -> Iterator[None]:
         part.pull_changes(settings)
 
 
-def split(source: Optimizer, modules: Iterable[Module], device: torch.device) -> list[Part]:
-    """A part for each module. A parameter that several have goes to the first."""
+def split(source: Optimizer, modules: Sequence[Module], device: torch.device) -> list[Part]:
+    """A part for each module. A parameter that several have goes to the first, as does one that none has."""
+    check_can_split(source, device, "several models", "Put the models into one module, and prepare that.")
+    owners = {id(param): module for module in reversed(modules) for param in module.parameters()}
+    ids = [id(param) for group in source.param_groups for param in group["params"]]
+    return [Part(source, {key for key in ids if owners.get(key, modules[0]) is each}) for each in modules]
+
+
+def check_can_split(source: Optimizer, device: torch.device, what: str, remedy: str) -> None:
     groups = Groups(source, [list(group["params"]) for group in source.param_groups])
     trained = [param for params in groups.params for param in params if param.requires_grad]
     choice = kinds.stated(source) or kinds.probed(groups, trained, device, device)
     if choice.kind is kinds.Kind.GLOBAL or len(nested(source)) > 1:
         reason = choice.reason if len(nested(source)) == 1 else "it wraps another"
         raise UnsupportedError(
-            f"{type(source).__name__} trains several models, and each of their engines would step a copy of "
-            f"it. That would not do, because {reason}. Put the models into one module, and prepare that."
+            f"{type(source).__name__} trains {what}, and a copy of it would step each part. That would not "
+            f"do, because {reason}. {remedy}"
         )
-    parts = []
-    given: set[int] = set()
-    for module in modules:
-        param_ids = {id(param) for param in module.parameters()} - given
-        parts.append(Part(source, param_ids))
-        given |= param_ids
-    return parts
+
+
+def shallow_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    copied = object.__new__(type(optimizer))
+    # Not copy.copy(), which keeps only the attributes of torch's base class.
+    vars(copied).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    copied.param_groups = groups
+    return copied
+
+
+def narrowed(group: Mapping[str, Any], param_ids: Container[int]) -> dict[str, list[Any]]:
+    """A group's lists, with only these parameters."""
+    kept = [id(param) in param_ids for param in group["params"]]
+    return {key: list(compress(group[key], kept)) for key in ("params", "param_names") if key in group}

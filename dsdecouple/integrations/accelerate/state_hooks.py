@@ -1,0 +1,137 @@
+"""The hooks of `save_state()` and `load_state()`. As on DDP they come first, and get whole, bare modules.
+
+Under DeepSpeed, stock calls them last, with engines and no weights to save, and with no models to load.
+"""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.utils import gather_object
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from dsdecouple.backend.lifetime import is_engine, module_of
+from dsdecouple.backend.params import full_shape, has_partition
+from dsdecouple.engine.api import Engine
+from dsdecouple.overrides import Stock, overridden
+
+
+@contextmanager
+def saving(accelerator: Any, begin: Callable[[Path], None], mark: Callable[[], None]) -> Iterator[None]:
+    """`begin` hears of the folder before anything is written, and `mark` comes before the hooks write."""
+    hooks = list(accelerator._save_model_state_pre_hook.values())
+
+    def call_hooks(folder: str) -> None:
+        begin(Path(folder))
+        if hooks:
+            mark()
+            modules = list(map(module_of, accelerator._models))
+            with _whole(accelerator._models):
+                weights = [module.state_dict() for module in modules]
+                for hook in hooks:
+                    hook(modules, weights, folder)
+
+    with _on_folder(accelerator, "save", call_hooks):
+        yield
+
+
+@contextmanager
+def loading(accelerator: Any, begin: Callable[[Path], None]) -> Iterator[None]:
+    """A model that a hook takes off the list keeps the weights that the hook has left it."""
+    hooks = list(accelerator._load_model_state_pre_hook.values())
+    kept: dict[Any, dict[str, Any]] = {}
+
+    def call_hooks(folder: str) -> None:
+        begin(Path(folder))
+        if hooks:
+            modules = list(map(module_of, accelerator._models))
+            with _whole(accelerator._models) as is_whole:
+                for hook in hooks:
+                    hook(modules, folder)
+                left = _on_all_ranks([module_of(model) in modules for model in accelerator._models])
+                for model, is_left in zip(accelerator._models, left, strict=True):
+                    if is_whole and not is_left:
+                        kept[model] = _copy_on_host(module_of(model))
+
+    def load(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)  # DeepSpeed loads no optimizer without the weights.
+        if model in kept:
+            with _gathered([model]):
+                module_of(model).load_state_dict(kept.pop(model))
+
+    with ExitStack() as stack:
+        for model in accelerator._models:
+            stack.enter_context(
+                overridden(model, load_checkpoint=partial(load, model, model.load_checkpoint))
+            )
+        stack.enter_context(_on_folder(accelerator, "load", call_hooks))
+        yield
+
+
+@contextmanager
+def _on_folder(accelerator: Any, verb: str, callback: Callable[[str], None]) -> Iterator[None]:
+    """Call back once, in place of the hooks, as soon as Accelerate names the folder that it picks."""
+    is_due = True
+
+    def notice(folder: str) -> None:
+        nonlocal is_due
+        if is_due:
+            is_due = False
+            callback(folder)
+
+    def noticing(stock: Stock, folder: str, *args: Any, **kwargs: Any) -> Any:
+        notice(folder)
+        return stock(folder, *args, **kwargs)
+
+    method, hooks = f"{verb}_checkpoint", OrderedDict(ours=lambda *args: notice(args[-1]))
+    with ExitStack() as stack:
+        for model in accelerator._models:
+            stack.enter_context(overridden(model, **{method: partial(noticing, getattr(model, method))}))
+        stack.enter_context(overridden(accelerator, **{f"_{verb}_model_state_pre_hook": hooks}))
+        yield
+
+
+@contextmanager
+def _whole(models: Sequence[Any]) -> Iterator[bool]:
+    """A model that is too large for DDP stays partitioned, since a hook may need only the folder."""
+    partitioned = {param for model in models for param in model.parameters() if has_partition(param)}
+    size = sum(full_shape(param).numel() * param.element_size() for param in partitioned)
+    fits = not partitioned or _on_all_ranks([size < _free_memory()])[0]
+    if not fits and dist.get_rank() == 0:
+        warnings.warn(
+            f"The models' weights take {size / 2**30:.1f} GiB, which a device does not have free, so the "
+            "hooks of save_state() and load_state() find ZeRO-3's parameters empty. The checkpoint itself is "
+            "whole. Outside the hooks, accelerator.get_state_dict(model) gathers the weights on the host.",
+            stacklevel=2,
+        )
+    with _gathered(models if fits else []):
+        yield fits
+
+
+@contextmanager
+def _gathered(models: Iterable[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for engine in filter(is_engine, models):
+            stack.enter_context(Engine.keep_gathered(engine))
+        yield
+
+
+def _free_memory() -> int:
+    get_accelerator().empty_cache()
+    return int(get_accelerator().available_memory())
+
+
+def _on_all_ranks(facts: list[bool]) -> list[bool]:
+    return [all(each) for each in zip(*gather_object([facts]), strict=True)]
+
+
+def _copy_on_host(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
+    return state

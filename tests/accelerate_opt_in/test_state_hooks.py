@@ -1,0 +1,142 @@
+"""The hooks of save_state() and load_state(), as diffusers' training scripts write them."""
+
+import warnings
+
+import pytest
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from diffusers import UNet2DModel
+from torch import nn
+
+import dsdecouple
+from tests.accelerate_opt_in import runs
+from tests.accelerate_opt_in.runs import assert_as_ddp, prepared, train
+from tests.harness import models
+from tests.harness.parity import assert_close
+from tests.harness.setups import STAGES, dtype_of
+
+pytestmark = runs.on_two_ranks
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+    return UNet2DModel(4, 1, 1, block_out_channels=[4], norm_num_groups=2, add_attention=False, **blocks)
+
+
+class Diffusion:
+    def __init__(self, setup, seed):
+        self.accelerator = accelerator = runs.make_accelerator(setup)
+
+        def save_model_hook(models, weights, output_dir):
+            if accelerator.is_main_process:
+                for model in models:
+                    model.save_pretrained(f"{output_dir}/unet")
+                    weights.pop()
+
+        def load_model_hook(models, input_dir):
+            for _ in range(len(models)):
+                model, loaded = models.pop(), UNet2DModel.from_pretrained(input_dir, subfolder="unet")
+                model.register_to_config(**loaded.config)
+                model.load_state_dict(loaded.state_dict())
+
+        accelerator.register_save_state_pre_hook(save_model_hook)
+        accelerator.register_load_state_pre_hook(load_model_hook)
+        model, self.dtype = models.seeded(unet, seed), dtype_of(setup)
+        self.model, self.optimizer = accelerator.prepare(model, models.adamw(model))
+
+    def train(self, numbers):
+        for number in numbers:
+            images = runs.rows(number)[:, None, :4, None].expand(-1, 1, 4, 4).to(self.dtype)
+            self.accelerator.backward((self.model(images, number).sample - images).float().square().mean())
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return runs.weights(self.model)
+
+
+@pytest.mark.parametrize("setup", [*STAGES, "z2-bf16", "z3-bf16"])
+def test_a_diffusers_script_saves_whole_weights_and_resumes(setup, tmp_path):
+    with runs.fresh_process():
+        run = Diffusion(setup, seed=0)
+        at_save = run.train(range(2))
+        run.accelerator.save_state(tmp_path)
+        expected = run.train(range(2, 4))
+    exported = runs.weights(UNet2DModel.from_pretrained(tmp_path, subfolder="unet"))
+    assert_close(exported, {name: each.to(dtype_of(setup)).float() for name, each in at_save.items()}, 0)
+    with runs.fresh_process():
+        run = Diffusion(setup, seed=1)
+        run.accelerator.load_state(tmp_path)
+        assert_close(run.train(range(2, 4)), expected, 0)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
+def test_hooks_get_and_decide_what_they_do_on_ddp(setup, tmp_path):
+    def script(accelerator):
+        nets = [runs.net(seed, outputs=5) for seed in range(4)]
+        optimizers = [models.adamw(each) for each in nets[:3]]
+        nets[3].requires_grad_(False)
+        *wrapped, first, second, third = accelerator.prepare(*nets, *optimizers)
+        folder, seen = str(tmp_path / accelerator.distributed_type), []
+
+        def step(number):
+            accelerator.backward(runs.loss_of(nn.Sequential(*wrapped), number))
+            for optimizer in (first, second, third):
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def on_save(modules, weights, output_dir):
+            assert (modules, output_dir) == (nets, folder)
+            modules[0].last.weight.data.mul_(2)  # Is saved, since the hooks come first.
+            seen.extend({name: each.cpu().clone() for name, each in own.items()} for own in weights)
+
+        def on_load(modules, input_dir):
+            assert (modules, input_dir) == (nets, folder)
+            seen.extend(map(runs.weights, modules))
+            modules[0].last.weight.data.zero_()  # Is overwritten, since the model stays on the list.
+            modules.pop().load_state_dict(runs.net(9, outputs=5).state_dict())
+            modules.pop().last.weight.data.neg_()
+
+        accelerator.register_save_state_pre_hook(on_save)
+        accelerator.register_load_state_pre_hook(on_load)
+        step(0)
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        step(1)
+        accelerator.load_state(folder)
+        step(2)
+        assert len(seen) == 8
+        return seen
+
+    assert_as_ddp(script, setup)
+
+
+def test_a_hook_that_fails_leaves_the_folder_marked(tmp_path):
+    with runs.fresh_process():
+        accelerator = runs.make_accelerator("z3")
+        model, optimizer = prepared(accelerator)
+        accelerator.save_state(tmp_path)
+        with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            accelerator.save_state(tmp_path)
+        with pytest.raises(dsdecouple.DecoupleError, match="did not finish"):
+            accelerator.load_state(tmp_path)
+        train(accelerator, model, optimizer)
+        assert model.global_steps == 3
+
+
+def test_a_model_that_one_rank_cannot_hold_stays_partitioned_and_warns(tmp_path):
+    with runs.fresh_process(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(get_accelerator(), "available_memory", lambda: 100 if dist.get_rank() else 10**9)
+        accelerator, sizes = runs.make_accelerator("z3"), []
+        model, optimizer = prepared(accelerator)
+        accelerator.register_save_state_pre_hook(lambda nets, *_: sizes.append(nets[0].last.weight.numel()))
+        accelerator.register_load_state_pre_hook(lambda nets, _: nets.pop())
+        at_save = runs.weights(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            accelerator.save_state(tmp_path)
+        assert sizes == [0]
+        assert any("find ZeRO-3's parameters empty" in str(w.message) for w in caught) == (
+            not dist.get_rank()
+        )
+        train(accelerator, model, optimizer)
+        accelerator.load_state(tmp_path)
+        assert_close(runs.weights(model), at_save, 0)
