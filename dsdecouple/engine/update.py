@@ -50,7 +50,7 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
 def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
     backend, window = controller.backend, controller.window
     has_gradient, applied, late_error = controller.store.has_gradient(), False, None
-    is_finite_outside = check_outside(controller)
+    is_finite_outside = controller.check_outside()
     if has_gradient:
         may_have_edits = controller.weight_edits.may_have_edits()
         norm = controller.ledger.norm_for_update(along=may_have_edits)
@@ -81,14 +81,6 @@ def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, A
     if late_error is not None:
         raise late_error
     return applied
-
-
-def check_outside(controller: Controller) -> bool:
-    """One optimizer makes one decision, so a gradient outside the model can stop the engine's update too."""
-    if controller.outside is None or controller.outside.are_finite(controller.engine.device):
-        return True
-    controller.ledger.note_overflow()
-    return False
 
 
 def _move_weights(

@@ -315,6 +315,13 @@ class Controller:
 
     # Events of the update and after it.
 
+    def check_outside(self) -> bool:
+        """One optimizer makes one decision, so a gradient outside the model can stop this update too."""
+        is_finite = self.outside is None or self.outside.are_finite(self.engine.device)
+        if not is_finite:
+            self.ledger.note_overflow()
+        return is_finite
+
     def updated(self, *, had_gradient: bool, applied: bool) -> None:
         self._start_window()
         self.progress = Progress.UPDATED

@@ -149,15 +149,16 @@ def test_a_full_disk_on_one_rank_raises_on_both(tmp_path):
 @pytest.mark.ranks(1)
 def test_a_hook_sees_its_own_write_fail(tmp_path):
     def save_average(_models, _weights, folder):
-        torch.save(torch.ones(1), f"{folder}/average.tmp")
-        Path(folder, "average.tmp").replace(Path(folder, "average.pt"))
+        if dist.get_rank() == 0:
+            torch.save(torch.ones(1), f"{folder}/average.tmp")
+            Path(folder, "average.tmp").replace(Path(folder, "average.pt"))
 
     with runs.fresh_process():
         accelerator = runs.make_accelerator("z0")
         runs.prepared(accelerator)
         accelerator.register_save_state_pre_hook(save_average)
         accelerator.save_state(tmp_path)
-        assert disks.fails_at(lambda: accelerator.save_state(tmp_path), 0, 2)
+        assert disks.fails_at(lambda: accelerator.save_state(tmp_path), 0, 1)
         assert (tmp_path / "average.tmp").exists()
         assert torch.load(tmp_path / "average.pt") == 1
 

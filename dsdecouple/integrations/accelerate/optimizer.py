@@ -16,7 +16,6 @@ from torch import Tensor
 import dsdecouple
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
-from dsdecouple.engine.update import check_outside
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_can_load, refuse_group
@@ -151,7 +150,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         if threshold is not None and not any(engine.was_clipped() for engine in engines):
             dsdecouple.clip_grad_norm_([param for param in self.params if trainers_of(param)], threshold)
         overflowed = [engine for engine in engines if not math.isfinite(Engine.grad_norm(engine))]
-        if overflowed := overflowed or ([] if check_outside(controller_of(engines[0])) else engines[:1]):
+        if overflowed := overflowed or ([] if controller_of(engines[0]).check_outside() else engines[:1]):
             for engine in overflowed:
                 Engine.optimizer_step(engine)
             return

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import gather_object
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from dsdecouple.backend.lifetime import is_engine, module_of
 from dsdecouple.backend.params import full_shape, has_partition
 from dsdecouple.engine.api import Engine
+from dsdecouple.integrations.core import failed_saves
 from dsdecouple.overrides import Stock, overridden
 
 
@@ -34,8 +34,7 @@ def saving(accelerator: Any, begin: Callable[[Path], None], mark: Callable[[], N
             modules = list(map(module_of, accelerator._models))
             with _whole(accelerator._models):
                 weights = [module.state_dict() for module in modules]
-                for hook in hooks:
-                    hook(modules, weights, folder)
+                failed_saves.on_some_ranks(True, lambda: [hook(modules, weights, folder) for hook in hooks])
 
     with _on_folder(accelerator, "save", call_hooks):
         yield
@@ -123,6 +122,8 @@ def _gathered(models: Iterable[Any]) -> Iterator[None]:
 
 
 def _free_memory() -> int:
+    from deepspeed import get_accelerator  # A program without DeepSpeed loads this module too.
+
     get_accelerator().empty_cache()
     return int(get_accelerator().available_memory())
 

@@ -1,6 +1,6 @@
 """A backward as torch makes it on DDP: into all that the loss reaches, and divided by nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ def backward(
             "A backward cannot take create_graph=True under DeepSpeed, whose gradients keep no graph. Use "
             "torch.autograd.grad(..., create_graph=True) for the inner gradient."
         )
+    inputs = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
     loss = _weighted(loss, gradient)
     if torch.is_tensor(loss) and loss.requires_grad and loss.grad_fn is None:
         loss = loss.clone()  # A loop's stand-in for a batch with nothing to learn from.
@@ -50,12 +51,18 @@ class AutogradCall(NamedTuple):
     create_graph: bool = False
     grad_variables: Any = None
     inputs: Any = None
+    disallow_implicit_grad_accumulation: bool = False
 
     @property
     def roots(self) -> list[Any]:
         return _listed(self.tensors)
 
     def run(self, kind: type[ManagedModel]) -> None:
+        if self.disallow_implicit_grad_accumulation:
+            raise kind.refusal(
+                "A backward cannot take disallow_implicit_grad_accumulation=True under DeepSpeed. Make that "
+                "check with torch.autograd.grad()."
+            )
         given = self.grad_variables if self.grad_tensors is None else self.grad_tensors
         gradients = [None] * len(self.roots) if given is None else _listed(given)
         first, *others = (_weighted(*pair) for pair in zip(self.roots, gradients, strict=True))

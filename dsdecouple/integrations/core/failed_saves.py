@@ -64,7 +64,7 @@ def on_some_ranks(is_due: bool, work: Callable[[], object]) -> None:
     try:
         if is_due:
             work()
-    except OSError as error:
+    except Exception as error:
         failure = error
     _raise_on_every_rank(failure)
 
