@@ -48,7 +48,9 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
             cleanup.callback(intercept(store.optimizer, name, handler))
     elif not store.uses_dot_grad:
         require(store.optimizer, "_link_all_hp_params")
-        require_in_code("deepspeed.utils.mixed_precision_linkage", "get_full_hp_grad set_full_hp_grad")
+        require_in_code(
+            "deepspeed.utils.mixed_precision_linkage", "_hp_mapping get_full_hp_grad set_full_hp_grad"
+        )
         params, on_params = store.params, cleanup.enter_context(ExitStack())
 
         def read_of(param: Tensor, stock: Callable[[], Any]) -> Any:

@@ -7,18 +7,33 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from dsdecouple.backend.params import has_partition
+from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock
 
 if TYPE_CHECKING:
     from dsdecouple.backend.store import Store
 
 _GIVEN = "_dsdecouple_given_groups"
+OUTSIDE = "an optimizer with parameters outside the model, which DeepSpeed never reduces"
+REGISTER = "Register them in the model, or set the optimizer up through Accelerate or Lightning."
 
 
 def note_groups(stock: Stock, engine: Any, optimizer: Any) -> Any:
     """Just before DeepSpeed wraps the optimizer, and drops its frozen parameters."""
     vars(engine)[_GIVEN] = [list(group["params"]) for group in optimizer.param_groups]
+    # ZeRO would fail on these, and on some ranks only.
+    if engine.zero_optimization() and not all(map(has_partition, trained_outside(engine))):
+        raise UnsupportedError(f"ZeRO does not support {OUTSIDE}. {REGISTER}")
     return stock(optimizer)
+
+
+def trained_outside(engine: Any) -> list[Tensor]:
+    """The tensors of the optimizer that are not the module's."""
+    is_wrapped = engine.optimizer is not engine.basic_optimizer
+    own = [group["params"] for group in engine.basic_optimizer.param_groups] if not is_wrapped else []
+    given = {param for params in own or vars(engine).get(_GIVEN, ()) for param in params}
+    return [param for param in given.difference(engine.module.parameters()) if param.requires_grad]
 
 
 def given_groups(store: "Store") -> list[list[Tensor]]:

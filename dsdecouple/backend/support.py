@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from dsdecouple.backend.bf16 import BF16Store
-from dsdecouple.backend.param_groups import second_optimizer
+from dsdecouple.backend.param_groups import OUTSIDE, REGISTER, second_optimizer, trained_outside
 from dsdecouple.backend.store import Store
 from dsdecouple.backend.zero0 import PlainStore
 from dsdecouple.backend.zero0_16bit import FusedStore, UnfusedStore
@@ -77,6 +77,8 @@ def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
             "reduces a copy of the gradient and applies the unreduced one",
             "Use ZeRO-2, or DeepSpeed 0.19.8 or later.",
         )
+    if has_optimizer and not engine.pipeline_parallelism and trained_outside(engine):
+        return Refusal(OUTSIDE, REGISTER)
     feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer else None)
     return None if feature is None else Refusal(feature)
 
@@ -128,7 +130,6 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     second = second_optimizer(engine)
     merges_groups = second is not None and len(second.param_groups) != len(inner.param_groups)
-    groups = optimizer.param_groups if optimizer is inner else []
     return _first(
         {
             "ZenFlow": engine.zenflow,
@@ -144,9 +145,6 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
                 and module.sparse
                 and module.weight.requires_grad
                 for module in engine.module.modules()
-            ),
-            "an optimizer with parameters outside the model, which DeepSpeed never reduces": any(
-                param not in engine.param_names for group in groups for param in group["params"]
             ),
             f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
             and type(optimizer) not in _STORES,

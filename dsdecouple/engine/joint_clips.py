@@ -30,7 +30,8 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     threshold, order = arguments.at_least_zero("max_norm", max_norm), arguments.norm_type(norm_type)
-    held, grads = _split(parameters, "clip_grad_norm_()")
+    held, others = _split(parameters, "clip_grad_norm_()")
+    grads = [tensor.grad for tensor in others if tensor.grad is not None]
     if threshold == math.inf and all(map(_shows_everything, held)):
         # It only measures, which one rank may do alone.
         grads += [
@@ -38,15 +39,16 @@ def clip_grad_norm_(
         ]
         held = {}
     selections = {controller: access.select(controller, params) for controller, params in held.items()}
-    if len(held) == 1 and not grads and not error_if_nonfinite:
+    # Not by `grads` alone, which only some ranks may have.
+    if len(held) == 1 and not (grads or error_if_nonfinite or any(each.requires_grad for each in others)):
         [(controller, selection)] = selections.items()
         norm = update.clip(controller, threshold, order, selection)
         controller.phase_called()
         return access.as_tensor(controller, norm)
 
     norms = {each: each.ledger.norm(order, selection) for each, selection in selections.items()}
-    others = [torch.nn.utils.get_total_norm(grads, order).item()] if grads else []
-    norm = torch.tensor([0.0, *norms.values(), *others], dtype=torch.float64).norm(order).item()
+    rest = [torch.nn.utils.get_total_norm(grads, order).item()] if grads else []
+    norm = torch.tensor([0.0, *norms.values(), *rest], dtype=torch.float64).norm(order).item()
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"The total norm of order {order} of the gradients of parameters is non-finite.")
     coefficient = clip_coefficient(threshold, norm)
@@ -64,10 +66,10 @@ def clip_grad_norm_(
 @torch.no_grad()
 def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | None = None) -> None:
     bound = arguments.at_least_zero("clip_value", clip_value)
-    held, grads = _split(parameters, "clip_grad_value_()")
+    held, others = _split(parameters, "clip_grad_value_()")
     for controller, params in held.items():
         Engine.clip_grad_value_(controller.engine, bound, params=params)
-    for grad in grads:
+    for grad in (tensor.grad for tensor in others if tensor.grad is not None):
         grad.clamp_(-bound, bound)
 
 
@@ -76,7 +78,7 @@ def _shows_everything(controller: Controller) -> bool:
 
 
 def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:
-    """The parameters whose gradients each engine holds, and the `.grad` of the others."""
+    """The parameters whose gradients each engine holds, and the other tensors."""
     remaining = {id(tensor): tensor for tensor, _ in arguments.tensors("parameters", parameters)}
     if not remaining:
         raise ValueError(
@@ -92,7 +94,7 @@ def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]
                 remaining.pop(id(tensor), None)
             for master in controller.store.masters if remaining else ():
                 remaining.pop(id(master.tensor), None)
-    return held, [tensor.grad for tensor in remaining.values() if tensor.grad is not None]
+    return held, list(remaining.values())
 
 
 def _among(controller: Controller, ids: Collection[int]) -> list[Tensor]:

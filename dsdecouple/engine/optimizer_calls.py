@@ -78,6 +78,14 @@ def beside(controller: Controller, name: str, /, *args: Any, **kwargs: Any) -> A
     return nullcontext() if controller.outside is None else controller.outside.beside(name, *args, **kwargs)
 
 
+def step_outside_alone(controller: Controller) -> None:
+    """In an update for which the model has no gradient."""
+    hooks.fire(controller.engine.basic_optimizer, "pre")
+    with beside(controller, "step"):
+        pass
+    hooks.fire(controller.engine.basic_optimizer, "post")
+
+
 def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     view, work = controller.view, partial(stock, *args, **kwargs)
     if view is not None and view.is_showing:

@@ -101,8 +101,8 @@ def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: 
 
 def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
     set_to_none = _set_to_none(*args, **kwargs)
-    with optimizer_calls.beside(controller, "zero_grad", set_to_none):
-        _zero_grad(controller, partial(stock, *args, **kwargs), set_to_none, of_optimizer=True)
+    _zero_grad(controller, partial(stock, *args, **kwargs), set_to_none, of_optimizer=True)
+    controller.zero_grad_outside(set_to_none=set_to_none)
 
 
 # Of the optimizer inside DeepSpeed's wrapper, which sees only master weights and finds no gradient.
@@ -116,8 +116,8 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
     if controller.stock_loop is None or controller.whole_grads.is_shown:
-        with optimizer_calls.beside(controller, "zero_grad", *args, **kwargs):
-            controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
+        controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
+        controller.zero_grad_outside(set_to_none=_set_to_none(*args, **kwargs))
     else:
         controller.stock_loop.zero_grad_ignored()
         stock(*args, **kwargs)

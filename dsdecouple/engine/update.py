@@ -73,9 +73,12 @@ def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, A
             controller.ledger.note_skipped()
             backend.skip_update(micro_batches)
         backend.report_update(norm, applied=applied)
-    elif is_finite_outside:
-        with optimizer_calls.beside(controller, "step"):
-            pass
+    elif not is_finite_outside:
+        controller.skips.note_skipped()
+        controller.ledger.note_skipped()
+        backend.skip_update(0)
+    elif controller.outside is not None:
+        optimizer_calls.step_outside_alone(controller)
     backend.end_window(applied=applied, in_micro_batch=bool(window.backwards))
     controller.updated(had_gradient=has_gradient, applied=applied)
     if late_error is not None:
@@ -136,8 +139,8 @@ def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> Non
             optimizer_step(controller, step_scheduler=True, lr_kwargs=lr_kwargs)
     finally:
         if controller.progress is Progress.UPDATED:  # Also if the scheduler has raised, as in stock.
-            with optimizer_calls.beside(controller, "zero_grad"):
-                controller.zero_grad()
+            controller.zero_grad()
+            controller.zero_grad_outside()
             if controller.store.updates_in_place:  # As stock's step does, with this optimizer alone.
                 drop_untrained_gradients(controller)
         if controller.progress is not Progress.AT_BOUNDARY:

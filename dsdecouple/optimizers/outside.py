@@ -54,6 +54,9 @@ class OutsideTensors(Part):
                 "outside the model. Register them in the model, as nn.Parameters."
             )
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        Optimizer.zero_grad(self.optimizer, set_to_none)  # FusedAdam's own takes no argument.
+
     def state_dict(self) -> dict[str, Any]:
         """Rank 0's, on all ranks."""
         self.push_settings()

@@ -21,12 +21,12 @@ class Part:
 
     def __init__(self, source: Optimizer, param_ids: Container[int]) -> None:
         self._source = source
-        self._positions: list[int] = []
+        self.positions: list[int] = []
         self.optimizer = part = shallow_copy(source, [])
         part.state = defaultdict(dict, {p: state for p, state in source.state.items() if id(p) in param_ids})
         for position, group in enumerate(source.param_groups):
             if (lists := narrowed(group, param_ids))["params"]:
-                self._positions.append(position)
+                self.positions.append(position)
                 part.param_groups.append({**settings_of(group), **lists})
 
     def push_settings(self) -> None:
@@ -53,7 +53,7 @@ class Part:
             )
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        groups = [self._source.param_groups[position] for position in self._positions]
+        groups = [self._source.param_groups[position] for position in self.positions]
         return zip(groups, self.optimizer.param_groups, strict=True)
 
 

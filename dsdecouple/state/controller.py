@@ -24,6 +24,8 @@ from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
 from dsdecouple.state.whole_grads import WholeGrads
 from dsdecouple.weights.edits import WeightEdits
 
+_OUTSIDE = "_dsdecouple_outside"
+
 
 class Controller:
     """It lives on its engine, and dies with it.
@@ -53,7 +55,7 @@ class Controller:
         self.view: View | None = None
         """What a wrapped optimizer is shown, from the first phase call on."""
         self.cleanup.callback(self.close_view)
-        self.outside: OutsideTensors | None = None
+        self.outside: OutsideTensors | None = vars(engine).get(_OUTSIDE)
         """Under an opt-in, what the optimizer trains besides the model."""
         self.whole_grads = WholeGrads(self)
         self.cleanup.callback(self.whole_grads.close)
@@ -202,8 +204,8 @@ class Controller:
     def model_shared(self, controllers: "Iterable[Controller]") -> None:
         self.siblings.update(other for other in controllers if other is not self)
 
-    def outside_given(self, outside: OutsideTensors | None) -> None:
-        self.outside = outside
+    def outside_given(self, outside: OutsideTensors) -> None:
+        self.outside = vars(self.engine)[_OUTSIDE] = outside  # There it outlasts `dsdecouple.disable()`.
 
     def phase_called(self) -> None:
         self.store.start_phases()
@@ -360,6 +362,10 @@ class Controller:
         self._start_window()
         self.fault, self.holds_applied_gradient = None, False
         self.ledger.clear()
+
+    def zero_grad_outside(self, *, set_to_none: bool = True) -> None:
+        if self.outside is not None:
+            self.outside.zero_grad(set_to_none)
 
     def _start_window(self) -> None:
         self.window = Window()

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 
 import pytest
 import schedulefree
@@ -69,7 +70,8 @@ class Tempered:
             tensor.grad = self.accelerator.reduce(tensor.grad, "mean")
 
     def clip_every_group(self):
-        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        params = [param for group in self.own.param_groups for param in group["params"]]
+        assert len(params) == sum(len(group["params"]) for group in self.optimizer.param_groups)
         assert self.accelerator.clip_grad_norm_(params, 0.1) > 0.1
 
 
@@ -97,6 +99,45 @@ def test_a_clip_over_the_optimizers_groups_covers_them(setup):
     assert_as_ddp(script, setup)
 
 
+def test_a_clip_that_does_not_bind_with_a_gradient_on_one_rank():
+    def script(accelerator):
+        run = Tempered(accelerator)
+
+        def clip():
+            for tensor in (run.temperature, run.offset)[: 2 * dist.get_rank()]:
+                tensor.grad = None
+            accelerator.clip_grad_norm_([*run.models[0].parameters(), run.temperature, run.offset], 1000)
+
+        return run.train(range(2), clip)
+
+    assert_as_ddp(script, "z2")
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2"])
+def test_the_state_covers_them(setup):
+    def script(accelerator):
+        run = Tempered(accelerator)
+        run.train(range(2))
+        moment = run.own.state[run.offset]["exp_avg"].clone()
+        run.optimizer.state.clear()
+        return moment, run.train(range(2, 4))
+
+    assert_as_ddp(script, setup)
+
+
+def test_one_cycle_on_the_prepared_optimizer_and_a_zero_grad_like_fused_adams():
+    class NoArgument(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad()
+
+    def script(accelerator):
+        run = Tempered(accelerator, lambda groups: NoArgument(groups, 0.1, momentum=0.9))
+        run.scheduler = torch.optim.lr_scheduler.OneCycleLR(run.optimizer, [0.1, 0.2], 6)
+        return run.train(range(3))
+
+    assert_as_ddp(script, "z2")
+
+
 def test_a_clip_that_would_part_the_replicas_is_refused():
     with runs.fresh_process():
         run = Tempered(runs.make_accelerator("z2"))
@@ -106,10 +147,10 @@ def test_a_clip_that_would_part_the_replicas_is_refused():
         assert_close((runs.weights(run.models[0]), run.outside()), before, 0)
 
 
-@pytest.mark.parametrize("setup", ["z0", "z2"])
-def test_step_hooks_fire_once_around_both(setup):
+@pytest.mark.parametrize(("setup", "count"), [("z0", 1), ("z2", 1), ("z0", 2)])
+def test_step_hooks_fire_once_around_both(setup, count):
     def script(accelerator):
-        run, seen = Tempered(accelerator), []
+        run, seen = Tempered(accelerator, count=count), []
 
         def before(optimizer, *_):
             optimizer.param_groups[-1]["lr"] *= 1.5
@@ -118,6 +159,8 @@ def test_step_hooks_fire_once_around_both(setup):
         run.own.register_step_pre_hook(before)
         run.own.register_step_post_hook(lambda *_: seen.append(run.outside()))
         run.train(range(2))
+        accelerator.backward(run.temperature.square())  # The model gets no gradient.
+        run.optimizer.step()
         return seen
 
     assert_as_ddp(script, setup)
@@ -163,7 +206,11 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_everything(setup, count
             assert run.models[0].optimizer.loss_scale == 16
         else:
             assert any("skipped the update" in str(each.message) for each in caught) == (not dist.get_rank())
-        assert run.train([1])[0] != 0
+        run.accelerator.backward(run.temperature * math.inf)  # The model gets no gradient.
+        run.optimizer.step()
+        assert run.optimizer.step_was_skipped
+        run.optimizer.zero_grad()
+        assert 0 < run.train([1])[0].abs() < 1
 
 
 @pytest.mark.parametrize(("setup", "count"), [("z0", 1), ("z2", 2), ("z3", 1)])
@@ -174,6 +221,10 @@ def test_a_resume_gives_every_rank_the_state_of_rank_0(setup, count, tmp_path):
         accelerator.save_state(folder)
         accelerator.wait_for_everyone()
         run.train(range(2, 4))
+        if setup == "z3" and accelerator.distributed_type == "DEEPSPEED":
+            with pytest.warns(UserWarning, match="nothing trains this optimizer's tensors"):
+                dsdecouple.disable()
+            dsdecouple.enable("accelerate")
         accelerator.load_state(folder)
         return run.train(range(4, 6))
 
@@ -189,8 +240,10 @@ def test_a_state_that_lacks_them_is_refused(tmp_path):
         run = Tempered(runs.make_accelerator("z0"))
         with pytest.raises(dsdecouple.DecoupleError, match="no state for"):
             run.accelerator.load_state(tmp_path)
-        with pytest.raises(dsdecouple.UnsupportedError, match="would miss"):
-            run.optimizer.load_state_dict(run.optimizer.state_dict())
+        for optimizer in (run.optimizer, run.own):
+            for call in (optimizer.state_dict, partial(optimizer.load_state_dict, {})):
+                with pytest.raises(dsdecouple.UnsupportedError, match="would miss"):
+                    call()
 
 
 def test_a_probe_on_a_frozen_model():
@@ -214,6 +267,9 @@ def test_what_cannot_step_in_two_parts_is_refused():
         with pytest.raises(dsdecouple.UnsupportedError, match="Use a torch scheduler"):
             accelerator.prepare(model, optimizer, scheduler)
         assert accelerator._models == []
+        accelerator.prepare(model, optimizer)
+        with pytest.raises(dsdecouple.UnsupportedError, match="Use a torch scheduler"):
+            accelerator.prepare(scheduler)
 
 
 @pytest.mark.parametrize("method", ["prepare", "prepare_model"])

@@ -1,6 +1,7 @@
 """The hooks of save_state() and load_state(), as diffusers' training scripts write them."""
 
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from diffusers import UNet2DModel
 from torch import nn
 
 import dsdecouple
+from dsdecouple.integrations.core import meeting
 from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.runs import assert_as_ddp, prepared, train
 from tests.harness import models
@@ -140,3 +142,31 @@ def test_a_model_that_one_rank_cannot_hold_stays_partitioned_and_warns(tmp_path)
         train(accelerator, model, optimizer)
         accelerator.load_state(tmp_path)
         assert_close(runs.weights(model), at_save, 0)
+
+
+def test_hooks_on_the_main_process_only(tmp_path):
+    with runs.fresh_process():
+        accelerator, seen = runs.make_accelerator("z3"), []
+        model, _ = prepared(accelerator)
+        if accelerator.is_main_process:
+            accelerator.register_save_state_pre_hook(
+                lambda nets, *_: seen.append(accelerator.get_state_dict(nets[0])["last.weight"])
+            )
+            accelerator.register_load_state_pre_hook(lambda nets, _: nets.pop())
+        accelerator.save_state(tmp_path)
+        assert_close(seen, [runs.weights(model)["last.weight"]][: accelerator.is_main_process], 0)
+        with pytest.raises(dsdecouple.DecoupleError, match="Run the same hooks"):
+            accelerator.load_state(tmp_path)
+
+
+def test_a_rank_that_waits_for_the_others_to_save_says_so(tmp_path):
+    with runs.fresh_process(), pytest.MonkeyPatch.context() as patch:
+        accelerator, store = runs.make_accelerator("z2"), dist.distributed_c10d._get_default_store()
+        prepared(accelerator)
+        if accelerator.is_main_process:
+            patch.setattr(meeting, "PATIENCE", timedelta(seconds=0.1))
+            patch.setattr(warnings, "warn", lambda text, **_: store.set(str(tmp_path), str(text)))
+        else:
+            assert b"is_main_process" in store.get(str(tmp_path))
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)

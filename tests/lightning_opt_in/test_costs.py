@@ -70,7 +70,7 @@ def test_a_first_none_from_a_helper_on_one_rank_raises_there():
 
     dsdecouple.enable("lightning")
     with (
-        mock.patch("dsdecouple.integrations.lightning.skipping._PATIENCE", timedelta(seconds=0.1)),
+        mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=0.1)),
         pytest.raises(DecoupleError, match="None on this rank" if dist.get_rank() else "would wait"),
     ):
         trainer_for("z2").fit(Alone((0, 1)), loader(1))

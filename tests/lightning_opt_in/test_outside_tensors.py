@@ -11,7 +11,7 @@ from tests.harness import models
 from tests.harness.parity import assert_close
 from tests.harness.setups import device
 from tests.lightning_opt_in.modules import error_of
-from tests.lightning_opt_in.running import check_fit, fabric_for, rows, state_of
+from tests.lightning_opt_in.running import check_fit, fabric_for, loader, rows, state_of, trainer_for
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -50,6 +50,24 @@ def test_the_trainer_steps_and_clips_it(setup, module, algorithm):
     check_fit(
         module, setup, accumulate_grad_batches=2, gradient_clip_val=0.05, gradient_clip_algorithm=algorithm
     )
+
+
+class ClipsInAHook(Tempered):
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.parameters(), self.gain], 0.1)
+
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] *= 1.5
+        nn.utils.clip_grad_value_(optimizer.param_groups[0]["params"], 0.05)
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2"])
+def test_a_hook_finds_it_in_its_optimizer_and_a_fit_resumes(setup, tmp_path):
+    trainer, module = check_fit(ClipsInAHook, setup)
+    trainer.save_checkpoint(tmp_path / "last")
+    resumed = trainer_for(setup, max_epochs=2)
+    resumed.fit(module, loader(1), ckpt_path=tmp_path / "last")
+    assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 * 1.5**5)
 
 
 @pytest.mark.parametrize(("setup", "optimizers"), [("z0", 1), ("z2", 2), ("z3", 1)])

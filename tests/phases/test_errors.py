@@ -182,12 +182,19 @@ def with_outsider(model):
     return torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))], lr=0.1)
 
 
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_zero_refuses_a_tensor_outside_the_model_on_every_rank(setup):
+    with pytest.raises(dsdecouple.UnsupportedError, match=r"outside the model.*Register them"):
+        make_engine(setup, optimizer=with_outsider)
+
+
 @pytest.mark.parametrize(
     ("feature", "setup", "options"),
     [
         ("DeepCompile", "z1", {"compile": {"deepcompile": True}}),
         ("sparse gradients", "z0", {"model": SparseNet, "optimizer": models.plain_sgd}),
         ("outside the model", "z0", {"optimizer": with_outsider}),
+        ("outside the model", "z0-bf16", {"optimizer": with_outsider}),
     ],
 )
 def test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock(feature, setup, options):

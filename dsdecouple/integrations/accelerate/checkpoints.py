@@ -1,5 +1,6 @@
 """Saving, loading and freeing. Stock's loops over the engines are right, but miss what no engine trains."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,11 +12,11 @@ from torch import nn
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine
-from dsdecouple.backend.params import has_partition
+from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, state_hooks, trainer, unfinished_saves, unprepared
 from dsdecouple.integrations.accelerate.prepared import Prepared
-from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
+from dsdecouple.integrations.core import failed_saves, mapped_weights, meeting, state_dicts
 from dsdecouple.integrations.core.model import destroy
 from dsdecouple.overrides import Stock, added, overridden
 
@@ -26,6 +27,13 @@ _VERSION = 1
 
 
 def save_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if not meeting.all_arrive("save_state"):
+        warnings.warn(
+            f"Not every rank has called save_state() within {meeting.PATIENCE.seconds} s, and this one goes "
+            "on waiting. Under DeepSpeed each rank saves its own shard, so take the call out of any "
+            "`if accelerator.is_main_process:`.",
+            stacklevel=2,
+        )
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.push_settings()
@@ -53,6 +61,11 @@ def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any
 
 def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock goes by the stage of the last model that was prepared."""
+    for engine in filter(is_engine, accelerator._models):
+        if engine.module is model and engine.zero_optimization_partition_weights():  # As a hook is given it.
+            if all(is_gathered(param) for param in model.parameters() if has_partition(param)):
+                return state_dicts.on_host(model)
+            model = engine
     if not is_engine(model) or "zero_optimization" not in model.config:
         return stock(model, *args, **kwargs)
     failed_saves.require_complete_updates([model])

@@ -68,13 +68,34 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
     def param_groups(self) -> Any:
         """The program's optimizer keeps the groups that DeepSpeed drops."""
         given = self._given()
-        if given and given.outside:  # A clip over its groups has to find those tensors.
-            return given.param_groups
         return (given.source if given else self.optimizer).param_groups
 
     @param_groups.setter
     def param_groups(self, groups: Any) -> None:
         self.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        given = self._given()
+        return (given.source if given and given.outside else self.optimizer).state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if (given := self._given()) and given.outside:
+            entries = dict(state)
+            given.source.state.clear()
+            given.source.state.update(entries)
+        else:
+            self.optimizer.state = state
+
+    @property
+    def defaults(self) -> Any:
+        """DeepSpeed's wrappers have none, and `OneCycleLR` looks there."""
+        return (self.engines[0].basic_optimizer if self.engines else self.optimizer).defaults
+
+    @defaults.setter
+    def defaults(self, defaults: Any) -> None:
+        self.optimizer.defaults = defaults
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if not self.models:
@@ -95,7 +116,8 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     def state_dict(self) -> Any:
         self._require_one_state("state_dict()")
-        return super().state_dict()
+        given = self._given()
+        return given.source.state_dict() if given and given.outside else super().state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._require_one_state("load_state_dict()")
@@ -105,8 +127,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        given = self._given()
-        if self.models and (self.parts or self.optimizer is not self.source or (given and given.outside)):
+        if self.models and (self.parts or self.optimizer is not self.source):
             refuse_group()
         super().add_param_group(param_group)
         self.params += self.param_groups[-1]["params"]
@@ -155,7 +176,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
                 Engine.optimizer_step(engine)
             return
         hooks.fire(self.source, "pre")
-        with hooks.silenced(*(part.optimizer for part in self.parts)), following(self.parts):
+        with hooks.silenced(*(engine.basic_optimizer for engine in engines)), following(self.parts):
             for engine in engines:
                 Engine.optimizer_step(engine)
         hooks.fire(self.source, "post")

@@ -1,6 +1,6 @@
 """A model that Accelerate has prepared. Its first optimizer's engine is the front."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -38,14 +38,14 @@ class Prepared(ManagedModel):
         if self.engines:
             handlers |= {"save_checkpoint": self._save_checkpoint, "load_checkpoint": self._load_checkpoint}
         for name, handler in handlers.items():
-            intercept(engine, name, _while_on(handler))
+            _intercept_while_on(engine, name, handler)
         if self.engines and getattr(accelerator.ddp_handler, "broadcast_buffers", True):
             self.share_buffers(lambda: is_on() and self.module.training and torch.is_grad_enabled())
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
         super().start(optimizers)
         outside = [param for each in optimizers.values() if each.outside for param in each.outside.params]
-        if self._is_mixed and any(param.dtype == torch.float32 for param in outside):
+        if self._is_mixed and any(param.dtype == torch.float32 and param.dim() > 1 for param in outside):
             # As on DDP. A head outside the model has not been cast, and would refuse 16-bit inputs.
             self.front.register_forward_hook(lambda _engine, _inputs, outputs: convert_to_fp32(outputs))
 
@@ -66,7 +66,7 @@ class Prepared(ManagedModel):
     def add_engine(self, engine: Any, optimizer: UserOptimizer) -> None:
         if len(self.engines) == 1:
             for name, handler in JointMethods(self.engines).handlers().items():
-                intercept(self.front, name, _while_on(handler))
+                _intercept_while_on(self.front, name, handler)
         super().add_engine(engine, optimizer)
 
     def update(self, engine: Any, **options: Any) -> None:
@@ -145,5 +145,12 @@ def _awaits_clip(engine: Any) -> bool:
     return registry.controller_of(engine).window.had_backward and not engine.was_clipped()
 
 
-def _while_on(handler: Stock) -> Callable[..., Any]:
-    return lambda stock, *args, **kwargs: (partial(handler, stock) if is_on() else stock)(*args, **kwargs)
+def _intercept_while_on(engine: Any, name: str, handler: Stock) -> None:
+    is_of_class = name not in vars(engine)
+
+    def handle(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        # Looked up anew, since `disable()` and `enable()` replace the class's patches.
+        stock = partial(getattr(type(engine), name), engine) if is_of_class else stock
+        return handler(stock, *args, **kwargs) if is_on() else stock(*args, **kwargs)
+
+    intercept(engine, name, handle)

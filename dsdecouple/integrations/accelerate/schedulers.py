@@ -10,6 +10,7 @@ from dsdecouple.backend.lifetime import is_deepspeeds_scheduler
 from dsdecouple.integrations.accelerate import optimizer
 from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.integrations.core.outside import unscheduled_group
 
 
 def is_scheduler(item: object) -> bool:
@@ -29,6 +30,9 @@ def clash_with_config() -> ValueError:
 
 def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
     engine = wrapper.engines[0]
+    given = wrapper.models[0].optimizers.get(engine)
+    if isinstance(scheduler, DummyScheduler) and given is not None and given.has_groups_outside:
+        raise unscheduled_group()
     if engine.lr_scheduler is None:  # Stock hands it over only in some cases.
         if not isinstance(scheduler, DummyScheduler):
             engine.lr_scheduler = scheduler

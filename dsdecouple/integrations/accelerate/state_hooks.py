@@ -8,17 +8,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import gather_object
-from torch import Tensor, nn
 
 from dsdecouple.backend.lifetime import is_engine, module_of
 from dsdecouple.backend.params import full_shape, has_partition
 from dsdecouple.engine.api import Engine
-from dsdecouple.integrations.core import failed_saves
+from dsdecouple.errors import RankMismatchError
+from dsdecouple.integrations.core import failed_saves, state_dicts
 from dsdecouple.overrides import Stock, overridden
 
 
@@ -29,7 +30,7 @@ def saving(accelerator: Any, begin: Callable[[Path], None], mark: Callable[[], N
 
     def call_hooks(folder: str) -> None:
         begin(Path(folder))
-        if hooks:
+        if any(gather_object([bool(hooks)])):
             mark()
             modules = list(map(module_of, accelerator._models))
             with _whole(accelerator._models):
@@ -48,15 +49,19 @@ def loading(accelerator: Any, begin: Callable[[Path], None]) -> Iterator[None]:
 
     def call_hooks(folder: str) -> None:
         begin(Path(folder))
-        if hooks:
+        if any(gather_object([bool(hooks)])):
             modules = list(map(module_of, accelerator._models))
             with _whole(accelerator._models) as is_whole:
                 for hook in hooks:
                     hook(modules, folder)
-                left = _on_all_ranks([module_of(model) in modules for model in accelerator._models])
-                for model, is_left in zip(accelerator._models, left, strict=True):
-                    if is_whole and not is_left:
-                        kept[model] = _copy_on_host(module_of(model))
+                taken = [module_of(model) not in modules for model in accelerator._models]
+                if any(theirs != taken for theirs in gather_object([taken])):
+                    raise RankMismatchError(
+                        "The hooks of load_state() have taken different models off the list on different "
+                        "ranks, and each rank holds a part of their weights. Run the same hooks on all."
+                    )
+                for model in compress(accelerator._models, taken if is_whole else ()):
+                    kept[model] = state_dicts.on_host(module_of(model))
 
     def load(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)  # DeepSpeed loads no optimizer without the weights.
@@ -101,7 +106,7 @@ def _whole(models: Sequence[Any]) -> Iterator[bool]:
     """A model that is too large for DDP stays partitioned, since a hook may need only the folder."""
     partitioned = {param for model in models for param in model.parameters() if has_partition(param)}
     size = sum(full_shape(param).numel() * param.element_size() for param in partitioned)
-    fits = not partitioned or _on_all_ranks([size < _free_memory()])[0]
+    fits = not partitioned or all(gather_object([size < _free_memory()]))
     if not fits and dist.get_rank() == 0:
         warnings.warn(
             f"The models' weights take {size / 2**30:.1f} GiB, which a device does not have free, so the "
@@ -126,13 +131,3 @@ def _free_memory() -> int:
 
     get_accelerator().empty_cache()
     return int(get_accelerator().available_memory())
-
-
-def _on_all_ranks(facts: list[bool]) -> list[bool]:
-    return [all(each) for each in zip(*gather_object([facts]), strict=True)]
-
-
-def _copy_on_host(module: nn.Module) -> dict[str, Any]:
-    state = module.state_dict()
-    state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
-    return state

@@ -76,8 +76,6 @@ class ManagedModel:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
-            if controller.engine in self.optimizers:
-                controller.outside_given(self.optimizers[controller.engine].outside)
             controller.model_shared(controllers)
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:

@@ -39,11 +39,15 @@ def check_optimizer(
     if engine_schedules and any(
         group & outside and not any(param.requires_grad for param in group & inside) for group in groups
     ):
-        raise UnsupportedError(
-            "This optimizer has a group of nothing but tensors outside the model, which a scheduler that "
-            "DeepSpeed makes would not see. Use a torch scheduler, or register them in the model."
-        )
+        raise unscheduled_group()
     check_can_split(optimizer, device, "tensors outside the model too", _REGISTER)
+
+
+def unscheduled_group() -> UnsupportedError:
+    return UnsupportedError(
+        "This optimizer has a group of nothing but tensors outside the model, which a scheduler that "
+        "DeepSpeed makes would not see. Use a torch scheduler, or register them in the model."
+    )
 
 
 def check_model(module: nn.Module) -> None:

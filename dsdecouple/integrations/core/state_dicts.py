@@ -36,6 +36,13 @@ def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
         module.load_state_dict(copied(others, but=[None]), strict=False)
 
 
+def on_host(module: nn.Module) -> dict[str, Any]:
+    """A copy of its state dict."""
+    state = module.state_dict()
+    state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
+    return state
+
+
 def check_fit(module: nn.Module, shapes: Mapping[str, list[int] | None], *, strict: bool) -> None:
     """Raise what `load_state_dict` would, but before anything has changed."""
     own = module.state_dict(keep_vars=True)

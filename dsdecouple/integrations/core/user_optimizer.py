@@ -1,6 +1,8 @@
 """Gives the program's optimizer to DeepSpeed, which would lose some of its groups and all of its state."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
@@ -8,6 +10,7 @@ from torch.optim import Optimizer
 
 from dsdecouple.backend.param_groups import share_groups
 from dsdecouple.errors import UnsupportedError, cannot_add_group
+from dsdecouple.integrations.core.stand_ins import Group, JointState
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.kinds import CHOSEN, SPARED
 from dsdecouple.optimizers.methods import own_methods
@@ -25,85 +28,70 @@ class UserOptimizer:
 
     DeepSpeed deletes empty groups, which shifts those that loops and schedulers know by position, and
     ZeRO-1 and 2 fail on a frozen one. It then gets a copy that shares the other groups with `source`.
+    It gets no tensor outside the module either. `source` keeps those, in groups that stand in for the copy's.
     """
 
     def __init__(self, source: Optimizer, module: nn.Module, config: Mapping[str, Any]) -> None:
-        self.source = self.optimizer = source
-        self.groups: list[list[Any]] = [list(group["params"]) for group in source.param_groups]
-        """What each group held before DeepSpeed flattened it."""
-        self.param_groups = [_Group(source, *each) for each in enumerate(self.groups)]
         inside = set(map(id, module.parameters()))
-        others = [param for params in self.groups for param in params if id(param) not in inside]
-        self.outside = OutsideTensors(source, set(map(id, others))) if others else None
+        others = {id(param) for group in source.param_groups for param in group["params"]} - inside
+        self.source = self._inside = source
+        self.outside = OutsideTensors(source, others) if others else None
+        if others:
+            self._inside = shallow_copy(
+                source, [group | narrowed(group, inside) for group in source.param_groups]
+            )
+            self._inside.state = defaultdict(
+                dict, {p: own for p, own in source.state.items() if id(p) in inside}
+            )
+        self.groups: list[list[Any]] = [list(group["params"]) for group in self._inside.param_groups]
+        """What each group held before DeepSpeed flattened it."""
+        self.param_groups: list[Any] = [Group(self._inside, *each) for each in enumerate(source.param_groups)]
         takes_frozen = config.get("zero_optimization", {}).get("stage") not in (1, 2)
         self.positions = [
             position
             for position, params in enumerate(self.groups)
-            if any(id(param) in inside and (takes_frozen or param.requires_grad) for param in params)
+            if any(takes_frozen or param.requires_grad for param in params)
         ] or list(range(len(self.groups)))
-        if others:
-            vars(source)[_IS_SPENT] = True
-            for position in self.positions:
-                source.param_groups[position].update(narrowed(source.param_groups[position], inside))
-            for param in others:
-                source.state.pop(param, None)
-        self._state = {param: state for param, state in source.state.items() if has_stepped(state)}
-        vars(source)[SPARED] = True
+        self._state = {param: state for param, state in self._inside.state.items() if has_stepped(state)}
+        self.optimizer = self._inside
+        vars(self._inside)[SPARED] = True
         if len(self.positions) < len(self.groups):
-            self.optimizer = shallow_copy(source, [source.param_groups[at] for at in self.positions])
+            self.optimizer = shallow_copy(
+                self._inside, [self._inside.param_groups[at] for at in self.positions]
+            )
 
     def finish(self, engine: Any) -> None:
-        controller = registry.controller_of(engine)
+        controller, source = registry.controller_of(engine), self.source
         inner, view = controller.store.inner_optimizer, controller.view  # For Adagrad, ZeRO has made another.
-        if inner is not self.source:
-            share_groups(self.source, inner, self.positions)
-            vars(self.source)["_opt_called"] = True  # Or a scheduler warns that it is ahead of its optimizer.
-        if engine.basic_optimizer is not self.source:
-            for name in ("step", "zero_grad", *own_methods(self.source)):
-                intercept(self.source, name, _forwarding(engine.basic_optimizer, name))
-            intercept(self.source, "add_param_group", refuse_group)
-            hooks.share(self.source, engine.basic_optimizer)
+        if inner is not self._inside:
+            share_groups(self._inside, inner, self.positions)
+        if inner is not source:
+            vars(source)["_opt_called"] = True  # Or a scheduler warns that it is ahead of its optimizer.
+        if engine.basic_optimizer is not source:
+            for name in ("step", "zero_grad", *own_methods(source)):
+                intercept(source, name, _forwarding(engine.basic_optimizer, name))
+            intercept(source, "add_param_group", refuse_group)
+            hooks.share(source, engine.basic_optimizer)
         if view is not None:
-            vars(self.source).update({_IS_SPENT: True, CHOSEN: view.choice})
-            if type(view.optimizer) is not type(self.source):  # Accelerate has put CPUAdam in its place.
+            vars(source).update({_IS_SPENT: True, CHOSEN: view.choice})
+            if type(view.optimizer) is not type(source):  # Accelerate has put CPUAdam in its place.
                 view.adopt(self._state)
-            if "state" in vars(self.source):
-                self.source.state = view.optimizer.state
+            if "state" in vars(source):
+                source.state = view.optimizer.state
         elif self._state:
             inner.load_state_dict(inner.state_dict())  # Moves it to where the engine has put the model.
         self._state = {}
-
-
-class _Group(MutableMapping[str, Any]):
-    """A parameter group with the module's parameters, where DeepSpeed has put its flat partitions."""
-
-    def __init__(self, optimizer: Any, position: int, params: list[nn.Parameter]) -> None:
-        self._optimizer = optimizer
-        self._position = position
-        self._params = params
+        if self.outside is not None:
+            controller.outside_given(self.outside)
+            state = JointState(engine.basic_optimizer, self.outside)
+            vars(source).update({_IS_SPENT: True, "param_groups": self.param_groups, "state": state})
+            for name in ("state_dict", "load_state_dict"):
+                intercept(source, name, partial(_refuse_state_dict, name))
 
     @property
-    def _options(self) -> dict[str, Any]:
-        # Looked up each time, since loading a checkpoint replaces the groups.
-        options: dict[str, Any] = self._optimizer.param_groups[self._position]
-        return options
-
-    def __getitem__(self, key: str) -> Any:
-        return tuple(self._params) if key == "params" else self._options[key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == "params":
-            raise TypeError("DeepSpeed cannot change an optimizer's parameters. Set up a new optimizer.")
-        self._options[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self._options[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._options)
-
-    def __len__(self) -> int:
-        return len(self._options)
+    def has_groups_outside(self) -> bool:
+        """Those that DeepSpeed's optimizer lacks, and so does a scheduler that is made for that."""
+        return self.outside is not None and not set(self.positions).issuperset(self.outside.positions)
 
 
 def check_is_unused(optimizer: object) -> None:
@@ -117,9 +105,7 @@ def check_is_unused(optimizer: object) -> None:
 def check_can_load(engine: Any, state_dict: object, remedy: str) -> None:
     """ZeRO's optimizers take a list with every rank's shard, and fail on anything else with a KeyError."""
     if (controller := registry.find(engine)) is not None and controller.outside is not None:
-        raise UnsupportedError(
-            f"optimizer.load_state_dict() would miss the optimizer's tensors outside the model. {remedy}"
-        )
+        _refuse_state_dict("load_state_dict")
     if (
         engine.zero_optimization()
         and isinstance(state_dict, Mapping)
@@ -132,6 +118,13 @@ def check_can_load(engine: Any, state_dict: object, remedy: str) -> None:
 
 def refuse_group(*_args: object, **_kwargs: object) -> NoReturn:
     raise cannot_add_group()
+
+
+def _refuse_state_dict(name: str, *_args: object, **_kwargs: object) -> NoReturn:
+    raise UnsupportedError(
+        f"optimizer.{name}() would miss the optimizer's tensors outside the model. Use the framework's "
+        "checkpoints, or load torch's state before the set-up."
+    )
 
 
 def _forwarding(target: Optimizer, name: str) -> Callable[..., Any]:

@@ -158,7 +158,7 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
         folder,
         stage,
         {name: list(full_shape(param)) for name, param in params.items()},
-        [[names[param] for param in group if param in names] for group in groups],
+        [[names[param] for param in group] for group in groups],
         [[names[param] for param in group] for group in backend.master_groups(engine)],
     )
 

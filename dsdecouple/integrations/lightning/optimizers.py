@@ -30,7 +30,7 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         bases += (Optimizer,)  # torch's schedulers insist on it.
         members["defaults"] = inner.defaults
     given = assembly_with(engine).optimizers.get(engine)
-    if engine.optimizer is not (given.source if given else inner) or (given and given.outside):
+    if engine.optimizer is not (given.source if given else inner):
         members["add_param_group"] = refuse_group
         if given is not None:
             members["param_groups"] = given.param_groups

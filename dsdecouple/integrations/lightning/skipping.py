@@ -6,7 +6,6 @@ to agree before each backward, so they do that only for a `training_step` that i
 
 import dis
 import inspect
-from datetime import timedelta
 from itertools import pairwise
 from typing import Any
 
@@ -14,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from dsdecouple.errors import RankMismatchError
+from dsdecouple.integrations.core import meeting
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.overrides import overridden
 
-_KEY = "dsdecouple/skips"
-_PATIENCE = timedelta(minutes=2)
 _REMEDY = "the others would wait for their gradients. Skip a batch on all ranks or on none."
 
 
@@ -41,7 +39,7 @@ def training_step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
                     f"training_step returned None on {ranks} of {strategy.world_size} ranks, and {_REMEDY}"
                 )
         elif skipped:
-            _await_the_others(strategy.world_size)
+            _await_the_others()
             assembly.may_skip = True
         return torch.zeros(()) if skipped else output
 
@@ -56,20 +54,13 @@ def _count(strategy: Any, holds: bool) -> int:
     return int(ranks)
 
 
-def _await_the_others(world_size: int) -> None:
-    """Through the store, since a collective would be paired with one of their backward's."""
-    store = dist.distributed_c10d._get_default_store()
-    meeting, place = divmod(store.add(_KEY, 1) - 1, world_size)
-    if place == world_size - 1:
-        store.set(f"{_KEY}/{meeting}", "")
-    try:
-        store.wait([f"{_KEY}/{meeting}"], _PATIENCE)
-    except dist.DistStoreError:
-        store.add(_KEY, -1)
+def _await_the_others() -> None:
+    if not meeting.all_arrive("skips"):
+        meeting.leave("skips")
         raise RankMismatchError(
-            f"training_step returned None on this rank, but not on all within {_PATIENCE.seconds} s, and "
-            f"{_REMEDY} If they are only slower, write `return None` in training_step itself."
-        ) from None
+            f"training_step returned None on this rank, but not on all within {meeting.PATIENCE.seconds} s, "
+            f"and {_REMEDY} If they are only slower, write `return None` in training_step itself."
+        )
 
 
 def _spells_out_none(module: Any) -> bool:

@@ -33,6 +33,7 @@ def patches(package: str) -> list[Patch]:
             init_deepspeed=partial(trainer_setup.init_deepspeed, package),
             _initialize_deepspeed_train=partial(trainer_setup.initialize_train, package),
             _initialize_deepspeed_inference=trainer_setup.initialize_inference,
+            optimizer_state=_optimizer_state,
             save_checkpoint=trainer_checkpoints.save,
             load_checkpoint=trainer_checkpoints.load,
             _restore_zero_state=trainer_checkpoints.restore_full_weights,
@@ -104,6 +105,12 @@ def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
         stock(trainer)
     finally:
         strategy.optimizers = optimizers
+
+
+def _optimizer_state(stock: Any, _strategy: Any, optimizer: Any) -> Any:
+    """For the Trainer's dictionary, from which a save drops it again."""
+    engine = engine_behind(optimizer)
+    return stock(optimizer if engine is None else engine.optimizer)
 
 
 def _block_sync(stock: Any, strategy: Any) -> Any:

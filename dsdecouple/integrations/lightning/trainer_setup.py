@@ -67,7 +67,9 @@ def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) 
     assembly = building.assemble(strategy, model, optimizers, initialize)
     strategy._set_deepspeed_activation_checkpointing()
     _install(strategy, assembly)
-    strategy.optimizers = [engine.optimizer for engine in assembly.engines]
+    strategy.optimizers = [  # Hooks have to find the tensors outside the module in their optimizer's groups.
+        given.source if given.outside else engine.optimizer for engine, given in assembly.optimizers.items()
+    ]
     strategy.lr_scheduler_configs = configs
 
 

@@ -1,0 +1,29 @@
+"""Finds out whether the other ranks have come to the same call."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+PATIENCE = timedelta(minutes=2)
+
+
+def all_arrive(name: str) -> bool:
+    """Through the store, since a collective would be paired with whichever one the others make."""
+    store, key, ranks = (
+        dist.distributed_c10d._get_default_store(),
+        f"dsdecouple/{name}",
+        dist.get_world_size(),
+    )
+    meeting, place = divmod(store.add(key, 1) - 1, ranks)
+    if place == ranks - 1:
+        store.set(f"{key}/{meeting}", "")
+    try:
+        store.wait([f"{key}/{meeting}"], PATIENCE)
+    except dist.DistStoreError:
+        return False
+    return True
+
+
+def leave(name: str) -> None:
+    """For a rank that has given up waiting, and does not make the call."""
+    dist.distributed_c10d._get_default_store().add(f"dsdecouple/{name}", -1)
