@@ -137,8 +137,8 @@ void watch_host(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || op.schema().name() == "aten::copy_")
       report("host_accessed", {accesses.numbers});
   }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Fake),
-                     stack);
+  constexpr auto own_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, own_key), stack);
 }
 
 // A fallback would not do: torch prefers its decompositions, which a GPU does not run.
@@ -166,11 +166,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   }
 }
 
-// torch leaves this key unused. It lies just above the kernels, and a thread can switch it on for all
-// tensors.
-TORCH_LIBRARY_IMPL(_, Fake, library) {
+// torch leaves this key to tests, and a thread can switch it on for all tensors.
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<watch_host>());
-  c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Fake, true);
+  c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::TESTING_ONLY_GenericMode, true);
 }
 
 }  // namespace simulated
