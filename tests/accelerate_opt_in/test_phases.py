@@ -193,6 +193,25 @@ def test_backward_takes_torchs_arguments(setup):
     assert_as_ddp(backward_arguments, setup, gradient_accumulation_steps=2)
 
 
+def test_inputs_by_name():
+    def script(accelerator):
+        model, optimizer = prepared(accelerator)
+        named = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        is_ddp = accelerator.distributed_type != "DEEPSPEED"
+        accelerator.backward(loss_of(model, 0), inputs=None if is_ddp else named)
+        optimizer.step()
+
+    assert_as_ddp(script, "z2")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="torch has no such argument")
+def test_the_check_for_implicit_accumulation_is_refused():
+    with runs.fresh_process():
+        model, _ = prepared(runs.make_accelerator("z1"))
+        with pytest.raises(dsdecouple.UnsupportedError, match="disallow_implicit_grad_accumulation"):
+            loss_of(model, 0).backward(disallow_implicit_grad_accumulation=True)
+
+
 def test_create_graph_is_refused():
     with runs.fresh_process():
         accelerator = runs.make_accelerator("z1")
