@@ -12,11 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.bf16 import BF16Store
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.backend.zero3 import Zero3Store
-from dsdecouple.overrides import Stock, intercept, overridden, while_alive
-from dsdecouple.requirements import is_before, require, require_in_code
+from dsdecouple.overrides import Stock, intercept, while_alive
+from dsdecouple.requirements import require, require_in_code
 
 
 class Listener(Protocol):
@@ -54,8 +55,7 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
         params, on_params = store.params, cleanup.enter_context(ExitStack())
 
         def read_of(param: Tensor, stock: Callable[[], Any]) -> Any:
-            with _only_own_part(param):
-                return read(lambda _param: stock(), param)
+            return read(lambda _param: stock(), param)
 
         def write_to(param: Tensor, stock: Callable[[Tensor], None], value: Tensor) -> None:
             write(lambda full, _param: stock(full), value, param)
@@ -74,19 +74,6 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
         cleanup.callback(intercept(store.optimizer, "_link_all_hp_params", relink))
 
 
-def _only_own_part(param: Any) -> AbstractContextManager[None]:
-    """Before 0.19.8, stock adds up the bf16 wrapper's whole gradient from each rank that owns a part."""
-    if (mapping := param._hp_mapping) is None or not is_before("0.19.8"):
-        return nullcontext()
-    stock, own = mapping.get_lp_grad_fragment, mapping.lp_fragment_address
-
-    def part(index: int) -> Any:
-        held = stock(index).flatten()
-        return held.narrow(0, own.start, own.numel) if held.numel() == param.numel() else held
-
-    return overridden(mapping, get_lp_grad_fragment=part)
-
-
 def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if not listener.is_at_rest():
         return stock(*args, **kwargs)
@@ -95,7 +82,8 @@ def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     with listener.in_accessor(indices or None, writes=False):
         if store.has_gradient():
             store.fold_factors()
-        return stock(*args, **kwargs)
+        with store.reading(*args) if isinstance(store, BF16Store) else nullcontext():
+            return stock(*args, **kwargs)
 
 
 @torch.no_grad()

@@ -3,14 +3,17 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
+from torch import Tensor
 
 from dsdecouple.backend.replicated import ReplicaGroups, comparing_usage
 from dsdecouple.backend.zero import FlatGroupStore
+from dsdecouple.errors import PhaseOrderError, listing
 from dsdecouple.overrides import do_nothing, overridden
-from dsdecouple.requirements import require_in_code
+from dsdecouple.requirements import is_before, require_in_code
 from dsdecouple.shards import Master, Shard, Shards, Slot, rebase_all
 
 
@@ -40,12 +43,56 @@ class BF16Store(FlatGroupStore):
         self._full_slots = [Slot(index, 0, param.numel(), 0) for index, param in enumerate(self.params)]
         self._replicas = ReplicaGroups(engine, self.params)
         self.placements = self._replicas.placements
+        self._staged: dict[int, int] = {}
+        """The version of each bf16 `.grad` that a stock loop's last backward has left."""
+
+    def lost_edit(self) -> str | None:
+        versions = self._staged_versions() if self._staged and self.has_gradient() else {}
+        edited = [index for index, version in versions.items() if self._staged.get(index, version) != version]
+        if not edited:
+            return None
+        return (
+            f"The gradient of {listing(self.names_of(edited))} was set or edited in a bf16 copy that "
+            "DeepSpeed does not train with. Use engine.set_grad(), or call engine.start_phases() before the "
+            "first backward and use safe_set_full_grad()."
+        )
+
+    def start_phases(self) -> None:
+        if message := self.lost_edit():
+            raise PhaseOrderError(message)
+        if self._staged and not self.is_open:
+            self._drop_staged()
+        super().start_phases()
 
     def open(self) -> None:
         if not self.is_open:
-            # The last backward's bf16 gradients are in the fp32 sum already.
-            self.optimizer.clear_lp_grads(set_to_none=True)
+            self._drop_staged()
         super().open()
+
+    def close(self) -> None:
+        super().close()
+        if self.in_phases:
+            self._drop_staged()
+        else:
+            self._staged = self._staged_versions()
+
+    def _staged_versions(self) -> dict[int, int]:
+        return {at: param.grad._version for at, param in enumerate(self.params) if param.grad is not None}
+
+    def _drop_staged(self) -> None:
+        """These are in the fp32 sum already, and DeepSpeed's accessors would go to them instead of it."""
+        self.optimizer.clear_lp_grads(set_to_none=True)
+        self._staged = {}
+
+    def _sums(self) -> list[Tensor]:
+        return [gradient for group in self.optimizer.fp32_groups_gradients for gradient in group]
+
+    def reading(self, param: Any) -> AbstractContextManager[None]:
+        """Before 0.19.8, `safe_get_full_grad` adds up whole gradients, and past rank 0 the wrong ones."""
+        if (mapping := param._hp_mapping) is None or not is_before("0.19.8"):
+            return nullcontext()
+        whole, own = self._sums()[self.index_of[id(param)]], mapping.lp_fragment_address
+        return overridden(mapping, get_lp_grad_fragment=lambda _: whole.narrow(0, own.start, own.numel))
 
     def reattach_weights(self) -> None:
         # The other wrappers do this in their step.
@@ -98,9 +145,8 @@ class BF16Store(FlatGroupStore):
         super()._close_late(unfinished=unfinished)
 
     def _take(self) -> Shards:
-        # DeepSpeed's setters would write to `.grad`, which no longer counts.
-        self.optimizer.clear_lp_grads(set_to_none=True)
-        sums = [gradient for group in self.optimizer.fp32_groups_gradients for gradient in group]
+        self._drop_staged()
+        sums = self._sums()
         return {
             index: Shard(self._full_slots[index], sums[index], self.inverse_scale)
             for index in sorted(self.with_gradient)
@@ -113,6 +159,6 @@ class BF16Store(FlatGroupStore):
             ]
 
     def _clear(self) -> None:
-        self.optimizer.clear_lp_grads(set_to_none=True)
+        self._drop_staged()
         if self.with_gradient or self._deepspeed_owns:
             self.optimizer.clear_hp_grads()

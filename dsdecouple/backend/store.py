@@ -419,6 +419,10 @@ class Store(ABC):
             given = self.engine.basic_optimizer
             self.cleanup.callback(share_groups(given, second, range(len(given.param_groups))).remove)
 
+    def lost_edit(self) -> str | None:
+        """What to tell a stock loop that has edited a `.grad` which no update reads."""
+        return None
+
     def start_phases(self) -> None:
         """From here on the result is to be PyTorch's, and need not have stock's bits."""
         self.in_phases = True

@@ -139,6 +139,8 @@ class StockLoop:
     def _prepare_update(self) -> None:
         controller, store = self._controller, self._controller.store
         controller.require_complete_update("This step")
+        if message := store.lost_edit():
+            controller.warn_once(message)
         if controller.activity is not Activity.BACKWARD and not self._steps_locally():
             store.restore_for_stock()
         controller.weight_edits.sync_masters()

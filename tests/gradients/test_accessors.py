@@ -6,6 +6,8 @@ import pytest
 import torch
 from deepspeed import utils
 
+from dsdecouple import PhaseOrderError
+from dsdecouple.requirements import is_before
 from tests.harness.parity import assert_as_stock, assert_close, backward_on, check, make_engine
 from tests.harness.reference import Reference
 from tests.harness.setups import BASIC, OFFLOAD
@@ -13,6 +15,7 @@ from tests.harness.setups import BASIC, OFFLOAD
 pytestmark = pytest.mark.ranks(2)
 
 SETUPS = [*BASIC, *OFFLOAD, "z1-bf16-accum32", "z2-bf16-accum32", "z2-aligned"]
+STAGED = pytest.mark.skipif(is_before("0.19.8"), reason="A stock loop's getter gives the bf16 `.grad` there.")
 
 
 def get(engine, param):
@@ -43,7 +46,57 @@ def test_a_set_reaches_the_norm_and_the_update(setup):
     check(loop, setup)
 
 
-@pytest.mark.parametrize("setup", [*OFFLOAD, "z2", "z3", "z1-bf16-accum32"])
+@pytest.mark.parametrize("setup", ["z1-bf16", pytest.param("z1-bf16-accum32", marks=pytest.mark.oldest)])
+def test_a_set_needs_no_read_before_it(setup):
+    def loop(engine):
+        backward_on(engine, 0)
+        for number in (1, 2):
+            engine.accumulation_boundary()
+            engine.optimizer_step()
+            engine.zero_grad()
+            backward_on(engine, number)
+            put(engine, engine.module.last.bias, torch.tensor([4.0]))
+        engine.step()
+
+    check(loop, setup)
+
+
+def test_a_set_that_went_to_the_bf16_copy_is_refused_by_the_first_phase():
+    engine = make_engine("z1-bf16-accum32")
+    backward_on(engine, 0)
+    put(engine, engine.module.last.bias, torch.tensor([4.0]))
+    with pytest.raises(PhaseOrderError, match=r"last\.bias.*start_phases"):
+        engine.accumulation_boundary()
+
+
+def test_a_stock_step_warns_of_a_set_that_went_to_the_bf16_copy():
+    engine = make_engine("z1-bf16-accum32")
+    backward_on(engine, 0)
+    put(engine, engine.module.last.bias, torch.tensor([4.0]))
+    with pytest.warns(UserWarning, match=r"last\.bias.*set_grad"):
+        engine.step()
+
+
+def test_what_a_stock_update_does_to_the_bf16_copy_is_no_edit():
+    engine = make_engine("z1-bf16-accum32")
+    backward_on(engine, 0)
+    engine.optimizer.step()
+    engine.start_phases()
+    assert all(param.grad is None for param in engine.module.parameters())
+
+
+@pytest.mark.oldest
+def test_each_gradient_is_read_from_the_fp32_sum():
+    def loop(engine):
+        backward_on(engine, 0)
+        engine.accumulation_boundary()
+        engine.optimizer_step()
+        return [get(engine, param) for param in engine.module.parameters() if param.requires_grad]
+
+    check(loop, "z1-bf16-accum32")
+
+
+@pytest.mark.parametrize("setup", [*OFFLOAD, "z2", "z3", pytest.param("z1-bf16-accum32", marks=STAGED)])
 def test_a_set_reaches_the_clip_of_a_stock_step(setup):
     def loop(engine):
         for number in range(2):
