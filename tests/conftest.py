@@ -8,7 +8,6 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness import cores, simulated  # noqa: E402
 from tests.harness.ranks import Pools, importing  # noqa: E402
 from tests.harness.selections import NOT_SIMULATED, SELECTIONS, chosen  # noqa: E402
-from tests.harness.setups import why_not_on_this_release  # noqa: E402
 
 _pools = Pools()
 
@@ -53,6 +52,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
+    # It imports DeepSpeed, which has to come after the simulated device.
+    from tests.harness.setups import why_not_on_this_release
+
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     marker = pyfuncitem.get_closest_marker("ranks")
     simulate = pyfuncitem.get_closest_marker("simulated") is not None
