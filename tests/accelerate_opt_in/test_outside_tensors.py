@@ -25,7 +25,7 @@ from tests.accelerate_opt_in import runs, tiny
 from tests.accelerate_opt_in.runs import assert_as_ddp, loss_of
 from tests.harness import models
 from tests.harness.parity import assert_close
-from tests.harness.setups import STAGES, tolerance_of
+from tests.harness.setups import STAGES, device, tolerance_of
 from tests.lightning_opt_in.running import on_rank_0
 
 pytestmark = runs.on_two_ranks
@@ -290,7 +290,7 @@ def save_encoder(folder):
 
 def softmax_loss_changes(setup, folder, resume=None):
     with runs.fresh_process():
-        model = SentenceTransformer(str(folder / "encoder"), device="cpu" if runs.ON_CPU else None)
+        model = SentenceTransformer(str(folder / "encoder"), device=str(device()))
         loss = models.seeded(lambda: SoftmaxLoss(model, 8, num_labels=3))
         start = runs.weights(model), runs.weights(loss.classifier)
         auto = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}

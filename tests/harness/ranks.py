@@ -164,6 +164,7 @@ def _serve(rank, world, port, pipe, log, simulate):
 
 def _join(rank, world, port):
     os.environ.update(
+        USE_HUB_KERNELS="0",  # transformers would fetch kernels for the device, and knows no simulated one.
         RANK=str(rank),
         LOCAL_RANK=str(rank),
         WORLD_SIZE=str(world),
