@@ -61,18 +61,21 @@ def test_a_set_needs_no_read_before_it(setup):
     check(loop, setup)
 
 
-def test_a_set_that_went_to_the_bf16_copy_is_refused_by_the_first_phase():
+def engine_with_a_set_bf16_copy():
     engine = make_engine("z1-bf16-accum32")
     backward_on(engine, 0)
     put(engine, engine.module.last.bias, torch.tensor([4.0]))
+    return engine
+
+
+def test_a_set_that_went_to_the_bf16_copy_is_refused_by_the_first_phase():
+    engine = engine_with_a_set_bf16_copy()
     with pytest.raises(PhaseOrderError, match=r"last\.bias.*start_phases"):
         engine.accumulation_boundary()
 
 
 def test_a_stock_step_warns_of_a_set_that_went_to_the_bf16_copy():
-    engine = make_engine("z1-bf16-accum32")
-    backward_on(engine, 0)
-    put(engine, engine.module.last.bias, torch.tensor([4.0]))
+    engine = engine_with_a_set_bf16_copy()
     with pytest.warns(UserWarning, match=r"last\.bias.*set_grad"):
         engine.step()
 

@@ -112,8 +112,8 @@ NOT_SIMULATED = (
     "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
     "tests/gradients/test_compiled_optimizers.py",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
-    # These fail on DDP too: the Trainer allows bf16 only on devices that it knows, and Accelerate gathers a
-    # device's matrix in a shape that gloo refuses.
+    # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
+    # shape that gloo refuses.
     "tests/accelerate_opt_in/test_outside_tensors.py::test_sentence_transformers_softmax_loss[z2-bf16",
     "tests/accelerate_opt_in/test_trl.py::test_a_job_and_its_resume_equal_ddp[GRPO",
 )
