@@ -232,19 +232,48 @@ def test_a_checkpoint_holds_the_edit(setup, tmp_path):
     assert_identical(weights_of(resumed), weights_of(unbroken))
 
 
+def clamping_after_stock_steps(engine):
+    for number in range(3):
+        backward_on(engine, number)
+        engine.step()
+        for param in engine.parameters():
+            param.data.clamp_(-0.25, 0.25)
+        if dsdecouple.status().enabled:  # A read changes no loop.
+            with engine.gathered_grads():
+                pass
+
+
 @pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3-persistent"])
 def test_a_stock_loop_keeps_its_bits(setup):
-    def loop(engine):
-        for number in range(3):
-            backward_on(engine, number)
-            engine.step()
-            for param in engine.parameters():
-                param.data.clamp_(-0.25, 0.25)
-            if dsdecouple.status().enabled:  # A read changes no loop.
-                with engine.gathered_grads():
-                    pass
+    assert_as_stock(clamping_after_stock_steps, setup)
 
-    assert_as_stock(loop, setup)
+
+@pytest.mark.oldest
+def test_a_stock_loop_keeps_its_bits_when_gathers_end_late():
+    backend = deepspeed.comm.comm.cdb
+    gather, handles = backend.all_gather_function, []
+
+    class Late:
+        """The worst that gloo may do: the result arrives only when it is waited for."""
+
+        def __init__(self, output, arrived):
+            self.pending = [(output.fill_(torch.nan), arrived)]
+            handles.append(self)
+
+        def wait(self):
+            if self.pending:
+                torch.Tensor.copy_(*self.pending.pop())
+
+    def gather_late(output_tensor, input_tensor, group, async_op):
+        if not async_op or dist.get_backend() == "nccl":  # It ends them in order.
+            return gather(output_tensor, input_tensor, group=group, async_op=async_op)
+        gather(arrived := torch.empty_like(output_tensor), input_tensor, group=group)
+        return Late(output_tensor, arrived)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "all_gather_function", gather_late)
+        assert_as_stock(clamping_after_stock_steps, "z3-persistent")
+    assert handles or dist.get_backend() == "nccl"
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3-bf16"])

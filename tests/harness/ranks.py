@@ -180,6 +180,7 @@ def _join(rank, world, port):
     import deepspeed
 
     from dsdecouple.backend import lifetime
+    from dsdecouple.requirements import is_before
 
     accelerator = deepspeed.get_accelerator()
     if accelerator.device_name() in ("cpu", simulated.NAME):
@@ -198,6 +199,23 @@ def _join(rank, world, port):
     deepspeed.runtime.zero.utils.gc = SimpleNamespace(collect=lambda: 0)
     gc.set_threshold(200_000)
     deepspeed.init_distributed("gloo" if accelerator.device_name() == "cpu" else None)
+    if is_before("0.19.8"):
+        _await_stocks_gathers(deepspeed.comm)
+
+
+def _await_stocks_gathers(comm):
+    """Stock waits only for the last of several, so the result that tests compare with would vary by run."""
+    from dsdecouple import activation
+
+    gather = comm.all_gather_into_tensor
+
+    def awaited(*args, **kwargs):
+        handle = gather(*args, **kwargs)
+        if handle is not None and not activation.is_enabled("engine"):  # The layer has to wait by itself.
+            handle.wait()
+        return handle
+
+    comm.all_gather_into_tensor = awaited
 
 
 def _tidy_up():
