@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.backend.weight_gathers import gather_weights
-from dsdecouple.overrides import intercept, while_alive
+from dsdecouple.overrides import do_nothing, intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Run
 
@@ -65,6 +65,7 @@ class Partitioning:
         self._holds: Counter[Any] = Counter()
         self._before_holds: dict[Any, tuple[bool, bool]] = {}
         """Whether each was external, and gathered. Holds need not end in the order in which they began."""
+        self._before_change: Callable[[], None] = do_nothing
         self.scalars = [
             param
             for param in offload.module.parameters()
@@ -81,6 +82,7 @@ class Partitioning:
     def holding(self, params: Iterable[Any]) -> Iterator[None]:
         """Keep these parameters gathered, through any forward and backward."""
         params = sorted(set(filter(has_partition, params)), key=lambda param: param.ds_id)
+        self._before_change()
         wait_for_prefetches(params)
         self._holds.update(params)
         for param in params:
@@ -90,6 +92,7 @@ class Partitioning:
             self.gather_held()
             yield
         finally:
+            self._before_change()
             self._holds -= Counter(params)
             for param in (each for each in params if each not in self._holds):
                 param.is_external_param, was_gathered = self._before_holds.pop(param)
@@ -140,12 +143,17 @@ class Partitioning:
         self,
         cleanup: ExitStack,
         *,
+        before_change: Callable[[], None],
         after_forward: ModuleHook,
         before_backward: ModuleHook,
         after_leaf_forward: Callable[..., Any],
         on_no_gradient: Callable[[], Callable[[Any], None] | None],
     ) -> None:
-        """`on_no_gradient` gives, at each forward, what is to hear of an output that gets no gradient."""
+        """`on_no_gradient` gives, at each forward, what is to hear of an output that gets no gradient.
+
+        `before_change` is called before a module's gather, and before a hold begins or ends.
+        """
+        self._before_change = before_change
         hooks = [
             ("pre_sub_module_forward_function", while_alive(self, Partitioning._gather)),
             ("pre_sub_module_backward_function", while_alive(self, Partitioning._gather)),
@@ -191,6 +199,7 @@ class Partitioning:
                 param.partition()
 
     def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
+        self._before_change()
         if len(_all) > 1:  # An engine waits only for its own prefetches, and another may share this module.
             own = self._coordinator._PartitionedParameterCoordinator__inflight_param_registry
             params = module.parameters(recurse=z3_leaf_module(module))

@@ -119,7 +119,7 @@ def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
         steering = router.steering(run, retains_graph=call.retain_graph)
     with (
         steering,
-        empty_parameters.explaining_errors(call.loss),
+        empty_parameters.explaining_errors(),
         run.running(),
         loss_scale.in_stock_backward(),
     ):
@@ -157,7 +157,7 @@ def _run(call: _Call, targets: Targets, caller: Controller | None, *, isolated: 
         )
         with (
             router.steering(run, retains_graph=retains),
-            empty_parameters.explaining_errors(loss),
+            empty_parameters.explaining_errors(),
             run.running(),
         ):
             if router.inputs or not restricted:

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from dsdecouple.backend.params import full_shape, is_gathered
+from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.partitioning import Partitioning
-from dsdecouple.backprop.graph import Graph
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -28,12 +26,11 @@ class _EmptyGradientError(UnsupportedError):
 
 
 @contextmanager
-def explaining_errors(loss: Tensor) -> Iterator[None]:
-    """Explain the size errors that such a backward ends in, and find the one that ends in none."""
+def explaining_errors() -> Iterator[None]:
+    """Explain the size errors that such a backward ends in."""
     zero3 = {each: each.partitioning for each in registry.controllers() if each.partitioning is not None}
     try:
-        with _watching_scalars(loss, zero3):
-            yield
+        yield
     except _EmptyGradientError:
         _forget_empty_shapes(zero3)
         raise
@@ -59,30 +56,6 @@ def check_gradient(controller: Controller, param: Tensor, grad: Tensor | None) -
     """A parameter that the loss has used only while it was partitioned gets an empty gradient."""
     if grad is not None and not grad.numel() and full_shape(param).numel():
         raise _EmptyGradientError(Fault.EMPTY_PARAMETER.value.format(name=controller.name_of(param)))
-
-
-@contextmanager
-def _watching_scalars(loss: Tensor, zero3: dict[Controller, Partitioning]) -> Iterator[None]:
-    """Autograd sums an empty gradient to the zero of a one-element parameter, with no error."""
-    owners = {
-        id(param): controller
-        for controller, partitioning in zero3.items()
-        for param in partitioning.scalars
-        if controller.is_driven and id(param) in controller.trained
-    }
-    with ExitStack() as stack:
-        if owners:
-            graph = Graph.behind([loss.grad_fn])
-            scalars = {node: leaf for node, leaf in graph.leaves.items() if id(leaf) in owners}
-            for node in graph.nodes:
-                for leaf in (scalars[each] for each, _ in node.next_functions if each in scalars):
-                    stack.callback(node.register_prehook(partial(_check_use, owners[id(leaf)], leaf)).remove)
-        yield
-
-
-def _check_use(controller: Controller, param: Tensor, _grads: object) -> None:
-    if not is_gathered(param):  # ZeRO-3 has gathered it by now if its own module has used it.
-        controller.fault_found(Fault.EMPTY_PARAMETER, param)
 
 
 def _forget_empty_shapes(zero3: dict[Controller, Partitioning]) -> None:

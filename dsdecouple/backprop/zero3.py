@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dsdecouple.backend.partitioning import Partitioning
-from dsdecouple.backprop import autograd, empty_parameters, graph, leaves
+from dsdecouple.backprop import autograd, empty_parameters, graph, leaves, scalars
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock, do_nothing, while_alive
@@ -25,11 +25,13 @@ def watch(controller: Controller) -> None:
     if controller.partitioning is not None:
         controller.partitioning.watch_modules(
             controller.cleanup,
+            before_change=scalars.sample,
             after_forward=while_alive(controller, _after_forward),
             before_backward=while_alive(controller, _before_backward),
             after_leaf_forward=partial(while_alive(controller, _after_leaf_forward), do_nothing),
             on_no_gradient=partial(while_alive(controller, _on_no_gradient), do_nothing),
         )
+        scalars.watch(controller, controller.partitioning)
         if controller.backend.has_store:
             controller.store.gate_leaf_hooks(while_alive(controller, _leaf_hook))
 
@@ -59,6 +61,7 @@ def _pass_on(node: object) -> None:
 def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
     partitioning, running = controller.partitioning, current_pass()
     assert partitioning is not None
+    scalars.sample()
     is_recomputing = autograd.current_task() != -1 and not graph.is_in_reentrant_node()
     if running is not None and is_recomputing and not partitioning.is_in_module_backward:
         # A non-reentrant checkpoint around the whole engine saves frozen parameters themselves, and ZeRO-3

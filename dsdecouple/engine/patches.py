@@ -11,7 +11,7 @@ from dsdecouple.backend.accessors import watch_accessors
 from dsdecouple.backend.param_groups import note_groups
 from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
-from dsdecouple.backprop import backward, hooks, zero3
+from dsdecouple.backprop import backward, hooks, scalars, zero3
 from dsdecouple.engine import joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
@@ -131,6 +131,7 @@ def stopping() -> None:
         if controller.mode is Mode.PHASES:
             controller.zero_grad()  # What is left has been applied, and stock would apply it again.
         registry.remove(controller)
+    scalars.PATCH.remove()
 
 
 def _has_intervened(controller: Controller) -> bool:

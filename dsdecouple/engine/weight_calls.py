@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.backprop import scalars
 from dsdecouple.engine import resharding
 from dsdecouple.errors import DecoupleError
 from dsdecouple.overrides import Stock
@@ -86,6 +87,7 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
     alive = registry.controllers() if block.enabled else []
     for controller in alive:
         controller.weight_edits.write_back_gathered(block.params)
+    scalars.sample()
     result = stock(*exception)
     order_gathers_after_writes()
     for partitioning in filter(None, (controller.partitioning for controller in alive)):

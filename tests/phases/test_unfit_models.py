@@ -1,21 +1,26 @@
 """Parameters and losses that DeepSpeed cannot take are refused by their cause."""
 
 import contextlib
+import threading
+from functools import partial
 
 import deepspeed
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from dsdecouple import DecoupleError, UnsupportedError
 from tests.harness import models
 from tests.harness.parity import (
     assert_as_stock,
+    assert_close,
     backward_on,
     batch,
     check,
     loss_on,
     make_engine,
+    make_reference,
     refused,
     stock,
     update,
@@ -144,3 +149,155 @@ def test_a_penalty_on_partitioned_parameters(case):
             iteration(engine, engine.keep_gathered)
 
     check(loop, "z3", model=with_spare_weight)
+
+
+class Scaled(nn.Module):
+    """With an input that needs no gradient, ZeRO-3 keeps `scale` gathered to the end of the backward."""
+
+    def __init__(self, net=models.Net):
+        super().__init__()
+        self.net, self.scale = net(), nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return self.scale * self.net(x)
+
+
+def checkpointed_penalty(param):
+    return checkpoint(
+        lambda one: one * penalty([param]), param.new_ones(()).requires_grad_(), use_reentrant=True
+    )
+
+
+SCALAR_PENALIZED = {
+    "after the forward": lambda engine: loss_on(engine, 0) + engine.module.scale.norm(),
+    "before the forward": lambda engine: engine.module.scale.norm() + loss_on(engine, 0),
+    "between forwards": lambda engine: loss_on(engine, 0) + engine.module.scale.sum() + loss_on(engine, 2),
+    "in a checkpoint": lambda engine: loss_on(engine, 0) + checkpointed_penalty(engine.module.scale),
+}
+
+
+@pytest.mark.parametrize("case", SCALAR_PENALIZED)
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_penalty_on_one_element_is_never_dropped(case, is_bare):
+    """Autograd itself finds nothing wrong with it, as long as the graph of an earlier loss lives."""
+
+    def iteration(engine, make_loss):
+        loss = make_loss(engine)
+        loss.backward() if is_bare else engine.backward(loss)
+        update(engine)
+        return loss
+
+    def loop(engine):
+        earlier = iteration(engine, lambda engine: loss_on(engine, 1))
+        penalized = partial(iteration, engine, SCALAR_PENALIZED[case])
+        refused(engine, DecoupleError, r"outside its module's forward.*keep_gathered\(\)", penalized)
+        engine.zero_grad()
+        with engine.keep_gathered():
+            penalized()
+        del earlier
+
+    check(loop, "z3", model=Scaled, zero={"stage3_max_reuse_distance": 0})
+
+
+def test_a_penalty_on_one_element_before_hundreds_of_forwards():
+    """As in an unrolled recurrence."""
+    engine = make_engine("z3", lambda: Scaled(nn.Identity), zero={"stage3_max_reuse_distance": 0})
+    x = torch.ones(1, device=engine.device)
+    earlier = engine(x).sum()
+    engine.backward(earlier)
+    update(engine)
+    engine.backward(engine.module.scale.norm() + sum(engine(x).sum() for _ in range(300)))
+    with pytest.raises(DecoupleError, match="has used scale outside its module's forward"):
+        update(engine)
+
+
+def test_a_penalty_on_one_element_after_an_evaluation_on_another_thread():
+    engine = make_engine("z3", Scaled, zero={"stage3_max_reuse_distance": 0})
+    thread = threading.Thread(target=torch.no_grad()(loss_on), args=[engine, 3])
+    thread.start()
+    thread.join()
+    earlier = loss_on(engine, 1)
+    engine.backward(earlier)
+    update(engine)
+    engine.backward(SCALAR_PENALIZED["before the forward"](engine))
+    with pytest.raises(DecoupleError, match="has used scale outside its module's forward"):
+        update(engine)
+
+
+def test_keep_gathered_comes_too_late_for_a_penalty_that_has_been_computed():
+    engine = make_engine("z3", Scaled)
+    loss = loss_on(engine, 0) + engine.module.scale.norm()
+    with engine.keep_gathered():
+        engine.backward(loss)
+    with pytest.raises(DecoupleError, match="has used scale outside its module's forward"):
+        update(engine)
+
+
+def test_proper_uses_of_one_element_are_not_refused():
+    """With no rows, through a parent's look-up, and in a checkpoint."""
+
+    class Uses(Scaled):
+        def forward(self, x):
+            nothing = super().forward(x[:0]).sum()
+            return checkpoint(super().forward, x, use_reentrant=False) * self.net.last.bias + nothing
+
+    def loop(engine):
+        for number in range(3):
+            engine.backward(loss_on(engine, number) + loss_on(engine, 5))
+            update(engine)
+
+    check(loop, "z3", model=Uses)
+
+
+@pytest.mark.parametrize("holder", ["keep_gathered", "GatheredParameters"])
+def test_a_penalty_on_one_element_that_was_gathered_both_times(holder):
+    def loop(engine):
+        scale = engine.module.scale
+        for number in range(3):
+            with (
+                engine.keep_gathered()
+                if holder == "keep_gathered"
+                else deepspeed.zero.GatheredParameters(scale)
+            ):
+                extra = scale.square()
+            engine.backward(extra + loss_on(engine, number))
+            update(engine)
+
+    check(loop, "z3", model=Scaled)
+
+
+def test_forwards_on_threads_that_each_number_their_nodes_anew():
+    def loop(engine):
+        def forward(number):
+            padding = torch.ones((), requires_grad=True)
+            for _ in range(12 - 3 * number):
+                padding = padding * 1
+            losses.append(loss_on(engine, number))
+
+        for number in range(4):
+            losses = []
+            thread = threading.Thread(target=forward, args=[number])
+            thread.start()
+            thread.join()
+            engine.backward(losses[0])
+            update(engine)
+
+    check(loop, "z3")
+
+
+def test_one_element_that_another_engine_gathers():
+    def loop(engine):
+        return [(backward_on(engine, number), update(engine))[1] for number in range(3)]
+
+    module = models.seeded(models.Net)
+    runner, *_ = deepspeed.initialize(model=module, config=config_for("z3"))
+    engine, *_ = deepspeed.initialize(model=module, optimizer=models.sgd(module), config=config_for("z3"))
+    assert_close(loop(engine), loop(make_reference("z3")), 1e-5)
+    runner.destroy()
+
+
+def test_torchs_backward_still_takes_a_generator():
+    engine, weight = make_engine("z3"), torch.ones(2, requires_grad=True)
+    torch.autograd.backward((weight * factor).sum() for factor in (1, 2))
+    assert weight.grad.tolist() == [3, 3]
+    engine.destroy()
