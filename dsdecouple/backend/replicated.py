@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
-from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
+from dsdecouple.backend import experts
 from dsdecouple.backend.params import fill_missing_grads
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import upload
@@ -49,12 +49,7 @@ class ReplicaGroups:
     """The ranks that hold the same gradient of each parameter."""
 
     def __init__(self, engine: DeepSpeedEngine, params: list[Tensor]) -> None:
-        self.groups = groups = [
-            engine.expert_data_parallel_group[param.group_name]  # type: ignore[attr-defined]
-            if is_moe_param(param)
-            else engine.seq_data_parallel_group
-            for param in params
-        ]
+        self.groups = groups = [experts.replicas_of(engine, param) for param in params]
         # The replicas share the work of a norm: each parameter goes to the one with the least so far.
         loads = {group: [0] * dist.get_world_size(group) for group in set(groups)}
         self.placements = []
@@ -63,15 +58,10 @@ class ReplicaGroups:
             rank = load.index(min(load))
             load[rank] += param.numel()
             self.placements.append(Placement(None, counted=rank == dist.get_rank(group)))
-        divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
-        self._gains = [dist.get_world_size(group) / divisor for group in groups]
+        self._gains = [experts.gain_of(engine, param) for param in params]
 
     def ready_for_another_reduction(self, shards: Iterable[Shard], inverse_scale: float) -> None:
-        """Rescale reduced gradients so that reducing them again gives their values back.
-
-        An average over the ranks that hold it does so anyway. An expert's gradient is summed over
-        its own replicas but divided by all ranks.
-        """
+        """Rescale reduced gradients so that reducing them again gives their values back."""
         by_gain = defaultdict(list)
         for shard in shards:
             by_gain[self._gains[shard.slot.index]].append(shard)

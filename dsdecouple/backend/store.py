@@ -165,6 +165,9 @@ class Store(ABC):
         """Follow `optimizer.add_param_group()`, as only an unwrapped optimizer can. True if it had to."""
         return False
 
+    def before_backward(self) -> None:
+        """A backward is called, for whichever engines, and has set no `.grad` aside yet."""
+
     def open(self) -> None:
         """Get ready for gradients that add to what is there."""
         if self.is_open:

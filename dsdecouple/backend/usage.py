@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
-from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
+
+from dsdecouple.backend import experts
 
 
 @dataclass
@@ -55,7 +55,8 @@ class FlagLayout:
         self._owners: list[int | None] = []
         self._positions: list[int] = []
         for index, param in enumerate(params):
-            rank, ranks = _among_experts(engine, param)
+            group = experts.peers_of(engine, param)
+            rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
             self._positions.append(len(self._owners) + rank)
             self._owners += [index if at == rank else None for at in range(ranks)]
         self.size = len(self._owners)
@@ -65,10 +66,3 @@ class FlagLayout:
 
     def unset(self, indices: Iterable[int], flags: Sequence[float]) -> list[int]:
         return [index for index in indices if not flags[self._positions[index]]]
-
-
-def _among_experts(engine: DeepSpeedEngine, param: Any) -> tuple[int, int]:
-    if not is_moe_param(param):
-        return 0, 1
-    group = engine.expert_parallel_group[param.group_name]
-    return dist.get_rank(group), dist.get_world_size(group)

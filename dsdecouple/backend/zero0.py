@@ -10,6 +10,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
+from dsdecouple.backend import experts
 from dsdecouple.backend.params import assign_grad, fill_missing_grads, requires_grad_flipped
 from dsdecouple.backend.replicated import ReplicaGroups, comparing_usage
 from dsdecouple.backend.store import Store
@@ -26,6 +27,8 @@ class GradStore(Store):
         """The zeros in `.grad` where this rank had nothing, until the ranks have compared."""
         self.takes_true_values = False
         """A `.grad` that the loop assigns where there is no gradient is free of the loss scale."""
+        self._untrained_experts: dict[Tensor, Tensor | None] = {}
+        """With their reduced gradients, which another reduction would shrink."""
         self._lay_out()
         if engine.seq_dp_world_size > 1:
             frozen = set(range(len(self.params))).difference(self.trainable())
@@ -60,6 +63,16 @@ class GradStore(Store):
         # Not from `with_gradient`: the loop can assign or clear `.grad` itself.
         likely_first = itertools.chain(map(self.params.__getitem__, self.with_gradient), self.params)
         return self.is_open or any(param.grad is not None for param in likely_first) or self._awaits_zeros()
+
+    def before_backward(self) -> None:
+        self._untrained_experts = {param: param.grad for param in self._untrained_experts}
+
+    def open(self) -> None:
+        super().open()
+        while self._untrained_experts:
+            param, set_aside = self._untrained_experts.popitem()
+            if param.requires_grad and (grad := set_aside if param.grad is None else param.grad) is not None:
+                grad.div_(experts.gain_of(self.engine, param))
 
     def _awaits_zeros(self) -> bool:
         return self._deepspeed_owns and not self._reduced and bool(self.with_gradient)
@@ -192,6 +205,12 @@ class GradStore(Store):
         ]
         with comparing_usage(self), requires_grad_flipped(flipped):
             yield
+            if self.engine.has_moe_layers:
+                self._untrained_experts = dict.fromkeys(
+                    param
+                    for param in filter(is_moe_param, self.engine.param_names)
+                    if param.requires_grad and id(param) not in self.index_of
+                )
         self._note_made_up()
 
     def _clear(self) -> None:

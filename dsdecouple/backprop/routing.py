@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import wrapt
@@ -19,6 +19,9 @@ from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
+
+if TYPE_CHECKING:
+    from dsdecouple.backprop.backward import Pass
 
 uses("torch", "autograd._is_checkpoint_valid")
 
@@ -52,7 +55,7 @@ class Router:
         """Some checkpoints run only in case they hide a target, so the graph has to be retained."""
 
     @contextmanager
-    def steering(self, run: object, *, retains_graph: bool) -> Iterator[None]:
+    def steering(self, run: "Pass", *, retains_graph: bool) -> Iterator[None]:
         def patch(name: str, handler: Stock) -> None:
             def within_run(stock: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
                 is_ours = autograd.current_pass() is run and autograd.current_task() != -1
@@ -61,7 +64,9 @@ class Router:
             stack.enter_context(wrapt.scoped_function_wrapper(torch.autograd, name, within_run))
 
         with ExitStack() as stack:
-            stack.callback(self._outside.settle)
+            # Before any reduction, since ZeRO-0 reduces every `.grad` of its module, trained or not.
+            run.until_autograd_ends.callback(self._outside.settle)
+            stack.callback(self._outside.settle)  # If autograd never starts.
             if self._restricted:
                 # DeepSpeed's non-reentrant checkpoint asks too, and does not show in the graph.
                 patch("_is_checkpoint_valid", lambda _stock: True)
@@ -140,3 +145,4 @@ class _OutsideGradients:
                 grad = tensor.grad * factor
                 grad = grad if earlier is None else earlier.add_(grad)
             assign_grad(tensor, grad)
+        self._earlier.clear()

@@ -1,14 +1,17 @@
 """Clips with the arguments of torch's, over parameters of any number of engines, and of none."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple import activation, arguments
 from dsdecouple.activation.patches import Patch, WrapInside
+from dsdecouple.backend import experts
 from dsdecouple.devices.transfers import upload
 from dsdecouple.engine import gradient_access as access
 from dsdecouple.engine import update
@@ -32,6 +35,7 @@ def clip_grad_norm_(
     threshold, order = arguments.at_least_zero("max_norm", max_norm), arguments.norm_type(norm_type)
     held, others = _split(parameters, "clip_grad_norm_()")
     grads = [tensor.grad for tensor in others if tensor.grad is not None]
+    spread = _spread_experts(others)
     if threshold == math.inf and all(map(_shows_everything, held)):
         # It only measures, which one rank may do alone.
         grads += [
@@ -47,7 +51,10 @@ def clip_grad_norm_(
         return access.as_tensor(controller, norm)
 
     norms = {each: each.ledger.norm(order, selection) for each, selection in selections.items()}
-    rest = [torch.nn.utils.get_total_norm(grads, order).item()] if grads else []
+    rest = [_norm_over(group, params, order) for group, params in spread.items()]
+    counted = {id(param.grad) for params in spread.values() for param in params}
+    if alike := [grad for grad in grads if id(grad) not in counted]:
+        rest.append(torch.nn.utils.get_total_norm(alike, order).item())
     norm = torch.tensor([0.0, *norms.values(), *rest], dtype=torch.float64).norm(order).item()
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"The total norm of order {order} of the gradients of parameters is non-finite.")
@@ -71,6 +78,25 @@ def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | Non
         Engine.clip_grad_value_(controller.engine, bound, params=params)
     for grad in (tensor.grad for tensor in others if tensor.grad is not None):
         grad.clamp_(-bound, bound)
+
+
+def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
+    """Those that stand for another expert on each rank of a group."""
+    engines = [each.engine for each in registry.controllers() if each.engine.has_moe_layers]
+    by_group = defaultdict(list)
+    for tensor in tensors if engines else ():
+        owner = next((each for each in engines if tensor.requires_grad and tensor in each.param_names), None)
+        if owner is not None and (group := experts.peers_of(owner, tensor)) is not None:
+            by_group[group].append(tensor)
+    return by_group
+
+
+def _norm_over(group: Any, params: list[Tensor], order: float) -> float:
+    grads = [param.grad for param in params if param.grad is not None]
+    own = torch.nn.utils.get_total_norm(grads, order).to(params[0].device, torch.float32)
+    norms = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(norms, own, group=group)
+    return float(torch.stack(norms).double().norm(order))
 
 
 def _shows_everything(controller: Controller) -> bool:

@@ -238,6 +238,7 @@ class Controller:
         if self.is_driven and self.activity is not Activity.GATHERED_GRADS:
             self._follow_new_groups()
             self._follow_cleared_grads()
+            self.store.before_backward()
 
     def backward_began(self, expect: Callable[[], None]) -> None:
         """`expect` leads to `gradient_expected()`."""

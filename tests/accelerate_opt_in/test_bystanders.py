@@ -1,17 +1,32 @@
 """Engines, gradients and state beside those that a loop trains."""
 
+import math
 from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.accelerate_opt_in.runs import fresh_process, loss_of, make_accelerator, net, prepared, rows, train
+import dsdecouple
+from tests.accelerate_opt_in.runs import (
+    DDP,
+    assert_as_ddp,
+    fresh_process,
+    is_engine,
+    loss_of,
+    make_accelerator,
+    net,
+    prepared,
+    train,
+)
 from tests.harness import models
-from tests.harness.setups import config_for
+from tests.harness.experts import Dense, Sparse
+from tests.harness.parity import assert_close
+from tests.harness.setups import config_for, tolerance_of
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -27,27 +42,40 @@ def test_a_model_without_an_optimizer_loads_with_its_modules_versions(tmp_path):
         assert observer.eps.item() == 2**-12
 
 
-def test_on_stage_0_deepspeed_alone_averages_what_no_optimizer_has():
-    """It knows the experts' groups. An average over all ranks would mix different experts."""
+@pytest.mark.parametrize(("setup", "ep_size"), [("z0", 2), ("z0-fp16", 2), ("z1", 2), ("z2", 2), ("z2", 1)])
+def test_experts_that_no_optimizer_has(setup, ep_size):
+    """Each keeps its own gradient, which nothing zeroes, and a clip's norm covers those of all ranks."""
 
-    class WithExperts(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first = nn.Linear(5, 5)
-            self.moe = deepspeed.moe.layer.MoE(
-                5, nn.Linear(5, 5), 2, ep_size=2, use_rts=False, min_capacity=0
-            )
+    def optimizer_of(module):
+        biases = [param for param in module.parameters() if param.dim() == 1]  # ZeRO demands some expert's.
+        groups = split_params_into_different_moe_groups_for_optimizer({"params": biases, "name": "biases"})
+        return torch.optim.SGD(groups, lr=0.05)
 
-        def forward(self, x):
-            return self.moe(self.first(x))[0]
+    def run(each, module):
+        with fresh_process():
+            accelerator = make_accelerator(each, gradient_accumulation_steps=2)
+            model, optimizer = accelerator.prepare(module, optimizer_of(module))
+            norms, untrained = [], {name: each for name, each in module.named_parameters() if each.dim() == 2}
+            for number, order in enumerate([2, 2, 2, math.inf, 2, 2]):
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_of(model, number))
+                    if accelerator.sync_gradients:
+                        norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.1, order))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if number == 1:
+                    for param in untrained.values():
+                        param.grad = param.grad * 0.5
+            frozen = [param.requires_grad_(False) for name, param in untrained.items() if "experts" in name]
+            kept = [param.grad.clone() for param in frozen]
+            accelerator.backward(loss_of(model, 6))
+            assert_close([param.grad for param in frozen], kept, 0)
+            return norms, {name: param.grad for name, param in untrained.items() if "experts" in name}
 
-    with fresh_process():
-        accelerator, module = make_accelerator("z0"), models.seeded(WithExperts)
-        model, _ = accelerator.prepare(module, models.plain_sgd(module.first))
-        accelerator.backward(model(rows(0)).sum())
-        [expert] = module.moe.deepspeed_moe.experts.deepspeed_experts
-        first, second = accelerator.gather(expert.weight.grad[None])
-        assert not torch.equal(first, second)
+    expected_norms, expected = run(DDP, models.seeded(Dense))
+    norms, grads = run(setup, sparse := Sparse(ep_size))
+    assert_close(norms, expected_norms, tolerance_of(setup))
+    assert_close(grads, {name: expected[sparse.dense_name(name)] for name in grads}, tolerance_of(setup))
 
 
 def test_the_state_dict_of_an_engine_that_was_made_by_hand():
@@ -82,3 +110,39 @@ def test_an_engine_that_is_out_of_use_does_not_stop_the_others(fate):
         accelerator.backward(loss_of(model, 0))
         optimizer.step()
         assert model.global_steps == 1
+
+
+@pytest.mark.parametrize("setup", ["z0", "z0-fp16", "z0-bf16", "z2-fp16", "z1-bf16-accum32"])
+def test_gradients_that_no_optimizer_has_are_averaged_after_a_window(setup):
+    def script(accelerator):
+        model, optimizer = prepared(accelerator, lambda module: models.sgd(module.last))
+        for number in range(4):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, number))
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.module.first.weight.grad.float()
+
+    assert_as_ddp(script, setup, gradient_accumulation_steps=2)
+
+
+def test_a_look_at_the_gradient_between_a_forward_and_its_backward():
+    """The second optimizer's engine sees no forward of the head, whose bias has one element."""
+
+    def script(accelerator):
+        module = net()
+        model, *optimizers = accelerator.prepare(module, *map(models.plain_sgd, (module.first, module.last)))
+        for number in range(2):
+            first, second = loss_of(model, number), loss_of(model, number + 5)
+            if is_engine(model):
+                accelerator.backward(first)
+                with dsdecouple.engine_of(module.last.bias).gathered_grads():
+                    assert module.last.bias.grad is not None
+                accelerator.backward(second)
+            else:
+                accelerator.backward(first + second)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_as_ddp(script, "z3")

@@ -1,18 +1,14 @@
 """A backward as torch makes it on DDP: into all that the loss reaches, and divided by nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 import dsdecouple
-from dsdecouple.backend.params import fill_missing_grads
-from dsdecouple.integrations.core.buckets import communicate
-from dsdecouple.integrations.core.model import ManagedModel, trained_ids
-from dsdecouple.state import registry
+from dsdecouple.integrations.core import untrained
+from dsdecouple.integrations.core.model import ManagedModel
 
 
 def backward(
@@ -38,7 +34,7 @@ def backward(
     models = kind.alive()
     for model in models:
         model.before_backward()
-    with _averaging_untrained(models):
+    with untrained.averaging(models):
         dsdecouple.backward(loss, inputs=inputs, retain_graph=bool(retain_graph), scale_wrt_gas=scale_wrt_gas)
 
 
@@ -69,51 +65,6 @@ class AutogradCall(NamedTuple):
         with torch.enable_grad():
             loss = sum(others, first)
         backward(kind, loss, None, self.retain_graph, self.create_graph, self.inputs)
-
-
-@contextmanager
-def _averaging_untrained(models: Sequence[ManagedModel]) -> Iterator[None]:
-    """DeepSpeed averages only what an optimizer has, but a clip over `model.parameters()` sees the rest too.
-
-    Only of the models that the backward reaches, since one that was dropped may linger on some ranks.
-    """
-
-    def count_backwards(model: ManagedModel) -> int:
-        return sum(registry.controller_of(engine).window.backwards for engine in model.engines)
-
-    syncing = [model for model in models if model.syncs and model.averages_untrained]
-    trained = trained_ids() if syncing else set()
-    for model in syncing:
-        model.find_untrained(trained)
-    untrained = {model: params for model in syncing if (params := model.untrained_to_average())}
-    before = {model: count_backwards(model) for model in untrained}
-    with ExitStack() as stack:
-        for model in models:
-            stack.callback(setattr, model, "is_reached", False)
-            for param in untrained.get(model, ()):
-                stack.callback(param.register_hook(model.note_reached).remove)
-        yield
-        for model, params in untrained.items():
-            if model.is_reached or count_backwards(model) > before[model]:
-                _average(params, model.front.device)
-
-
-def _average(params: Sequence[nn.Parameter], device: torch.device) -> None:
-    """What is averaged already stays as it is."""
-
-    def average(tensor: Tensor) -> None:
-        dist.all_reduce(tensor.div_(dist.get_world_size()))
-
-    has_grad = [param.grad is not None for param in params]
-    counts = torch.tensor(has_grad, dtype=torch.int32).to(device, non_blocking=True)
-    dist.all_reduce(counts)
-    if not all(has_grad):  # As on DDP, only a rank that lacks a gradient waits to hear who has one.
-        fill_missing_grads(param for param, ranks in zip(params, counts.tolist(), strict=True) if ranks)
-    grads = [param.grad for param in params if param.grad is not None]
-    communicate((grad for grad in grads if not grad.is_sparse), average, device)
-    for grad in grads:
-        if grad.is_sparse:
-            average(grad)
 
 
 def _weighted(loss: Tensor, gradient: Tensor | None) -> Tensor:
