@@ -143,6 +143,21 @@ def test_a_subclass_that_calls_backward_itself_is_not_divided_twice(tmp_path):
     assert_as_ddp("z2", tmp_path, kind=OwnTrainingStep, max_grad_norm=0)
 
 
+class NeverDivides(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model, self._prepare_inputs(inputs))
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+def test_a_subclass_that_never_divides_gets_ddps_gradient_which_is_twice_stocks(tmp_path):
+    """As docs/migrating.md says."""
+    options = {"kind": NeverDivides, "max_grad_norm": 0, "max_steps": 1}
+    _, expected = assert_as_ddp("z2", tmp_path, **options)
+    _, stocks = outcome("z2", tmp_path, opt_in=None, **options)
+    assert_close({name: 2 * change for name, change in stocks.items()}, expected, TOLERANCE)
+
+
 def own_optimizer(model):
     optimizer = models.sgd(model)
     return {"optimizers": (optimizer, models.decaying(optimizer))}

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import trl
 from datasets import Dataset
+from packaging.version import Version
 from transformers import LlamaConfig, LlamaForCausalLM
-from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
 from tests.accelerate_opt_in import runs, tiny
 from tests.accelerate_opt_in.test_trainer import TOLERANCE
@@ -110,8 +110,11 @@ def test_a_job_and_its_resume_equal_ddp(job, setup, with_lora, tmp_path):
         assert_close(actual, expected, TOLERANCE, "the change of the weights")
 
 
+@pytest.mark.oldest
+@pytest.mark.skipif(Version(trl.__version__) >= Version("1.21"), reason="TRL 1.21 has no OnlineDPO")
 def test_online_dpo_gets_ddps_gradient_which_is_twice_stocks(tmp_path):
     """As docs/migrating.md says."""
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
     def change(setup, opt_in):
         with runs.fresh_process(opt_in):
