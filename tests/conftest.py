@@ -1,8 +1,11 @@
 """Runs each test that is marked `ranks`, or has a `world` parameter, on that many real ranks."""
 
+import os
+
 import pytest
 import torch
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # On some CPUs, importing bitsandbytes would download a kernel.
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import cores, simulated  # noqa: E402
@@ -73,6 +76,12 @@ def pytest_pyfunc_call(pyfuncitem):
 def on_ranks():
     """For a test that needs several numbers of ranks: `on_ranks(world, function, **arguments)`."""
     return lambda world, function, **arguments: _pools.run(world, function, arguments)
+
+
+@pytest.fixture
+def is_killed():
+    """As `on_ranks`, for a function in which a rank may kill itself. Returns whether one has."""
+    return lambda world, function, **arguments: _pools.run_until_killed(world, function, arguments)
 
 
 def _runs_on_ranks(item):

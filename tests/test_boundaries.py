@@ -22,6 +22,7 @@ TREES = {path.relative_to(SOURCE): ast.parse(path.read_text()) for path in SOURC
 LAYERS = [
     "integrations",
     "engine",
+    "checkpoints",
     "backprop",
     "state",
     "optimizers",
@@ -86,9 +87,11 @@ def test_only_the_backend_knows_deepspeeds_insides():
     assert [each for each in modules if each[1].startswith(("deepspeed.runtime", "deepspeed.utils"))] == []
 
 
-@pytest.mark.parametrize("folder", ["backend", "backprop", "engine", "gradients", "state", "weights"])
+@pytest.mark.parametrize(
+    "folder", ["backend", "backprop", "checkpoints", "engine", "gradients", "state", "weights"]
+)
 def test_each_private_name_is_declared(folder):
-    own = {node.name for _, node in nodes(ast.FunctionDef)} | {"_replace"}
+    own = {node.name for _, node in nodes(ast.FunctionDef)} | {"_replace", "_Result"}
     optional = {"_destroyed", "_remove_obj_from_tls"}  # The layer does without them in older releases.
     used = {name for _, name in private_names(inside=folder)}
     assert used - declared() - own - optional == set()

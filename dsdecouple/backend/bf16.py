@@ -158,6 +158,9 @@ class BF16Store(FlatGroupStore):
                 flag or at in self.with_gradient for flag, at in zip(flags, master.indices, strict=True)
             ]
 
+    def _stock_has_gradient(self) -> bool:
+        return any(map(any, self.optimizer.fp32_groups_has_gradients))
+
     def _clear(self) -> None:
         self._drop_staged()
         if self.with_gradient or self._deepspeed_owns:

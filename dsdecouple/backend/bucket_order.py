@@ -13,7 +13,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, TypeAlias
@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dsdecouple.devices.transfers import upload
+from dsdecouple.overrides import added
 
 Entry: TypeAlias = tuple[int, int]
 """The position of an engine among those of a backward, and the index of one of its parameters."""
@@ -32,6 +33,7 @@ IsComing: TypeAlias = Callable[[Tensor], bool | None]
 
 # What may wait for a parameter that has not come, as a share of the gradient. At most a bucket does.
 _BACKLOG = 1 / 32
+_NOWHERE = object()
 
 
 class Buckets(Protocol):
@@ -46,6 +48,7 @@ class Buckets(Protocol):
     schedules: "dict[tuple[int, ...], Schedule]"
     stream: "Stream | None"
     unreduced: set[int]
+    has_branches: bool
 
     @property
     def may_skip(self) -> bool: ...
@@ -54,6 +57,7 @@ class Buckets(Protocol):
     def hand_over(self, indices: Sequence[int]) -> None: ...
     def hold_local_gradients(self) -> None: ...
     def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None: ...
+    def interrupting(self, leaf: object) -> AbstractContextManager[None]: ...
     def flush(self) -> None: ...
 
 
@@ -113,6 +117,9 @@ class Stream(ABC):
         self._arrived: set[Entry] = set()
         self._waiting: dict[Entry, None] = {}  # In order of arrival.
         self._backlog = 0
+        self._paused_at: object = _NOWHERE
+        self.is_reducing = False
+        """The collectives that are made now are the buckets' own."""
         self.cleanup = ExitStack()
         for engine in engines:
             engine.stream = self
@@ -129,8 +136,28 @@ class Stream(ABC):
         self._arrived.add(entry)
         self._take(entry)
 
-    @abstractmethod
-    def pause(self) -> None: ...
+    def in_hook(self, work: Callable[[], None]) -> None:
+        """Run what a parameter's hook does with its gradient, which may be to reduce it."""
+        self.is_reducing, self._paused_at = True, _NOWHERE
+        try:
+            work()
+        finally:
+            self.is_reducing = False
+
+    def pause_at(self, node: object) -> None:
+        """Before a collective of this node of the graph, or with None of a callback at the end.
+
+        One pause serves an inner node until a gradient comes, since ranks can differ in their number of
+        sends. Elsewhere each collective has its own, since ranks start DDP's buckets from different hooks.
+        """
+        is_inner = bool(getattr(node, "next_functions", ()))
+        if self.is_reducing or (is_inner and node is self._paused_at):
+            return
+        self._paused_at = node
+        with added(self, is_reducing=True), ExitStack() as stack:
+            for engine in self._engines:
+                stack.enter_context(engine.interrupting(getattr(node, "variable", None)))
+            self._pause()
 
     def finish(self) -> None:
         self.cleanup.close()
@@ -146,6 +173,9 @@ class Stream(ABC):
         for engine in self._engines:
             if engine.stream is self:
                 engine.stream = None
+
+    @abstractmethod
+    def _pause(self) -> None: ...
 
     @abstractmethod
     def _take(self, entry: Entry) -> None: ...
@@ -186,7 +216,7 @@ class _Negotiated(Stream):
         for engine in engines:
             engine.hold_local_gradients()
 
-    def pause(self) -> None:
+    def _pause(self) -> None:
         while self._round(_State.PAUSED) is _State.RUNNING:
             pass
         self._pauses.append(next(self._count))
@@ -226,6 +256,7 @@ class _Fixed(Stream):
         self._next = 0
         self._ahead = set(self._queue)
         self._may_skip = all(engine.may_skip for engine in engines)
+        self._has_branches = any(engine.has_branches for engine in engines)
         queued = [0, *itertools.accumulate(entry in self._ahead for entry in schedule.order)]
         self._stops = [queued[pause] for pause in schedule.pauses]
         self._pauses = 0
@@ -235,8 +266,9 @@ class _Fixed(Stream):
         """How much of the queue may go before the next pause."""
         return self._stops[self._pauses] if self._pauses < len(self._stops) else len(self._queue)
 
-    def pause(self) -> None:
-        if self._pauses < len(self._stops):
+    def _pause(self) -> None:
+        # At one that the schedule lacks, ranks that differ can agree on no place but the end of the queue.
+        if self._pauses < len(self._stops) or (self._may_skip and self._has_branches):
             self._advance(self._stop)
         self._pauses += 1
 

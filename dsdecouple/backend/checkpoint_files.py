@@ -1,6 +1,5 @@
 """Reads the folder that DeepSpeed writes for one tag. Importing this does not import DeepSpeed."""
 
-import copy
 import math
 import zipfile
 from bisect import bisect_right
@@ -15,13 +14,22 @@ from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError, incomplete_checkpoint
 from dsdecouple.overrides import overridden
+from dsdecouple.subclasses import deep_copy
 
-ALL_FILES = "*_states.pt"
 MODEL_FILES = "*_model_states.pt"
 WEIGHT_KEYS = ("module", "frozen_param_fragments")
 """The state dicts in those."""
 RECORD = "dsdecouple_state"
 """The layer's key in what a wrapper saves."""
+LATEST = "latest"
+UNIVERSAL = "zero"
+"""The subfolder in which a universal checkpoint has its tensors."""
+FURTHER_TAG = "dsdecouple_optimizer_{}"
+"""Of a model's further engines, inside the first one's folder. Users keep these."""
+STATE_FILES = ("*mp_rank_*_states.pt", f"{FURTHER_TAG.format('*')}/*mp_rank_*_states.pt")
+"""Patterns for what a save writes to a tag's folder."""
+TAG_FILES = (*STATE_FILES, f"{UNIVERSAL}/**/*.pt")
+"""And for all that a save over it outdates."""
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
@@ -46,7 +54,7 @@ def copied(content: Any, *, but: Iterable[str | None] = ()) -> Any:
         for name, value in state_dict.items()
         if isinstance(value, Tensor) and not str(name).endswith("extra_state")  # Modules keep that.
     }
-    return copy.deepcopy(content, spared)
+    return deep_copy(content, spared)
 
 
 def client_state(folder: Path) -> dict[str, Any]:
@@ -55,39 +63,44 @@ def client_state(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in model_state(folder).items() if key not in of_engine}
 
 
-def folder_of(load_dir: Any, tag: object) -> Path:
-    """Given the arguments of `load_checkpoint()`."""
-    latest = Path(load_dir, "latest")
+def folder_of(load_dir: Any, tag: object, *, is_universal: bool = False) -> Path:
+    """The tag's folder, given the arguments of `load_checkpoint()`."""
+    latest = Path(load_dir, "latest_universal" if is_universal else LATEST)
     return Path(load_dir, latest.read_text().strip() if tag is None and latest.is_file() else str(tag))
 
 
-def model_file(folder: Path) -> Path:
-    for name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"):
+# No rank lists the folder to find a file, since it has one or two for every rank.
+
+
+def model_file(folder: Path, rank: int = 0) -> Path:
+    for name in (_MODEL, f"zero_pp_rank_{rank}_{_MODEL}"):
         if (folder / name).exists():
             return folder / name
     raise incomplete_checkpoint(folder.parent, [f"{folder.name}/{_MODEL} is missing"])
 
 
-def model_state(folder: Path) -> dict[str, Any]:
-    """What rank 0 saved besides the optimizer's partitions."""
-    return read(model_file(folder))
+def optimizer_file(folder: Path, rank: int) -> Path:
+    """Which need not exist."""
+    in_bf16 = folder / f"bf16_{_OPTIMIZER.format(rank)}"
+    return in_bf16 if in_bf16.exists() else folder / _OPTIMIZER.format(rank)
+
+
+def model_state(folder: Path, rank: int = 0) -> dict[str, Any]:
+    """What that rank has saved besides the optimizer's partitions."""
+    return read(model_file(folder, rank))
 
 
 def is_of_zero3(folder: Path) -> bool:
     return not (folder / _MODEL).exists()
 
 
-def partition_count(folder: Path) -> int:
-    return len(list(folder.glob("*zero_pp_rank_*_optim_states.pt")))
-
-
 def has_partitions(folder: Path) -> bool:
-    return partition_count(folder) > 0
+    return optimizer_file(folder, 0).exists()
 
 
 def optimizer_state(folder: Path, rank: int) -> dict[str, Any]:
     """What that rank's ZeRO wrapper has saved."""
-    state: dict[str, Any] = read(min(folder.glob(f"*{_OPTIMIZER.format(rank)}")))["optimizer_state_dict"]
+    state: dict[str, Any] = read(optimizer_file(folder, rank))["optimizer_state_dict"]
     return state
 
 
@@ -97,26 +110,38 @@ def inner_state(of_wrapper: Mapping[str, Any]) -> Any:
 
 def has_whole_states(folder: Path) -> bool:
     """Whether the optimizer's state belongs to whole parameters, and so suits any number of ranks."""
-    has_first = any(folder.glob(f"*{_OPTIMIZER.format(0)}"))
-    return (
-        has_first and optimizer_state(folder, 0).get(RECORD, {}).get("kind", "elementwise") != "elementwise"
-    )
+    record = optimizer_state(folder, 0).get(RECORD, {}) if has_partitions(folder) else {}
+    return bool(record.get("kind", "elementwise") != "elementwise")
+
+
+def check_tag(folder: Path, config: Mapping[str, Any]) -> None:
+    """Refuse a folder that lacks a file which an engine with this config would read from this disk."""
+    options = config.get("checkpoint") or {}
+    is_elsewhere = options.get("load_universal") or options.get("use_node_local_storage")
+    if not is_elsewhere and (config.get("zero_optimization") or {}).get("stage"):
+        check_partitions(folder)
 
 
 def check_partitions(folder: Path) -> None:
     """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
     ranks = range(model_state(folder)["dp_world_size"])
-    names = [_OPTIMIZER.format(rank) for rank in ranks]
-    if not (folder / _MODEL).exists():
-        names += [f"zero_pp_rank_{rank}_{_MODEL}" for rank in ranks]
-    if faults := [f"{folder.name}/{name} is missing" for name in names if not any(folder.glob(f"*{name}"))]:
+    paths = [optimizer_file(folder, rank) for rank in ranks]
+    if is_of_zero3(folder):
+        paths += [folder / f"zero_pp_rank_{rank}_{_MODEL}" for rank in ranks]
+    if faults := [f"{folder.name}/{path.name} is missing" for path in paths if not path.exists()]:
         raise incomplete_checkpoint(folder.parent, faults)
+
+
+def stumbling_blocks(names: Iterable[Path]) -> list[Path]:
+    """For each tag among these files, the name of one more, at which DeepSpeed and its converters fail."""
+    firsts = (name for name in names if name.name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"))
+    return [name.with_name(name.name.replace("mp_rank_00", "mp_rank_unfinished")) for name in firsts]
 
 
 def weights(folder: Path) -> dict[str, Any]:
     """The model's state dict, with the master weights of a ZeRO stage above 0. Some values are lazy."""
     is_unpartitioned = (folder / _MODEL).exists()
-    if any(folder.glob("*expert_*_model_states.pt")) and not has_partitions(folder):
+    if not has_partitions(folder) and any(folder.glob("*expert_*_model_states.pt")):
         raise UnsupportedError(
             f"The checkpoint {folder.parent} keeps its MoE experts in files of their own, which only an "
             "engine reads. Load it into the model under DeepSpeed, and take the weights from there."
@@ -148,8 +173,15 @@ def zero_masters(folder: Path, moment: str | None = None) -> dict[str, Any]:
     first = folder / f"bf16_{_OPTIMIZER.format(0)}"
     if first.exists() and "zero_stage" not in read(first)["optimizer_state_dict"]:
         return _bf16_masters(folder, moment)
-    # Even in its lazy mode, the converter reads whole files and joins whole groups.
-    with overridden(zero_to_fp32, torch=_LazyTorch(moment)):
+    ranks = range(model_state(folder)["dp_world_size"])
+    # Even in its lazy mode, the converter reads whole files and joins whole groups. It would also take
+    # the files that a save on more ranks has left.
+    with overridden(
+        zero_to_fp32,
+        torch=_LazyTorch(moment),
+        get_optim_files=lambda _: [str(optimizer_file(folder, rank)) for rank in ranks],
+        get_model_state_files=lambda _: list(dict.fromkeys(str(model_file(folder, rank)) for rank in ranks)),
+    ):
         convert = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
         return dict(convert(str(folder.parent), folder.name, lazy_mode=True))
 

@@ -1,43 +1,102 @@
 """What DeepSpeed does as it saves and loads. Importing this does not import DeepSpeed."""
 
 import inspect
-from collections.abc import Collection, Container, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend.lifetime import has_wrapper
-from dsdecouple.backend.params import forget_second_copies, has_partition, trainable_only
+from dsdecouple.backend.params import has_partition, requires_grad_flipped
+from dsdecouple.overrides import overridden
 from dsdecouple.requirements import uses
 
-uses("engine", "_commit_decoupled_checkpoint _copy_recovery_script _write_latest_tag>=0.20.2")
+uses(
+    "engine",
+    "_commit_decoupled_checkpoint _copy_recovery_script _write_latest_tag>=0.20.2",
+)
+
+_FRAGMENTS = "frozen_param_fragments"
+_FOR_CONVERTERS = "dsdecouple_lists_frozen"  # Users keep this entry: docs/checkpoints.md describes it.
 
 
+@contextmanager
 def saving_untrained(
-    engine: Any, trained: Collection[Tensor], *, excludes_frozen: bool
-) -> AbstractContextManager[None]:
-    """ZeRO-3 would lose parameters that are neither frozen nor in an optimizer. It saves them as frozen."""
-    trainable = set(trained)
-    if excludes_frozen or not engine.zero_optimization_partition_weights():
-        trainable.update(param for param in engine.module.parameters() if param.requires_grad)
-    return trainable_only(engine.module, trainable)
+    engine: Any, trained: Iterable[Tensor], excludes_frozen: bool
+) -> Iterator[dict[str, Any]]:
+    """Have a save list as frozen what the optimizer does not train. Gives entries for its client state.
+
+    DeepSpeed goes by `requires_grad`, and on ZeRO-1 lists none. What is in neither list is lost on ZeRO-3,
+    and left out by the converter on any stage.
+    """
+    own, stage = set(trained), engine.zero_optimization_stage()
+    flipped, entries = [], {}
+    if excludes_frozen:  # The loop may have frozen a trained one for a while.
+        flipped = [param for param in own if not param.requires_grad]
+    elif stage == 3 or (stage == 2 and not engine.has_moe_layers):  # All would load rank 0's experts.
+        flipped = [param for param in engine.param_names if param.requires_grad and param not in own]
+    elif stage == 1 and not engine.has_moe_layers:
+        entries = _frozen_list(engine, own)
+    with requires_grad_flipped(flipped):
+        yield entries
 
 
-def restore_untrained(engine: Any, trained: Container[Tensor], loaded: Mapping[str, Any]) -> None:
-    """After DeepSpeed's load, which restores only those of them that are frozen now."""
-    fragments = loaded.get("frozen_param_fragments") or {}
+def _frozen_list(engine: Any, trained: Container[Tensor]) -> dict[str, Any]:
+    """As ZeRO-2 has it, but of aliases of the state dict's tensors, which take no room in the file."""
+    untrained = {name: param for name, param in engine.module.named_parameters() if param not in trained}
+    saved = engine.module_state_dict(keep_vars=True).values() if untrained else ()
+    if set(map(id, saved)).isdisjoint(map(id, untrained.values())):
+        return {}  # A model may keep them out of its state dict, to make its checkpoints small.
+    return {
+        "frozen_param_shapes": {name: param.shape for name, param in untrained.items()},
+        _FRAGMENTS: {name: param.detach() for name, param in untrained.items()},
+        _FOR_CONVERTERS: True,
+    }
+
+
+def ignoring_frozen_list(engine: Any) -> AbstractContextManager[None]:
+    """Around a load. Given ZeRO-1's list, DeepSpeed would demand that the same parameters are frozen."""
+    stock = engine.load_module_state_dict
+
+    def load(checkpoint: dict[str, Any], **options: Any) -> None:
+        if checkpoint.pop(_FOR_CONVERTERS, False):
+            checkpoint.update({"frozen_param_shapes": None, _FRAGMENTS: None})
+        stock(checkpoint=checkpoint, **options)
+
+    return overridden(engine, load_module_state_dict=load)
+
+
+def restore_untrained(engine: Any, trained: Container[int], loaded: Mapping[str, Any]) -> None:
+    """Load ZeRO-3's untrained parameters, of which DeepSpeed restores only those that are frozen now."""
+    fragments = {} if engine.load_universal_checkpoint() else loaded.get(_FRAGMENTS) or {}
     untrained = {
         name: param
-        for name, param in engine.module.named_parameters()
-        if name in fragments and has_partition(param) and param.requires_grad and param not in trained
+        for param, name in engine.param_names.items()
+        if name in fragments and has_partition(param) and param.requires_grad and id(param) not in trained
     }
     if untrained:
         engine.empty_partition_cache()
     for name, param in untrained.items():
         param.ds_tensor.data.copy_(fragments[name])
-    forget_second_copies(untrained.values())
+
+
+@contextmanager
+def passing_turn(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
+    """Inside a wrapper's `load_state_dict()` with these options. Gives what lets the next rank begin.
+
+    With `pipeline_loading_checkpoint`, that rank waits for word from this one, and so can join no collective.
+    DeepSpeed sends none after an exception, or a universal checkpoint.
+    """
+    import deepspeed.comm
+
+    with ExitStack() as stack:
+        token = options.pop("load_serial", None)
+        if token is not None and deepspeed.comm.get_local_rank() < dist.get_world_size() - 1:
+            stack.callback(deepspeed.comm.send, token, dist.get_rank() + 1)
+        yield stack.close
 
 
 def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -64,14 +123,19 @@ def master_groups(engine: Any) -> list[list[Tensor]]:
     )
 
 
-def small_writes(engine: Any) -> list[tuple[object, str]]:
-    """The methods by which DeepSpeed writes without torch. Not every release has each."""
-    methods = [
-        (engine, "_copy_recovery_script"),
-        (engine, "_write_latest_tag"),
-        (engine.checkpoint_engine, "makedirs"),
-    ]
-    return [(owner, name) for owner, name in methods if hasattr(owner, name)]
+def writers(engine: Any) -> list[tuple[object, str]]:
+    """The methods by which `save_checkpoint()` writes between its barriers."""
+    writer = engine.checkpoint_engine
+    latest = [(engine, "_write_latest_tag")] if hasattr(engine, "_write_latest_tag") else []
+    return [(writer, "makedirs"), (writer, "save"), (engine, "_copy_recovery_script"), *latest]
+
+
+@contextmanager
+def putting_off_scripts(engine: Any) -> Iterator[Callable[[Path], None]]:
+    """Around a save. Gives what copies `zero_to_fp32.py` to a folder, if that save would have."""
+    copy, calls = engine._copy_recovery_script, list[object]()
+    with overridden(engine, _copy_recovery_script=calls.append):
+        yield lambda folder: copy(folder) if calls else None
 
 
 def writes_in_background(engine: Any) -> bool:

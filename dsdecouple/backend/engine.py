@@ -6,7 +6,7 @@ That keeps the counters, monitors, timers and the profiler true in every release
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed import DeepSpeedEngine
@@ -39,6 +39,15 @@ CHECKPOINT_INPUTS = ("deepspeed_saved_tensors", "non_tensor_args", "tensor_flags
 """What DeepSpeed's activation checkpoint erases from its node, even if the graph is retained."""
 
 
+class Traces(NamedTuple):
+    """What stock's `step()` and `load_checkpoint()` change, so that one can tell afterwards that they ran."""
+
+    micro_steps: int
+    global_steps: int
+    first_group: object
+    """An optimizer replaces its groups when it loads a state."""
+
+
 class Backend:
     store: Store
     """Exists only if `has_store`."""
@@ -46,6 +55,8 @@ class Backend:
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self.engine = engine
         self.refusal = support.refusal_of(engine)
+        self.refusal_to_gather = support.refusal_to_gather(engine)
+        """Without an optimizer this is no `refusal`: other engines' backwards can still go through."""
         self.has_optimizer = engine.basic_optimizer is not None
         self.has_store = self.has_optimizer and self.refusal is None
         self.partitioning: Partitioning | None = None
@@ -78,6 +89,10 @@ class Backend:
         """The config's `gradient_clipping`, or 0 if it is only DeepSpeed's default."""
         is_stated = "gradient_clipping" in self.engine._config._param_dict
         return max(float(self.engine.gradient_clipping()), 0.0) if is_stated else 0.0
+
+    def traces(self) -> Traces:
+        group = next(iter(self.store.inner_optimizer.param_groups), None)
+        return Traces(self.engine.micro_steps, self.engine.global_steps, group)
 
     # Micro-batches. Stock finds boundaries by `micro_steps`, modulo the steps in a window.
 

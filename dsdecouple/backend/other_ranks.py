@@ -27,7 +27,7 @@ class OtherRanks:
         """Lazy whole tensors by name, given the moment's key."""
 
     @classmethod
-    def find(cls, store: Store, load_dir: Any, tag: object) -> "OtherRanks | None":
+    def find(cls, store: Store, folder: Path) -> "OtherRanks | None":
         engine = store.engine
         if (
             not engine.zero_optimization()
@@ -35,9 +35,8 @@ class OtherRanks:
             or engine.use_node_local_storage()
         ):
             return None
-        folder = files.folder_of(load_dir, tag)
         is_same_stage = files.is_of_zero3(folder) == engine.zero_optimization_partition_weights()
-        if files.partition_count(folder) in (0, engine.seq_dp_world_size) or not is_same_stage:
+        if not (files.has_partitions(folder) and is_same_stage):
             return None
         found = cls(store, folder)
         return None if found._model["dp_world_size"] == engine.seq_dp_world_size else found

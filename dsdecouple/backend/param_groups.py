@@ -25,6 +25,9 @@ def note_groups(stock: Stock, engine: Any, optimizer: Any) -> Any:
     # ZeRO would fail on these, and on some ranks only.
     if engine.zero_optimization() and not all(map(has_partition, trained_outside(engine))):
         raise UnsupportedError(f"ZeRO does not support {OUTSIDE}. {REGISTER}")
+    for group in optimizer.param_groups[:1] if engine.zero_optimization() else ():
+        # ZeRO drops a quantized weight as frozen, but would first take its dtype for the model's.
+        group["params"] = sorted(group["params"], key=lambda param: not param.is_floating_point())
     return stock(optimizer)
 
 

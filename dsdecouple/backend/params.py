@@ -94,6 +94,8 @@ def follow_dtypes(params: Iterable[Tensor]) -> None:
 def check_gradient(name: str, value: object, param: Tensor) -> None:
     if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense, real tensor, not {type(value).__name__}.")
+    if not param.is_floating_point():
+        raise ValueError(f"{name} is for a parameter of {param.dtype}, which cannot have a gradient.")
     if value.shape != (shape := tuple(full_shape(param))):
         raise ValueError(f"{name} has the shape {tuple(value.shape)}, but the parameter has {shape}.")
 

@@ -19,7 +19,7 @@ from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
 from dsdecouple.backend.params import has_partition, is_gathered
-from dsdecouple.backend.weight_gathers import gather_weights
+from dsdecouple.backend.weight_gathers import gather_weights, has_plain_partition
 from dsdecouple.overrides import do_nothing, intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Run
@@ -56,7 +56,7 @@ class Partitioning:
             "deepspeed.runtime.zero.partition_parameters",
             """
             ds_active_sub_modules ds_external_parameters ds_id ds_numel ds_persist ds_process_group
-            ds_secondary_tensor ds_shape ds_status ds_tensor is_external_param
+            ds_secondary_tensor ds_shape ds_status ds_tensor final_location is_external_param nvme_swapper
             """,
         )
         self._offload = _all[id(offload)] = offload
@@ -120,8 +120,7 @@ class Partitioning:
             params = self._persistent | {id(param): param for param in self._holds}
         else:
             params = {id(each): each for each in among if id(each) in self._persistent or each in self._holds}
-        # A frozen one may be quantized.
-        return {key: param for key, param in params.items() if param.ds_tensor.dtype == param.dtype}
+        return {key: param for key, param in params.items() if has_plain_partition(param)}
 
     @staticmethod
     def own_parts(params: Mapping[int, Any]) -> dict[int, Run]:

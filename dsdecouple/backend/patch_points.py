@@ -21,7 +21,7 @@ REDUCTION = of_engine(
     "allreduce_gradients", "_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3"
 )
 LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
-SAVE_WEIGHTS = of_engine("save_16bit_model", "_zero3_consolidated_16bit_state_dict")
+GATHER_MODEL = of_engine("_zero3_consolidated_16bit_state_dict")
 GATHER_SEVERAL = [("deepspeed.runtime.zero.partition_parameters", "Init._allgather_params_coalesced")]
 LEAVE_GATHERED = [("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__")]
 

@@ -351,6 +351,10 @@ class Store(ABC):
 
     def forget(self) -> None:
         """DeepSpeed has used the gradient up."""
+        self.disown()
+
+    def disown(self) -> None:
+        """Drop what is known of the gradient, and leave DeepSpeed's buffers as they are."""
         self.with_gradient.clear()
         self.usage = Usage()
         if self.buckets is not None:
@@ -359,6 +363,17 @@ class Store(ABC):
         self._shards = None
         self._deepspeed_owns = self._reduced = False
         self.close()
+
+    def stock_moved(self) -> None:
+        """While the layer was off, stock has stepped or has loaded a checkpoint."""
+
+    def find_stock_gradient(self) -> bool:
+        """Whether a backward that the layer has not seen has left one. It stays stock's to apply."""
+        if not self._stock_has_gradient():
+            return False
+        self.disown()
+        self._scale, self._deepspeed_owns = self.loss_scale.value(), True
+        return True
 
     def restore_for_stock(self) -> None:
         """Leave the gradient as stock's update expects it."""
@@ -417,7 +432,7 @@ class Store(ABC):
         return self.loss_scale.in_stock_update(on_overflow)
 
     def watch(self) -> None:
-        """Intercept what else this store has to hear of."""
+        """Intercept what else this store has to hear of, until `cleanup` is closed."""
         if (second := second_optimizer(self.engine)) is not None:
             given = self.engine.basic_optimizer
             self.cleanup.callback(share_groups(given, second, range(len(given.param_groups))).remove)
@@ -504,6 +519,9 @@ class Store(ABC):
 
     def _held(self) -> Shards:
         return self._shards if self._shards is not None else {}
+
+    def _stock_has_gradient(self) -> bool:
+        return any(param.grad is not None and param.grad.any() for param in self.params)
 
     def _has_set_aside(self) -> bool:
         return False

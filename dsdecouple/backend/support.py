@@ -1,7 +1,7 @@
 """Which engines the layer drives, and with which store."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import deepspeed.comm as dist
 import torch
@@ -79,8 +79,17 @@ def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
         )
     if has_optimizer and not engine.pipeline_parallelism and trained_outside(engine):
         return Refusal(OUTSIDE, REGISTER)
-    feature = _engine_feature(engine) or (_optimizer_feature(engine) if has_optimizer else None)
+    feature = _engine_feature(engine)
+    if has_optimizer:
+        feature = feature or _optimizer_feature(engine) or _weight_feature(engine)
     return None if feature is None else Refusal(feature)
+
+
+def refusal_to_gather(engine: DeepSpeedEngine) -> Refusal | None:
+    """A way to keep ZeRO-3's weights that bars holding them whole, also where no optimizer trains them."""
+    feature = _weight_feature(engine) if engine.zero_optimization_partition_weights() else None
+    remedy = "Turn that off, or read and edit the weights inside deepspeed.zero.GatheredParameters()."
+    return None if feature is None else Refusal(feature, remedy)
 
 
 def explain_failed_start(model: torch.nn.Module, error: Exception) -> Refusal | None:
@@ -125,9 +134,23 @@ def _engine_feature(engine: DeepSpeedEngine) -> str | None:
     )
 
 
+def _weight_feature(engine: DeepSpeedEngine) -> str | None:
+    # zero.Init may have had another config than the engine.
+    is_swapped = any(getattr(param, "nvme_swapper", None) is not None for param in engine.module.parameters())
+    return _first(
+        {
+            "NVMe offload": is_swapped or _is_on_nvme(engine.zero_offload_param()),
+            "ZeRO++ quantization": engine.zero_quantized_weights(),
+        }
+    )
+
+
+def _is_on_nvme(offload: Any) -> bool:
+    return offload is not None and offload.device == "nvme"
+
+
 def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
     optimizer, inner = engine.optimizer, engine.basic_optimizer
-    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     second = second_optimizer(engine)
     merges_groups = second is not None and len(second.param_groups) != len(inner.param_groups)
     return _first(
@@ -136,8 +159,8 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
             "SuperOffload": engine.super_offload(),
             "Reflow": getattr(engine._config.zero_config, "reflow", None) is not None,
             "L-BFGS": isinstance(inner, torch.optim.LBFGS),
-            "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
-            "ZeRO++ quantization": engine.zero_quantized_weights() or engine.zero_quantized_gradients(),
+            "NVMe offload": _is_on_nvme(engine.zero_offload_optimizer()),
+            "ZeRO++ quantization": engine.zero_quantized_gradients(),
             "the legacy fused Adam and LAMB steps": getattr(optimizer, "fused_adam_legacy", False)
             or getattr(optimizer, "fused_lamb_legacy", False),
             "sparse gradients": any(
@@ -148,6 +171,8 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
             ),
             f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
             and type(optimizer) not in _STORES,
+            "an offload ratio below 1 without bias correction": hasattr(optimizer, "backup_optimizer")
+            and not all(group.get("bias_correction", True) for group in inner.param_groups),
             "Adagrad with several groups, which this release of DeepSpeed merges": merges_groups,
         }
     )

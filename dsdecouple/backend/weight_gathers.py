@@ -57,13 +57,18 @@ def padded_size(param: Any) -> int:
     return int(param.ds_tensor.ds_numel * dist.get_world_size(param.ds_process_group))
 
 
+def has_plain_partition(param: Any) -> bool:
+    """A frozen one may be quantized, and one of an engine without an optimizer swapped out."""
+    return bool(param.ds_tensor.dtype == param.dtype and param.ds_tensor.final_location != "nvme")
+
+
 def gather_weights(params: Sequence[Any], device: torch.device) -> None:
     """Each into memory of its own, so that it can be saved or released alone."""
     plain = []
     for param in params:
-        if param.ds_tensor.dtype == param.dtype:
+        if has_plain_partition(param):
             plain.append(param)
-        else:  # A frozen one may be quantized.
+        else:
             param.all_gather()
     for own in alike(plain):
         for bucket in in_buckets(own, padded_size, GATHER_BUCKET):

@@ -35,10 +35,13 @@ class _LowPrecisionStore(GradStore):
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine)
+        self.stock_moved()
+
+    def stock_moved(self) -> None:
         self._dummy_step_stands = True
         self._masters_are_loaded = False
         """A checkpoint has replaced the master weights, but not the moments."""
-        self._counted_by_engine = bool(engine.global_steps)
+        self._counted_by_engine = bool(self.engine.global_steps)
         """A checkpoint can restore `global_steps` without the optimizer that took them."""
 
     def watch(self) -> None:

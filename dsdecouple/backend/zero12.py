@@ -1,7 +1,7 @@
 """`DeepSpeedZeroOptimizer`: ZeRO-1 and ZeRO-2."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +36,7 @@ class Zero12Store(FlatGroupStore):
         _get_flat_partition_unpadded>=0.20.2 _update_model_bit16_weights get_flat_partition
         _fill_param_grad_accum_attribute gradient_accumulation_dtype process_gradients reduce_bucket_size
         reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
+        overlapping_partition_gradients_reduce_epilogue
         all_grad_tensors averaged_gradients bit16_groups bit16_groups_flat
         check_grad_overflow extra_large_param_to_reduce get_gradient_for_reduction scaled_global_norm
         finalize_gradient_accumulation_boundary get_param_id grad_partition_insertion_offset grad_start_offset
@@ -69,35 +70,41 @@ class Zero12Store(FlatGroupStore):
             self.placements += [Placement(group)] * len(indices)
         if self._is_stage_2 or optimizer.overlap_comm:
             self.bucketed_on_arrival = range(len(self.params))
+
+    def watch(self) -> None:
+        super().watch()
+        optimizer = self.optimizer
         if is_before("0.19.7") and not self._taken_for_muon():
             handler = while_alive(optimizer, _past_the_state)
             self.cleanup.callback(intercept(optimizer, "get_flat_partition", handler))
         if is_before("0.19.8"):
             self.cleanup.callback(intercept(optimizer, "buffered_reduce_fallback", _reduce_on_any_device))
+        if self.in_phases:
+            self._watch_phases()
 
     def start_phases(self) -> None:
         if self.in_phases:
             return
+        if self._taken_for_muon() and self.has_gradient():
+            raise PhaseOrderError(
+                "ZeRO has taken this optimizer for its own Muon, because of its name and the parameters' "
+                "use_muon, and has altered the gradient. Call engine.start_phases() before the first "
+                "backward."
+            )
+        if self.engine.seq_dp_world_size > 1:
+            self.buckets = OrderedBuckets(self)
+            if self._deepspeed_owns and not (self._reduced or self._is_stage_2):
+                self.buckets.unreduced = self.with_gradient - self.arrived
+        self._watch_phases()
+        super().start_phases()
+
+    def _watch_phases(self) -> None:
         if tagged := self._taken_for_muon():
-            if self.has_gradient():
-                raise PhaseOrderError(
-                    "ZeRO has taken this optimizer for its own Muon, because of its name and the parameters' "
-                    "use_muon, and has altered the gradient. Call engine.start_phases() before the first "
-                    "backward."
-                )
             for name in {"get_flat_partition", "_get_flat_partition_unpadded"}.intersection(
                 dir(self.optimizer)
             ):
                 self.cleanup.callback(intercept(self.optimizer, name, partial(_untagged, tagged)))
-        if self.engine.seq_dp_world_size > 1:
-            self._order_buckets()
-        super().start_phases()
-
-    def _order_buckets(self) -> None:
-        self.buckets = buckets = OrderedBuckets(self)
-        if self._deepspeed_owns and not (self._reduced or self._is_stage_2):
-            buckets.unreduced = self.with_gradient - self.arrived
-        if self.bucketed_on_arrival:
+        if (buckets := self.buckets) is not None and self.bucketed_on_arrival:
             handler = while_alive(buckets, OrderedBuckets.after_accumulation)
             self.cleanup.callback(intercept(self.optimizer, "process_gradients", handler))
 
@@ -110,6 +117,8 @@ class Zero12Store(FlatGroupStore):
 
     def before_accumulation(self, index: int, grad: Tensor | None) -> None:
         if self.buckets is None:
+            if self.in_phases and self.engine.inside_no_sync_ctxt:
+                self._tell_boundary(False)  # Or `overlap_comm` fills buckets that no epilogue empties.
             super().before_accumulation(index, grad)
         elif self.bucketed_on_arrival:
             self.buckets.before_accumulation(index)
@@ -210,17 +219,30 @@ class Zero12Store(FlatGroupStore):
             return
         optimizer.setup_buckets()  # DeepSpeed leaves this to the first gradient, and there may be none.
         if self.buckets is None:
-            if not self._is_stage_2:
-                self._bucket_local_gradients()
-            yield
+            with nullcontext() if self._is_stage_2 else self._with_earlier_gradients():
+                yield
             return
         self.buckets.finish()
         optimizer.setup_buckets()
         with overridden(optimizer, reduce_ready_partitions_and_remove_grads=do_nothing):
             yield
 
-    def _bucket_local_gradients(self) -> None:
+    def _with_earlier_gradients(self) -> AbstractContextManager[None]:
         """ZeRO-1 reduces the gradients that exist, and with `overlap_comm` only the last backward's."""
+        optimizer = self.optimizer
+        stock = optimizer.overlapping_partition_gradients_reduce_epilogue
+        for _, index in self._unbucketed():
+            self._note_reduced(index)
+
+        def epilogue() -> None:  # No earlier: the end of coalesce_grad_reduction() buckets them itself.
+            for position, index in self._unbucketed() if optimizer.overlap_comm else ():
+                optimizer.reduce_ready_partitions_and_remove_grads(self.params[index], position)
+            stock()
+
+        return overridden(optimizer, overlapping_partition_gradients_reduce_epilogue=epilogue)
+
+    def _unbucketed(self) -> Iterator[tuple[int, int]]:
+        """The group and the index of each parameter with a gradient that no bucket has taken."""
         optimizer = self.optimizer
         waiting = {entry[2] for bucket in optimizer.ipg_buckets.values() for entry in bucket.params}
         for position, master in enumerate(self.masters):
@@ -229,9 +251,7 @@ class Zero12Store(FlatGroupStore):
                 param_id = optimizer.get_param_id(param)
                 taken = param_id in waiting or optimizer.params_already_reduced[param_id]
                 if not taken and optimizer.get_gradient_for_reduction(param) is not None:
-                    self._note_reduced(index)
-                    if optimizer.overlap_comm:
-                        optimizer.reduce_ready_partitions_and_remove_grads(param, position)
+                    yield position, index
 
     def _close_late(self, *, unfinished: bool) -> None:
         if self._is_stage_2 and not unfinished and not (self.buckets and self.buckets.unreduced):
@@ -258,6 +278,9 @@ class Zero12Store(FlatGroupStore):
     def _add(self, shard: Shard, earlier: Shard) -> None:
         values = earlier.data if earlier.factor == shard.factor else earlier.read().div_(shard.factor)
         shard.data.add_(values.view_as(shard.data))
+
+    def _stock_has_gradient(self) -> bool:
+        return self.optimizer.micro_step_id != INITIAL_MICRO_STEP_ID or super()._stock_has_gradient()
 
     def _has_set_aside(self) -> bool:
         return bool(self._set_aside)

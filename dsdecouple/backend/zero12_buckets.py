@@ -1,8 +1,9 @@
 """The buckets of `DeepSpeedZeroOptimizer`, which stock fills in order of arrival."""
 
 import itertools
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import deepspeed.comm as dist
@@ -40,6 +41,8 @@ class OrderedBuckets:
         self.is_settled = True
         """No rank has a late gradient that the others have not heard of."""
         self.may_have_skipped = False
+        self.has_branches = False
+        """Some rank has told the others that one of its backwards left a parameter out."""
         self._was_late = self._was_missed_by_clamp = False
         self._is_irregular = self._clamps = False
         self._groups = [position for position, master in enumerate(store.masters) for _ in master.indices]
@@ -76,6 +79,24 @@ class OrderedBuckets:
 
     def after_accumulation(self, stock: Stock, param: Any, group: int) -> None:
         """In place of the wrapper's `process_gradients`."""
+        if self.stream is None:
+            self._take(stock, param, group)
+        else:
+            self.stream.in_hook(partial(self._take, stock, param, group))
+
+    @contextmanager
+    def interrupting(self, leaf: object) -> Iterator[None]:
+        """Around a pause in a hook of this leaf. Meanwhile, its `.grad` is what DeepSpeed has put there."""
+        index = self._store.index_of.get(id(leaf))
+        if index not in self._incoming:
+            yield
+            return
+        param = self.params[index]
+        incoming, param.grad = param.grad, self._incoming[index]
+        yield
+        self._incoming[index], param.grad = param.grad, incoming
+
+    def _take(self, stock: Stock, param: Any, group: int) -> None:
         index, stream = self._store.index_of[id(param)], self.stream
         if index not in self._incoming:  # It has been frozen since the forward, or the engine is refused.
             if param.requires_grad:
@@ -142,6 +163,7 @@ class OrderedBuckets:
     def hear(self, flags: Sequence[float]) -> set[int]:
         """Returns the parameters of which some rank still has a late gradient."""
         was_late, has_branches, was_missed_by_clamp = flags
+        self.has_branches |= bool(has_branches)
         self._is_irregular |= bool(was_late or has_branches)
         if was_missed_by_clamp:
             raise PhaseOrderError(

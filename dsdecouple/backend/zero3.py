@@ -105,6 +105,8 @@ class Zero3Store(ZeroStore):
 
     def watch(self) -> None:
         super().watch()
+        if self.in_phases:
+            self._remove_leaf_hooks()
         if self.optimizer.reduce_and_partition_stream is None:
             return
         leaf_params = [param for param in self.params if z3_leaf_parameter(param)]
@@ -115,11 +117,14 @@ class Zero3Store(ZeroStore):
 
     def start_phases(self) -> None:
         if not self.in_phases:
-            # Where such a hook fires depends on the branch, and it makes zeros for an unused output.
-            for handle in self.optimizer._leaf_module_hooks:
-                if (hook := handle.hooks_dict_ref().pop(handle.id, None)) is not None:
-                    self.cleanup.callback(handle.hooks_dict_ref().__setitem__, handle.id, hook)
+            self._remove_leaf_hooks()
         super().start_phases()
+
+    def _remove_leaf_hooks(self) -> None:
+        """Where such a hook fires depends on the branch, and it makes zeros for an unused output."""
+        for handle in self.optimizer._leaf_module_hooks:
+            if (hook := handle.hooks_dict_ref().pop(handle.id, None)) is not None:
+                self.cleanup.callback(handle.hooks_dict_ref().__setitem__, handle.id, hook)
 
     def before_accumulation(self, index: int, grad: Tensor | None) -> None:
         if self.in_phases and index not in self.bucketed_on_arrival:
@@ -245,6 +250,9 @@ class Zero3Store(ZeroStore):
         written: set[int] = self.optimizer._offload_boundary_param_ids
         return written
 
+    def _stock_has_gradient(self) -> bool:
+        return bool(self._written) or super()._stock_has_gradient()
+
     def _sum_of(self, index: int) -> Tensor:
         sums = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         padded: Tensor = sums[self._ds_ids[index]]
@@ -360,6 +368,7 @@ class Zero3OffloadStore(Zero3Store):
 
     @contextmanager
     def applying(self, shards: Shards) -> Iterator[None]:
+        self._align_backup()
         # CPUAdam can apply one factor as it reads the gradient. For other optimizers it takes a pass.
         factors = {shard.factor for shard in shards.values()}
         if len(factors) != 1 or 0.0 in factors:
@@ -381,10 +390,15 @@ class Zero3OffloadStore(Zero3Store):
             yield
 
     def stepping_by(self, step: Callable[[], None]) -> AbstractContextManager[None]:
-        for backup in self.inner_optimizers[1:]:  # As the wrapper's step does.
+        self._align_backup()
+        return super().stepping_by(step)
+
+    def _align_backup(self) -> None:
+        """DeepSpeed 0.19 makes it an AdamW in either mode, and never renews its first group's settings."""
+        for backup in self.inner_optimizers[1:]:
             for given, own in zip(self.inner_optimizer.param_groups, backup.param_groups, strict=True):
                 own.update({key: given[key] for key in ("lr", "betas", "eps", "weight_decay")})
-        return super().stepping_by(step)
+                own["decoupled_weight_decay"] = bool(self.inner_optimizer.adam_w_mode)
 
     def gradients_of(self, masters: Sequence[Master], shards: Shards) -> list[Tensor]:
         return offloaded_gradients(masters, shards)

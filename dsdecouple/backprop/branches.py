@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import deepspeed.comm as dist
@@ -15,7 +14,6 @@ from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import node_of
 from dsdecouple.devices.collectives import before_collectives
 from dsdecouple.devices.transfers import upload
-from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
@@ -100,16 +98,11 @@ def _begin(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) 
     buckets = [found for each in controllers if (found := each.store.streaming_buckets()) is not None]
     if not buckets:
         return None
-    stream, last_node = bucket_order.begin(buckets, is_coming), None
+    stream = bucket_order.begin(buckets, is_coming)
 
-    def before_collective(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        nonlocal last_node
-        node = autograd.current_node()
-        # The buckets' own collectives are in the hooks of parameters, or within the pause.
-        if node is not None and node is not last_node and node.next_functions:
-            last_node = node
-            stream.pause()
-        return stock(*args, **kwargs)
+    def before_collective() -> None:
+        if autograd.current_task() != -1:  # Otherwise it is another thread's.
+            stream.pause_at(autograd.current_node())
 
     stream.cleanup.enter_context(before_collectives(before_collective))
     return stream

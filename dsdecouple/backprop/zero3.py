@@ -78,6 +78,8 @@ def _before_backward(controller: Controller, stock: Callable[[nn.Module], None],
     assert partitioning is not None
     if torch.is_grad_enabled():  # Within a backward, that means create_graph=True.
         if partitioning.releases_any(module):
+            if (refusal := controller.backend.refusal_to_gather) is not None:  # The remedy below is barred.
+                raise UnsupportedError(refusal._replace(remedy="Turn that off.").message("A double backward"))
             raise UnsupportedError(
                 "A backward with create_graph=True needs ZeRO-3 parameters to stay whole. Put the forward, "
                 "torch.autograd.grad() and the backward inside `with engine.keep_gathered():`."

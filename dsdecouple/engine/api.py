@@ -270,9 +270,10 @@ class Engine(_Base):  # type: ignore[misc]
         """
         controller = registry.controller_of(self)
         listed = access.parameters(controller, params)
-        controller.weight_edits.switch_on()
-        if controller.partitioning is None and self.zero_optimization_partition_weights():
+        is_refused = controller.partitioning is None or controller.backend.refusal_to_gather
+        if is_refused and self.zero_optimization_partition_weights():
             controller.require_driven("keep_gathered()")
+        controller.weight_edits.switch_on()
         with controller.weight_edits.holding(listed):
             yield
 

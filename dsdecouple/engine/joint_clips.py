@@ -149,6 +149,8 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
         parameters = [given] if isinstance(given, Tensor) else list(given)
         ids = {id(param) for param in parameters}
         reached = [each for each in alive if _among(each, ids)]
+        if any(each.backend.is_delegating for each in reached):  # The optimizer's step() has `.grad`.
+            return stock(parameters, *others, **kwargs)
         if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
             reached = [each for each in alive if each.partitioning and each.window.had_backward]
         holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
@@ -173,13 +175,10 @@ def _has_loss_scale(controller: Controller) -> bool:
 
 
 def _clips_through_engine(controller: Controller) -> bool:
-    # On ZeRO-0, `.grad` may be unreduced, and in fp16 it is the layer that has put the loss scale in.
-    is_ours = controller.mode is Mode.PHASES or controller.engine.fp16_enabled()
-    return (
-        activation.is_integrating()
-        or controller.whole_grads.is_on
-        or (controller.store.uses_dot_grad and is_ours)
-    )
+    # On ZeRO-0 in fp16, it is the layer that has put the loss scale into `.grad`.
+    is_scaled_by_us = controller.store.uses_dot_grad and controller.engine.fp16_enabled()
+    is_opted_in = activation.is_integrating() or controller.whole_grads.is_on
+    return controller.mode is Mode.PHASES or is_opted_in or is_scaled_by_us
 
 
 PATCHES = [_torch_patch(clip_grad_norm_, "max_norm"), _torch_patch(clip_grad_value_, "clip_value")]

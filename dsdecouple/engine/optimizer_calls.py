@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers import hooks, offload, positions
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import GlobalView
 from dsdecouple.optimizers.groups import nested
@@ -17,6 +17,14 @@ from dsdecouple.optimizers.view import View
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
+
+
+def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
+    """Around an update. Those that the program has made on its optimizer apply, or this raises."""
+    optimizer, view = controller.engine.basic_optimizer, controller.view
+    offload.require_still_same(optimizer)
+    sees_masters = view is not None and view.suits_stock
+    return nullcontext() if sees_masters else positions.as_given(optimizer)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import CopiesView, GlobalView
 from dsdecouple.optimizers.kinds import Kind
 from dsdecouple.optimizers.per_tensor import PerTensorView
+from dsdecouple.optimizers.states import State
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.overrides import Stock, do_nothing, overridden
 from dsdecouple.state.controller import Controller
@@ -40,6 +41,19 @@ def state_dict(controller: Controller, stock: Stock) -> Any:
 
 
 def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    with checkpoints.passing_turn(kwargs) as end_turn:
+
+        def load(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return stock(*args, **kwargs)
+            finally:
+                end_turn()
+
+        return _load_state_dict(controller, load, *args, **kwargs)
+
+
+def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """It makes no collective before it has called `stock`."""
     saved, takes_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
     record = saved.get(RECORD) if isinstance(saved, Mapping) and takes_states else None
     if isinstance(controller.view, CopiesView):
@@ -57,8 +71,6 @@ def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: 
         result = stock(*args, **kwargs)
         controller.open_view(record)
         return result
-    if is_whole:
-        _require_one_update(controller, record)
     with (
         replacing_state(controller, record),
         overridden(controller.store.inner_optimizer, load_state_dict=do_nothing)
@@ -66,6 +78,8 @@ def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: 
         else nullcontext(),
     ):
         result = stock(*args, **kwargs)
+    if is_whole:
+        _require_one_update(controller, record)
     if isinstance(controller.view, ElementwiseView | PerTensorView | GlobalView) and (
         is_whole or controller.view.suits_stock
     ):
@@ -83,6 +97,11 @@ def check(controller: Controller, record: Record) -> Kind:
             "with that, or pass load_optimizer_states=False."
         )
     return kind
+
+
+def cohorts_by_name(record: Record | None) -> dict[str, State]:
+    """The counts of each parameter that has had an update, in the groups where those differ."""
+    return {name: counts for names, counts in (record["cohorts"] if record else ()) for name in names}
 
 
 @contextmanager

@@ -9,17 +9,19 @@ from dsdecouple.backend import lifetime, support
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
 from dsdecouple.backend.param_groups import note_groups
+from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
 from dsdecouple.backprop import backward, hooks, scalars, zero3
-from dsdecouple.engine import joint_clips, stock_methods, weight_calls
+from dsdecouple.devices import collectives
+from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.optimizers import dummy_step
+from dsdecouple.optimizers import dummy_step, positions
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Mode
+from dsdecouple.state.values import Activity
 
 
 def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
@@ -30,11 +32,12 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
         if refusal := support.explain_failed_start(model, error):
             raise UnsupportedError(refusal.message("deepspeed.initialize()")) from error
         raise
-    _attach(engine)
+    _attach(controller := Controller(engine))
+    controller.whole_grads.start()
 
 
-def _attach(engine: Engine) -> None:
-    controller = Controller(engine)
+def _attach(controller: Controller) -> None:
+    controller.hooks_coming()
     try:
         zero3.watch(controller)
         if controller.backend.has_store:
@@ -46,7 +49,6 @@ def _attach(engine: Engine) -> None:
         controller.cleanup.close()
         raise
     registry.add(controller)
-    controller.whole_grads.start()
 
 
 def _destroy(stock: Stock, engine: Engine) -> None:
@@ -67,6 +69,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("destroy"), _destroy),
     (of_engine("set_train_batch_size"), stock_methods.set_train_batch_size),
     ([("torch.nn.modules.module", "Module.zero_grad")], stock_methods.module_zero_grad),
+    (of_engine("_configure_optimizer"), positions.configure_optimizer),
     (points.WRAPPING, note_groups),
     (points.DUMMY_STEP, dummy_step.take),
     (points.BACKWARD_PROLOGUE, hooks.prologue),
@@ -75,9 +78,10 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.REDUCTION, hooks.reduction),
     (of_engine("coalesce_grad_reduction"), hooks.coalescing),
     (points.LINEAR_BACKWARD, zero3.linear_backward),
-    (points.SAVE_WEIGHTS, weight_calls.save),
-    (of_engine("save_checkpoint"), weight_calls.save_checkpoint),
-    (of_engine("load_checkpoint"), weight_calls.load),
+    (points.GATHER_MODEL, weight_calls.save),
+    (of_engine("save_checkpoint"), checkpoint_calls.save_checkpoint),
+    (of_engine("load_checkpoint"), checkpoint_calls.load_checkpoint),
+    (of_engine("save_16bit_model"), checkpoint_calls.save_16bit_model),
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),
     (points.GATHER_SEVERAL, waiting_for_each),
@@ -94,10 +98,19 @@ PATCHES: list[Patch] = [
 
 
 def started() -> None:
-    """Take on the engines that were made before the layer was switched on."""
+    """Go on with the engines that the layer has had, and take on those that were made without it."""
+    for controller in registry.waiting():
+        _take_on(controller)
     for engine in lifetime.existing_engines():
         if registry.find(engine) is None:
-            _attach(engine)
+            _take_on(Controller(engine))
+
+
+def _take_on(controller: Controller) -> None:
+    _attach(controller)
+    order_gathers_after_writes()  # Stock's update or load may still be writing.
+    controller.switched_on()
+    controller.whole_grads.start()
 
 
 def stopping() -> None:
@@ -108,16 +121,13 @@ def stopping() -> None:
             "dsdecouple.disable() cannot be called inside gathered_grads() or a backward. "
             "Call it between updates."
         )
-    if any(each.is_driven and each.window.had_backward and _has_intervened(each) for each in alive):
+    if any(each.is_driven and _is_left_unfinished(each) for each in alive):
         raise PhaseOrderError(
             "dsdecouple.disable() would leave DeepSpeed a gradient that it cannot finish. Call it between "
             "updates, or call zero_grad() first."
         )
     for controller in alive:
-        controller.weight_edits.sync_masters()
-        if controller.view is not None and not (
-            controller.view.suits_stock or controller.store.has_whole_masters
-        ):
+        if controller.view is not None and controller.view.needs_the_layer:
             controller.warn_once(
                 f"Without dsdecouple, DeepSpeed shows {type(controller.view.optimizer).__name__} flat "
                 "shards, and neither uses nor saves its state. Call dsdecouple.enable() before the next "
@@ -128,12 +138,15 @@ def stopping() -> None:
                 "Without dsdecouple, nothing trains this optimizer's tensors outside the model. Call "
                 "dsdecouple.enable() before the next update or save."
             )
-        if controller.mode is Mode.PHASES:
-            controller.zero_grad()  # What is left has been applied, and stock would apply it again.
-        registry.remove(controller)
+    for controller in alive:  # All first, since a removal ends a conflict and so changes the others' mode.
+        controller.switching_off()
+    for controller in alive:
+        registry.set_aside(controller)
     scalars.PATCH.remove()
+    collectives.unhook()
 
 
-def _has_intervened(controller: Controller) -> bool:
-    loop, store = controller.stock_loop, controller.store
-    return loop is None or loop.is_edited or store.has_been_read or store.loss_scale.active
+def _is_left_unfinished(controller: Controller) -> bool:
+    loop, store, window = controller.stock_loop, controller.store, controller.window
+    has_intervened = loop is None or loop.is_edited or store.has_been_read or store.loss_scale.active
+    return window.is_assigned or (window.had_backward and has_intervened)

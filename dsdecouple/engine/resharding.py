@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from dsdecouple.backend.checkpoint_files import RECORD, copied, materialized
@@ -17,9 +18,9 @@ from dsdecouple.optimizers.whole import WholeView
 from dsdecouple.state.controller import Controller
 
 
-def if_needed(controller: Controller, folder: Any, tag: object) -> AbstractContextManager[None]:
+def if_needed(controller: Controller, folder: Path) -> AbstractContextManager[None]:
     """Around `load_checkpoint()`. A model's only optimizer, if elementwise, keeps DeepSpeed's rules."""
-    saved = OtherRanks.find(controller.store, folder, tag) if controller.is_driven else None
+    saved = OtherRanks.find(controller.store, folder)
     if saved is None or not (saved.has_whole_states or controller.siblings):
         return nullcontext()
     records = [own.get(RECORD) for own in saved.by_rank]
@@ -54,7 +55,7 @@ def _load_states(controller: Controller, saved: OtherRanks, records: list[Any]) 
 def _elementwise_states(
     controller: Controller, saved: OtherRanks, record: Any
 ) -> Iterator[tuple[int, State]]:
-    cohorts = {name: counts for names, counts in (record["cohorts"] if record else ()) for name in names}
+    cohorts = optimizer_checkpoints.cohorts_by_name(record)
     index_of = {controller.name_of(param): index for index, param in enumerate(controller.store.params)}
     for names, flat, shape in saved.flat_states():
         is_split = not cohorts.keys().isdisjoint(names)

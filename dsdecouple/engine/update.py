@@ -91,7 +91,10 @@ def _move_weights(
 ) -> BaseException | None:
     """Returns an exception from a hook, the scheduler or a monitor, raised after all weights have moved."""
     backend, store, view = controller.backend, controller.store, controller.view
-    with optimizer_calls.firing_hooks(controller) as fire_post_hooks:
+    with (
+        optimizer_calls.with_its_settings(controller),
+        optimizer_calls.firing_hooks(controller) as fire_post_hooks,
+    ):
         # A post hook sees the new weights, and the learning rate that they were stepped with.
         defers_scheduler = step_scheduler and fire_post_hooks is not None and controller.engine.lr_scheduler
         if fire_post_hooks is None:

@@ -192,7 +192,8 @@ class Ledger:
             self.store.loss_scale.lower()
 
     def _rounding(self) -> float:
-        return max(1e-5, *(torch.finfo(dtype).eps for dtype in {param.dtype for param in self.store.params}))
+        dtypes = {self.store.params[index].dtype for index in self.store.with_gradient}
+        return max([1e-5, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
     def _before_edit(self, *values: object) -> None:
         self._check_overflow()

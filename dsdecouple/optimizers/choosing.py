@@ -7,7 +7,7 @@ from dsdecouple.backend.param_groups import given_groups
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.optimizers import kinds
+from dsdecouple.optimizers import kinds, offload
 from dsdecouple.optimizers.counts import scalars_of
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import CopiesView, GlobalView
@@ -35,6 +35,8 @@ def open_view(store: Store, warn: Callable[[str], None], loaded: Record | None =
     at_least = Kind(loaded["kind"]) if loaded else Kind.ELEMENTWISE
     optimizer = store.engine.basic_optimizer
     groups = Groups(optimizer, given_groups(store))
+    if kinds.CHOSEN not in vars(optimizer):
+        offload.require_host_step(store, groups)
     choice = _choose(store, groups)
     if choice.kind.rank < at_least.rank:
         choice = Choice(at_least, Source.DECLARED, "its checkpoint was saved so")
@@ -56,6 +58,10 @@ def open_view(store: Store, warn: Callable[[str], None], loaded: Record | None =
         _announce(store, choice)
     vars(optimizer)[kinds.CHOSEN] = choice
     return view
+
+
+def has_flat_state(store: Store) -> bool:
+    return any(has_stepped(store.inner_optimizer.state.get(master.tensor)) for master in store.masters)
 
 
 def _take_whole_states(view: ElementwiseView, record: Record) -> dict[str, State]:
@@ -89,7 +95,8 @@ def _class_of(store: Store, kind: Kind) -> type[View]:
         return ElementwiseView
     if store.has_whole_masters:
         return CopiesView
-    if any(has_stepped(store.inner_optimizer.state.get(master.tensor)) for master in store.masters):
+    if has_flat_state(store):
+        offload.require_own_state(store)
         return FlatView
     if kind is Kind.PER_TENSOR and store.masters[0].sharded_over is not None:
         return PerTensorView

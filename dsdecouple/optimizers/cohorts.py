@@ -20,6 +20,9 @@ from dsdecouple.shards import Master
 Indices = tuple[int, ...]
 # By name, since beside a tensor of one element these look like its moments.
 _COUNTS = ("step", "mu_product", "mu", "eta")
+_SPARE = slice(0, 0)
+LONGEST_RUN = (1 << 31) - (1 << 20)
+"""apex's launcher, as FusedLion has it, keeps sizes and offsets in an int."""
 
 
 class Cohort(NamedTuple):
@@ -83,18 +86,16 @@ class Cohorts:
     def runs_of(self, cohort: Cohort, gradient: Tensor | None) -> Iterator[list[Tensor]]:
         """Inside, each run has its gradient and its state.
 
-        A rank that has no part of the cohort gets an empty run, so that all ranks know all counts.
+        A rank that has no part of the cohort gets a spare run of zeros, so that all ranks know all counts.
+        It is not empty, since apex's launcher then drops the other tensors or writes past its table.
         """
-        state, flat, spans = (
-            self.optimizer.state,
-            self.master.tensor.detach(),
-            self._spans(cohort) or [slice(0)],
-        )
-        runs = [flat[span].requires_grad_() for span in spans]
+        state, flat = self.optimizer.state, self.master.tensor.detach()
+        spans = self._spans(cohort) or [_SPARE]
+        runs = [_run(flat, span).requires_grad_() for span in spans]
         for run, span in zip(runs, spans, strict=True):
-            run.grad = None if gradient is None else gradient[span]
+            run.grad = None if gradient is None else _run(gradient, span)
             state[run] = {
-                key: state[self.master.tensor][key][span] if is_marker(value) else _copied(value)
+                key: _run(state[self.master.tensor][key], span) if is_marker(value) else _copied(value)
                 for key, value in cohort.counts.items()
             }
         try:
@@ -104,7 +105,8 @@ class Cohorts:
                     key: value for key, value in state[run].items() if is_moment(key, value, run.shape)
                 }
                 targets = [self._moment(key, value.dtype)[span] for key, value in moments.items()]
-                _write_back([flat[span], *targets], [run, *moments.values()])
+                if span is not _SPARE:
+                    _write_back([flat[span], *targets], [run, *moments.values()])
             cohort.counts.clear()
             cohort.counts.update(counts_of(state[runs[-1]], runs[-1].shape))  # FusedAdam counts only there.
         finally:
@@ -155,7 +157,11 @@ class Cohorts:
         for slot in sorted(slots, key=lambda slot: slot.offset):
             start = spans.pop().start if spans and spans[-1].stop == slot.offset else slot.offset
             spans.append(slice(start, slot.offset + slot.numel))
-        return spans
+        return [
+            slice(start, min(start + LONGEST_RUN, span.stop))
+            for span in spans
+            for start in range(span.start, span.stop, LONGEST_RUN)
+        ]
 
     def _moment(self, key: str, dtype: torch.dtype | None) -> Tensor:
         flat = self.optimizer.state[self.master.tensor]
@@ -182,6 +188,11 @@ def _signature(counts: State) -> object:
         return id(counts)
     plain = {key: value.tolist() if isinstance(value, Tensor) else value for key, value in counts.items()}
     return repr(sorted(plain.items()))
+
+
+def _run(flat: Tensor, span: slice) -> Tensor:
+    # Two elements, so that a spare run's moments do not look like counts.
+    return flat.new_zeros(2) if span is _SPARE else flat[span]
 
 
 def _copied(value: Any) -> Any:

@@ -16,7 +16,9 @@ Table: TypeAlias = dict[str, Any]
 Report: TypeAlias = list[tuple[int, Table]]
 """For each table, how much a call had to do with it, and the scalars that it changed there."""
 
-_STRUCTURE = frozenset({"params", "param_names", "param_groups", "state", "defaults"})
+TRUST_RATIOS = "lamb_coeffs"
+"""FusedLamb's list of them, which each step fills anew with one for each tensor, and never reads."""
+_NOT_COUNTS = frozenset({"params", "param_names", "param_groups", "state", "defaults", TRUST_RATIOS})
 _ABSENT: Any = object()
 
 
@@ -30,12 +32,16 @@ def tables_of(optimizer: Any) -> list[tuple[Table, Sequence[Table]]]:
 
 
 def is_own(key: str) -> bool:
-    """Whether this key of a table is neither torch's nor the layer's."""
-    return key not in _STRUCTURE and not key.startswith(("_optimizer_", "_dsdecouple"))
+    """Whether this key of a table may hold a count or a setting of the optimizer's."""
+    return key not in _NOT_COUNTS and not key.startswith(("_optimizer_", "_dsdecouple"))
 
 
 def entries_of(table: Table) -> Iterator[tuple[str, Any]]:
-    return ((key, value) for key, value in table.items() if is_own(key) and not callable(value))
+    return ((key, value) for key, value in table.items() if _is_entry(key, value))
+
+
+def _is_entry(key: str, value: object) -> bool:
+    return is_own(key) and not callable(value)
 
 
 def is_scalar(value: object) -> bool:
@@ -68,8 +74,8 @@ class Snapshot:
         return [
             [
                 key
-                for key, value in entries_of(table)
-                if key not in saved or not _is_as_saved(value, *saved[key])
+                for key, value in table.items()
+                if not (key in saved and _is_as_saved(value, *saved[key])) and _is_entry(key, value)
             ]
             for (table, _), saved in zip(self.tables, self._saved, strict=True)
         ]
@@ -158,10 +164,12 @@ def _contents(value: Any) -> Any:
 def _is_as_saved(value: Any, saved: Any, contents: Any) -> bool:
     if value is not saved:
         return is_scalar(value) and type(value) is type(saved) and contents is None and bool(value == saved)
+    if contents is None:
+        return True
     if isinstance(contents, Tensor):
         return torch.equal(value, contents)
-    if contents is None or len(value) != len(contents):
-        return contents is None
+    if len(value) != len(contents):
+        return False
     if isinstance(value, dict):
         return all(contents.get(key, _ABSENT) is item for key, item in value.items())
     return (

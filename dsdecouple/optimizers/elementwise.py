@@ -15,6 +15,7 @@ from dsdecouple.buckets import in_buckets
 from dsdecouple.gradients.gathering import gather
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.cohorts import (
+    LONGEST_RUN,
     Cohorts,
     Indices,
     copy_of,
@@ -29,7 +30,7 @@ from dsdecouple.optimizers.groups import show
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.states import State, has_stepped, placed
 from dsdecouple.optimizers.view import Record, View, master_views
-from dsdecouple.optimizers.watching import Call, Watching, following
+from dsdecouple.optimizers.watching import Call, Watching, following, storage_of
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.shards import Master, Shard, Shards
 
@@ -56,6 +57,7 @@ class ElementwiseView(View):
         suits_deepspeed = (
             self.choice.source is Source.KNOWN
             and len(store.with_gradient) == len(store.params)
+            and not any(map(self._is_too_long, store.masters))
             and not (
                 self.has_cohorts or hooks.has_any(self.optimizer) or hooks.has_foreign_wrapper(self.optimizer)
             )
@@ -101,7 +103,7 @@ class ElementwiseView(View):
             for each in state.values()
             if isinstance(each, Tensor)
         ]
-        storages = set(map(_storage, shown))
+        storages = set(map(storage_of, shown))
 
         def judge(call: Call, result: object) -> None:
             """Code that only logs moves no weight. A look at a shape may have decided against a write."""
@@ -110,7 +112,7 @@ class ElementwiseView(View):
                 if call.name in _SHAPES:
                     raise self._sees_too_little(what, call)
                 self._warn(f"{self._sees_too_little(what, call)} It now sees only this rank's flat shard.")
-            writes = call.name == "grad=" or not storages.isdisjoint(map(_storage, call.written))
+            writes = call.name == "grad=" or not storages.isdisjoint(map(storage_of, call.written))
             if looks and writes and call.is_the_programs():
                 raise self._sees_too_little(what, looks[-1])
 
@@ -126,15 +128,16 @@ class ElementwiseView(View):
         with self.showing(), self._parts(self.store.masters, None) as parts:
             self._show(self.store.inner_optimizer, parts)
             with Watching(after=refuse_looks):
-                return self.watching_writes(work)
+                return self.watching_writes(work, parts)
 
-    def watching_writes(self, work: Callable[[], Any]) -> tuple[bool, Any]:
-        """A write to an empty run counts too, so all ranks agree."""
-        storages = {_storage(master.tensor) for master in self.store.masters}
+    def watching_writes(self, work: Callable[[], Any], parts: Iterable[Part] = ()) -> tuple[bool, Any]:
+        """A write to a spare run counts too, so all ranks agree."""
+        storages = {storage_of(master.tensor) for master in self.store.masters}
+        storages.update(storage_of(run) for _, runs in parts for run in runs)
         writes: list[str] = []
 
         def note(call: Call) -> None:
-            writes.extend(call.name for tensor in call.written if _storage(tensor) in storages)
+            writes.extend(call.name for tensor in call.written if storage_of(tensor) in storages)
 
         with Watching(before=note):
             result = work()
@@ -237,7 +240,8 @@ class ElementwiseView(View):
         keys, parts, split = self._keys_by_master(), [], []
         with ExitStack() as stack:
             for master in masters:
-                if not keys[master] and (used is None or used.issuperset(master.indices)):
+                is_one_cohort = not keys[master] and (used is None or used.issuperset(master.indices))
+                if is_one_cohort and not self._is_too_long(master):
                     parts.append((master, [master.tensor]))
                     if self.choice.source is not Source.KNOWN:
                         stack.enter_context(staying_in_place(master.tensor, self.optimizer))
@@ -283,6 +287,11 @@ class ElementwiseView(View):
             master for master in self.store.masters if not self.store.with_gradient.isdisjoint(master.indices)
         ]
 
+    def _is_too_long(self, master: Master) -> bool:
+        """For one call, unless the optimizer is known to count in 64 bits."""
+        is_safe = self.choice.source is Source.KNOWN and type(self.optimizer).__name__ != "FusedLion"
+        return not is_safe and master.tensor.numel() > LONGEST_RUN and not self.store.has_whole_masters
+
     def _keys_by_master(self) -> defaultdict[Master, list[Indices]]:
         keys: defaultdict[Master, list[Indices]] = defaultdict(list)
         found = [key for each in self.store.inner_optimizers for key in entries_in(each)]
@@ -312,12 +321,16 @@ class ElementwiseView(View):
             self.adopt(earlier)
 
     def adopt(self, states: Mapping[Any, State]) -> None:
-        index_of = self.store.index_of
-        self.assign(
-            (index_of[id(key)], own)
-            for key, own in states.items()
-            if id(key) in index_of and has_stepped(own)
-        )
+        index_of, master_of = self.store.index_of, self._master_of
+        own = {index_of[id(key)]: state for key, state in states.items() if id(key) in index_of}
+        highest: defaultdict[int, float] = defaultdict(float)
+        for index, state in own.items():
+            highest[master_of[index].group] = max(highest[master_of[index].group], steps_of(state))
+        for index, state in own.items():
+            # FusedAdam counts a group's steps in the last tensor alone.
+            if state.get("step") == 0 and "exp_avg" in state and state["exp_avg"].any():
+                own[index] = {**state, "step": int(highest[master_of[index].group])}
+        self.assign((index, state) for index, state in own.items() if has_stepped(state))
 
     def _is_param(self, key: object) -> bool:
         return isinstance(key, Tensor) and key in self.store.engine.param_names
@@ -344,7 +357,3 @@ class ElementwiseView(View):
             if state.get(master.tensor):
                 lead(state[master.tensor], max((state[key] for key in keys), key=steps_of))
         return super()._take_entries()
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

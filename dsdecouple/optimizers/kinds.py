@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.optimizers.groups import Groups, nested
 from dsdecouple.optimizers.hooks import has_foreign_wrapper
-from dsdecouple.optimizers.probe import TRIALS, Probe, ProbeError
+from dsdecouple.optimizers.probe import Probe, ProbeError, probes_for
 
 # Attributes of an optimizer.
 _DECLARED = "_dsdecouple_declared_kind"
@@ -92,19 +93,9 @@ def stated(optimizer: Any) -> Choice | None:
 
 def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks: torch.device) -> Choice:
     """All ranks call this. The trial runs on `device`, and the ranks agree through `of_ranks`."""
-    probes = [Probe(groups, trained, device, trial) for trial in TRIALS]
+    probes = probes_for(groups, trained, device)
 
-    def failure_of(check: Callable[[Probe], None]) -> str | None:
-        try:
-            for probe in probes:
-                with probe.isolated():
-                    check(probe)
-        except ProbeError as error:
-            return str(error)
-        except Exception as error:
-            return f"a trial step raised {type(error).__name__}: {str(error).strip()[:200]}"
-        return None
-
+    failure_of = partial(_failure_of, probes)
     kind = Kind.GLOBAL
     if (reason := failure_of(Probe.run_whole)) is None:
         if (reason := failure_of(Probe.check_elementwise)) is None:
@@ -120,9 +111,33 @@ def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks
     return Choice(agreed, Source.PROBED, reason if agreed is kind else "another rank's trial says so")
 
 
+def fails_on(device: torch.device, groups: Groups, trained: list[Tensor]) -> str | None:
+    """Why the optimizer cannot step there, if so."""
+    return _failure_of(probes_for(groups, trained, device)[:1], Probe.check_steps)
+
+
+def state_keys(groups: Groups, trained: list[Tensor], device: torch.device) -> set[str]:
+    """What the optimizer keeps for a parameter, as far as a trial shows."""
+    probe = probes_for(groups, trained, device)[0]
+    _failure_of([probe], Probe.check_steps)
+    return probe.state_keys
+
+
+def _failure_of(probes: list[Probe], check: Callable[[Probe], None]) -> str | None:
+    try:
+        for probe in probes:
+            with probe.isolated():
+                check(probe)
+    except ProbeError as error:
+        return str(error)
+    except Exception as error:
+        return f"a trial step raised {type(error).__name__}: {str(error).strip()[:200]}"
+    return None
+
+
 def heeds_closure(optimizer: Any, groups: Callable[[], Groups], trained: list[Tensor]) -> bool:
     if _HEEDS_CLOSURE not in vars(optimizer):
         is_known = known_kind(type(optimizer)) is not None
-        probe = None if is_known else Probe(groups(), trained, trained[0].device, TRIALS[0])
+        probe = None if is_known else probes_for(groups(), trained, trained[0].device)[0]
         vars(optimizer)[_HEEDS_CLOSURE] = probe is not None and probe.heeds_closure()
     return bool(vars(optimizer)[_HEEDS_CLOSURE])

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers import hooks, positions
 from dsdecouple.optimizers.parts import Part, following
 from dsdecouple.overrides import overridden
 
@@ -46,7 +46,7 @@ class OutsideTensors(Part):
             return
         with overridden(self, _is_called=True), following([self]):
             yield
-            with hooks.silenced(self.optimizer):
+            with hooks.silenced(self.optimizer), positions.as_given(self.optimizer):
                 result = getattr(self.optimizer, method)(*args, **kwargs)
         if isinstance(result, AbstractContextManager):
             raise UnsupportedError(

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.optimizers import kinds
+from dsdecouple.optimizers import kinds, positions
 from dsdecouple.optimizers.groups import Groups, nested
 
 
@@ -77,6 +77,7 @@ def split(source: Optimizer, modules: Sequence[Module], device: torch.device) ->
 
 
 def check_can_split(source: Optimizer, device: torch.device, what: str, remedy: str) -> None:
+    positions.note(source)
     groups = Groups(source, [list(group["params"]) for group in source.param_groups])
     trained = [param for params in groups.params for param in params if param.requires_grad]
     choice = kinds.stated(source) or kinds.probed(groups, trained, device, device)
@@ -89,6 +90,7 @@ def check_can_split(source: Optimizer, device: torch.device, what: str, remedy: 
 
 
 def shallow_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    positions.note(optimizer)
     copied = object.__new__(type(optimizer))
     # Not copy.copy(), which keeps only the attributes of torch's base class.
     vars(copied).update({key: value for key, value in vars(optimizer).items() if key != "step"})

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.errors import DecoupleError
-from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers import hooks, trust_ratios
 from dsdecouple.optimizers.counts import OneStep
 from dsdecouple.optimizers.groups import borrowed, lend_each, take_back
 from dsdecouple.optimizers.kinds import Source
@@ -30,9 +30,9 @@ class _Result(IntEnum):
 
 
 class PerTensorView(WholeView):
-    def open(self) -> None:
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._owners = Owners(self.store)
-        super().open()
 
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
         def watched() -> Any:
@@ -94,7 +94,7 @@ class PerTensorView(WholeView):
             )
 
     def _step(self, shards: Shards) -> None:
-        with hooks.silenced(self.optimizer):
+        with hooks.silenced(self.optimizer), trust_ratios.collecting(self.store, self.groups):
             self._on_owners("step", self.optimizer.step, shards, self.store.with_gradient)
 
     def _on_owners(self, name: str, work: Callable[[], Any], shards: Shards, used: Container[int]) -> _Result:

@@ -1,38 +1,41 @@
 """Tells what an optimizer has to be shown, by stepping copies of it on small stand-ins for all parameters.
 
-One copy sees everything, as in PyTorch. The others see flat shards, or one tensor at a time, and must agree.
+One copy sees everything, as in PyTorch. The others see flat shards, or a few tensors, and must agree.
 """
 
 import copy
 import itertools
+import math
 import random
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from enum import Enum
-from logging import Logger
-from types import FunctionType, MethodType, ModuleType
+from contextlib import contextmanager, nullcontext, suppress
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.devices.collectives import before_collectives
-from dsdecouple.optimizers import hooks
-from dsdecouple.optimizers.copies import copy_of
+from dsdecouple.optimizers import hooks, positions
+from dsdecouple.optimizers.copies import SHARED, copy_of
 from dsdecouple.optimizers.counts import OneStep, is_own, is_scalar, tables_of
 from dsdecouple.optimizers.groups import Groups, borrowed, lend, lend_each, nested, show, take_back
-from dsdecouple.optimizers.watching import Call, Watching
+from dsdecouple.optimizers.watching import Call, Traces, Watching
 
 _LONGEST_SIDE = 8
+_SAMPLE = 32  # Tensors that take the long trials.
+_FEWEST_CALLS = 8  # Of a step on whole tensors. A call costs as much as there are groups, also empty ones.
 _LEAST_RATE = 1e-2  # A warm-up starts at 0, which would hide everything.
 # Sizes of gradients, which the tensors take in turn. A large one sets off any clip.
-_SMALL, _LARGE, _UNEVEN = (1e-2,), (1e4,), (1e4, 1e-2, 1e-8)
-# A copy of the optimizer has the same ones, or they hold nothing of its own.
-_SHARED = (nn.Parameter, nn.Module, type, FunctionType, MethodType, ModuleType, Enum, Logger)
+_SMALL, _LARGE, _HUGE, _UNEVEN = (1e-2,), (1e4,), (1e7,), (1e4, 1e-2, 1e-8)
+# Their compiled kernels are elementwise, in DeepSpeed as in apex.
+_KERNELS = {
+    f"{kind}{name}" for kind in ("DeepSpeedCPU", "Fused") for name in ("Adagrad", "Adam", "Lion", "SGD")
+}
 
 
 class Trial(NamedTuple):
@@ -42,10 +45,16 @@ class Trial(NamedTuple):
     """What is added to every count after the second step."""
 
 
-TRIALS = [
-    Trial((*[_SMALL] * 5, _LARGE), 2**7 * 3**3 * 5**4 * 7 - 4),  # Past any warm-up, and onto most periods.
-    Trial((_UNEVEN, _SMALL, _LARGE, _UNEVEN), 0),
-]
+_LATE = 2**7 * 3**3 * 5**4 * 7  # Past any warm-up, and a multiple of most periods.
+_LONG_TRIALS = [Trial((*[_SMALL] * 5, _LARGE), _LATE - 4), Trial((_UNEVEN, _SMALL, _LARGE, _UNEVEN), 0)]
+_SHORT_TRIAL = Trial((_SMALL, _LARGE, _HUGE), _LATE - 3)
+
+
+class _Shard(NamedTuple):
+    group: int
+    places: Tensor
+    """Of its elements among those of all stand-ins."""
+    tensor: Tensor
 
 
 class ProbeError(Exception):
@@ -61,6 +70,8 @@ class Probe:
         self._full_shapes = {full_shape(param) for param in trained}
         self._sizes = [shape.numel() for shape in self._shapes]
         self._expected: tuple[Tensor, Tensor, list[Any]]
+        self.state_keys: set[str] = set()
+        """What a parameter's state has after `run_whole()`."""
 
     def run_whole(self) -> None:
         """What the other two compare with."""
@@ -74,8 +85,10 @@ class Probe:
             return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
         drawn = _random_states(self._device)
-        with _refusing_collectives():
+        with _refusing_collectives(of_any_kind=self._trial is not _SHORT_TRIAL):
             self._expected = self._run(groups.optimizer, step)
+        states = (own for own in groups.optimizer.state.values() if isinstance(own, dict))
+        self.state_keys = {key for own in states for key, value in own.items() if value is not None}
         if _random_states(self._device) != drawn:
             raise ProbeError("it draws random numbers")
         if not self._expected[1].isfinite().all():
@@ -85,16 +98,22 @@ class Probe:
         if not all(isinstance(key, Tensor) for each in nested(groups.optimizer) for key in each.state):
             raise ProbeError("it has a state that belongs to no parameter")
 
+    def check_steps(self) -> None:
+        with suppress(ProbeError):
+            self.run_whole()
+
     def check_per_tensor(self) -> None:
-        groups = self._copy()
+        groups, splits = self._copy(), _splits(len(self._params), len(self._trial.sizes))
 
         def step(weights: Tensor, grads: Tensor) -> Tensor:
-            one, results = OneStep(groups.optimizer), []
-            for param, *tensors in zip(self._params, self._cut(weights), self._cut(grads), strict=True):
-                lend(param, *tensors)
-                groups.show_only([param])
+            one, results, grad_of = OneStep(groups.optimizer), self._cut(weights), self._cut(grads)
+            for bucket in next(splits):
+                params = [self._params[at] for at in bucket]
+                lend_each(params, ((results[at], grad_of[at]) for at in bucket))
+                groups.show_only(params)
                 one.call(groups.optimizer.step)
-                results.append(take_back(param).reshape(-1))
+                for at, param in zip(bucket, params, strict=True):
+                    results[at] = take_back(param).reshape(-1)
             one.finish()
             if not one.is_consistent:
                 raise ProbeError("the values in its groups depend on the tensors")
@@ -112,19 +131,27 @@ class Probe:
         numbers = dict(
             zip(map(id, self._params), torch.arange(sum(self._sizes)).split(self._sizes), strict=True)
         )
-        shards = []
-        for position, params in enumerate(groups.params):
-            if own := [numbers[id(param)] for param in params if id(param) in numbers]:
-                for places in torch.cat(own).to(self._device).chunk(2):
-                    shards.append((position, places, torch.empty_like(places, dtype=torch.float32)))
+        flats = [
+            (position, torch.cat(own).to(self._device))
+            for position, params in enumerate(groups.params)
+            if (own := [numbers[id(param)] for param in params if id(param) in numbers])
+        ]
+        calls = defaultdict(list)  # No call has both halves of a group, or two groups in a row.
+        for number, (position, flat) in enumerate(flats):
+            for half, places in enumerate(flat.chunk(2) if len(flat) else ()):
+                shard = torch.empty_like(places, dtype=torch.float32)
+                calls[number % 2, half].append(_Shard(position, places, shard))
+        shards = [shard for own in calls.values() for shard in own]
 
         def step(weights: Tensor, grads: Tensor) -> Tensor:
             one, results = OneStep(optimizer), torch.empty_like(weights)
-            for position, places, shard in shards:
-                lend(shard, weights[places], grads[places])
-                show(optimizer, [[shard] * (at == position) for at in range(len(groups.params))])
+            for own in calls.values():
+                for _, places, shard in own:
+                    lend(shard, weights[places], grads[places])
+                _show_shards(optimizer, own)
                 one.call(watched_step)
-                results[places] = shard
+                for _, places, shard in own:
+                    results[places] = shard
             one.finish()
             return results
 
@@ -141,9 +168,12 @@ class Probe:
             raise ProbeError("it updates a flat shard differently")
         for _, _, shard in shards:
             values = optimizer.state[shard].values()
-            if not all(is_scalar(value) or getattr(value, "shape", None) == shard.shape for value in values):
-                raise ProbeError("its state is not shaped like its parameters")
+            moments = [value for value in values if not is_scalar(value)]
+            if not all(type(moment) is Tensor and moment.shape == shard.shape for moment in moments):
+                raise ProbeError("its state is not of plain tensors that are shaped like its parameters")
         self._check_rests(optimizer, shards)
+        if self._trial is not _SHORT_TRIAL:
+            self._check_is_watched(optimizer, shards)
 
     def heeds_closure(self) -> bool:
         """Whether `step(closure)` does more than `closure()` and then `step()`."""
@@ -161,7 +191,7 @@ class Probe:
                 groups.optimizer.step(*[closure] * passes_it)
                 return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
-            with self.isolated(), _refusing_collectives():
+            with self.isolated(), _refusing_collectives(of_any_kind=True):
                 groups = self._copy()
                 return self._run(groups.optimizer, step)[1]
 
@@ -172,17 +202,29 @@ class Probe:
         except Exception:  # One that fails either way cannot be tried.
             return with_it is not None
 
-    def _check_rests(self, optimizer: Any, shards: list[tuple[int, Tensor, Tensor]]) -> None:
+    def _check_rests(self, optimizer: Any, shards: list[_Shard]) -> None:
         """The layer would not show it a parameter without a gradient."""
-        positions = range(len(optimizer.param_groups))
-        show(optimizer, [[shard for at, _, shard in shards if at == position] for position in positions])
-        idle = shards[-1][2]
+        _show_shards(optimizer, shards)
+        idle = shards[-1].tensor
         idle.grad = None
         before = copy.deepcopy([idle, *optimizer.state[idle].values()])
         with suppress(AttributeError, TypeError):  # It takes every gradient for granted.
             optimizer.step()
         if not _are_equal([idle, *optimizer.state[idle].values()], before):
             raise ProbeError("it also changes a parameter that has no gradient")
+
+    def _check_is_watched(self, optimizer: Any, shards: list[_Shard]) -> None:
+        """A kernel may take a norm that has no effect on the stand-ins, as LAMB's does within its bounds."""
+        if not _KERNELS.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
+            return
+        tensors = [shard.tensor for shard in shards]
+        before, grads = ([tensor.clone() for tensor in tensors] for _ in range(2))
+        lend_each(tensors, zip((tensor.data for tensor in tensors), grads, strict=True))
+        traces = Traces(grads)
+        with Watching(after=traces.note):
+            optimizer.step()
+        if any(new not in traces and not new.equal(old) for new, old in zip(tensors, before, strict=True)):
+            raise ProbeError("its update is in compiled code, which may look at whole tensors")
 
     def _copy(self) -> Groups:
         def shrink(tensor: Tensor) -> Tensor:
@@ -209,7 +251,8 @@ class Probe:
                 grad.mul_(size)
             weights, grads = drawn.to(self._device)
             starts.append(weights)
-            results.append(step(weights.clone(), grads).detach())
+            with positions.as_given(optimizer):
+                results.append(step(weights.clone(), grads).detach())
             if number == 0:
                 earlier = {(id(table), key): float(table[key]) for table, key in _numbers(optimizer)}
             for table, key in _numbers(optimizer) if number == 1 else ():
@@ -245,6 +288,50 @@ class Probe:
                 numpy.random.set_state(of_numpy)
 
 
+def probes_for(groups: Groups, trained: list[Tensor], device: torch.device) -> list[Probe]:
+    """The long trials on a sample of the tensors, and a short one on all of them."""
+    sample = _sample(groups, trained)
+    probes = [Probe(groups, sample, device, trial) for trial in _LONG_TRIALS]
+    return probes if len(sample) == len(trained) else [*probes, Probe(groups, trained, device, _SHORT_TRIAL)]
+
+
+def _sample(groups: Groups, trained: list[Tensor]) -> list[Tensor]:
+    """Tensors of every sort: by their dimensions and attributes, and by the switches in their groups."""
+    switches = {}
+    for group, own in zip(groups.optimizer.param_groups, groups.params, strict=True):
+        flags = [(key, value) for key, value in group.items() if isinstance(value, bool | int | str | None)]
+        flags += [(key, 0 < value < math.inf) for key, value in group.items() if isinstance(value, float)]
+        switches.update(dict.fromkeys(map(id, own), frozenset(flags)))
+    sorts = defaultdict(list)
+    for at, param in enumerate(trained):
+        # Not DeepSpeed's attributes, which differ between ranks.
+        names = frozenset(name for name in vars(param) if not name.startswith("_"))
+        sorts[len(full_shape(param)), names, switches.get(id(param))].append(at)
+    in_turn = (at for each in itertools.zip_longest(*sorts.values()) for at in each if at is not None)
+    return [trained[at] for at in sorted(itertools.islice(in_turn, _SAMPLE))]
+
+
+def _splits(count: int, steps: int) -> Iterator[list[list[int]]]:
+    """Buckets of the numbers below `count` for each step, by one of their two digits in turn.
+
+    So any two are apart in one of the last two steps, and neighbours in the last, whose gradients are large.
+    """
+    base = max(_FEWEST_CALLS, math.ceil(math.sqrt(count)))
+    for remaining in reversed(range(steps)):
+        unit = base if remaining % 2 and base < count else 1
+        buckets = defaultdict(list)
+        for number in range(count):
+            buckets[number // unit % base].append(number)
+        yield list(buckets.values())
+
+
+def _show_shards(optimizer: Any, shards: list[_Shard]) -> None:
+    by_group: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
+    for shard in shards:
+        by_group[shard.group].append(shard.tensor)
+    show(optimizer, by_group)
+
+
 def _random_states(device: torch.device) -> tuple[object, ...]:
     on_device = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).tolist()
     _, keys, *rest = numpy.random.get_state()
@@ -256,8 +343,8 @@ def _small(shape: torch.Size) -> torch.Size:
 
 
 @contextmanager
-def _refusing_collectives() -> Iterator[None]:
-    """Which of them are torch functions depends on the release."""
+def _refusing_collectives(*, of_any_kind: bool) -> Iterator[None]:
+    """Some are torch functions, depending on the release. To watch for those slows every operation down."""
 
     def refuse(*_args: object, **_kwargs: object) -> None:
         raise ProbeError("it communicates")
@@ -266,7 +353,7 @@ def _refusing_collectives() -> Iterator[None]:
         if call.module.startswith("torch.distributed"):
             refuse()
 
-    with before_collectives(refuse), Watching(before=refuse_function):
+    with before_collectives(refuse), Watching(before=refuse_function) if of_any_kind else nullcontext():
         yield
 
 
@@ -292,7 +379,7 @@ def _leaves(optimizer: Any) -> Iterator[Any]:
     seen = set(map(id, nested(optimizer)))
 
     def walk(value: object) -> Iterator[Any]:
-        if isinstance(value, _SHARED) or id(value) in seen:
+        if isinstance(value, (MethodType, *SHARED)) or id(value) in seen:
             return
         if isinstance(value, Tensor) or is_scalar(value):
             yield value

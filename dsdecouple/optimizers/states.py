@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from dsdecouple.subclasses import put_together, taken_apart
 
 State = dict[str, Any]
 """Of one tensor."""
@@ -24,7 +27,11 @@ def placed(state: Mapping[str, Any], device: torch.device, group: Mapping[str, A
 
     def place(value: Any, key: str) -> Any:
         if isinstance(value, Tensor):
-            return value.detach().to("cpu" if key == "step" and counts_on_host else device, copy=True)
+            target = "cpu" if key == "step" and counts_on_host else device
+            parts = tree_map_only(
+                Tensor, lambda each: each.detach().to(target, copy=True), taken_apart(value)
+            )
+            return put_together(parts)
         if type(value) in (list, tuple):
             return type(value)(place(item, key) for item in value)
         return {name: place(item, name) for name, item in value.items()} if type(value) is dict else value

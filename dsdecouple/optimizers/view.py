@@ -30,7 +30,7 @@ class _Reached(BaseException):
 
 
 class View(ABC):
-    """It is open from `open()` to `close()`. Before and after, the optimizer is as DeepSpeed has it."""
+    """It is open from each `open()` to `close()`. At other times the optimizer is as DeepSpeed has it."""
 
     fires_hooks = True
     """The update takes several calls of `step()`, so the caller fires the step hooks."""
@@ -49,11 +49,15 @@ class View(ABC):
         self._master_of = {index: master for master in store.masters for index in master.indices}
         self._cleanup = ExitStack()
 
+    @property
+    def needs_the_layer(self) -> bool:
+        """Stock would show the optimizer flat shards, and neither use nor save its state."""
+        return not (self.suits_stock or self.store.has_whole_masters)
+
     def open(self) -> None:
         wrapper = self.store.optimizer
-        update, entries = vars(wrapper).pop(_SET_ASIDE, (None, []))
-        if update == self.store.engine.global_steps:  # Otherwise stock has moved on without them.
-            self._put_back(entries)
+        self.is_showing = self.offers_parameters = False
+        self._put_back(vars(wrapper).pop(_SET_ASIDE, []))
         watch = partial(while_alive(self, View._on_state_use), lambda _key: True)
         watched: dict[int, WatchedState] = {}
         for each in [self.store.inner_optimizer, *nested(self.optimizer)]:
@@ -70,11 +74,11 @@ class View(ABC):
         self.is_showing = True
         self._cleanup.close()
         self._show_as_deepspeed()
-        vars(self.store.optimizer)[_SET_ASIDE] = self.store.engine.global_steps, self._take_entries()
+        vars(self.store.optimizer)[_SET_ASIDE] = self._take_entries()
 
     @staticmethod
     def forget_state(store: Store) -> None:
-        """Of a view that has been closed."""
+        """Of a view that has been closed, once stock has stepped or replaced the state without it."""
         vars(store.optimizer).pop(_SET_ASIDE, None)
 
     @contextmanager

@@ -105,6 +105,24 @@ def following(tensors: Iterable[object], after: Callable[[Call, object], None]) 
     return Watching(after=follow)
 
 
+class Traces:
+    """The memory that torch's functions have filled from some tensors. Compiled code leaves no trace."""
+
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        self._reached = {storage_of(tensor): tensor for tensor in sources}  # So that no address is reused.
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._reached
+
+    def note(self, call: Call, result: object) -> None:
+        if any(tensor in self for tensor in call.tensors):
+            self._reached.update((storage_of(each), each) for each in _tensors([call.written, result]))
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):

@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_map_only
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers import positions
 from dsdecouple.optimizers.counts import scalars_of, set_scalars
 from dsdecouple.optimizers.states import placed
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.shards import Shards
+from dsdecouple.subclasses import put_together, taken_apart
 
 
 class WholeView(View):
@@ -78,6 +80,8 @@ class WholeView(View):
     def _adopt_state(self) -> None:
         """It was made for the model's weights as they then were: on any device, and maybe in 16 bits."""
         store = self.store
+        self.groups.show_all()
+        positions.note(self.optimizer)  # If the layer was off when the engine was made.
         for each in self._stateful():
             for key, state in list(each.state.items()):
                 if (index := store.index_of.get(id(key))) is None or not isinstance(state, dict):
@@ -122,6 +126,7 @@ def _widened(tensor: Tensor, narrow: torch.dtype, wide: torch.dtype) -> Tensor:
 def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup | None = None) -> Any:
     """A nest of containers from one rank of the group. Its tensors go one by one, and arrive on the host."""
     is_source = dist.get_rank(group) == source
+    value = taken_apart(value) if is_source else None
     outline = [tree_map_only(Tensor, lambda tensor: tensor.to("meta"), value) if is_source else None]
     dist.broadcast_object_list(outline, group=group, group_src=source, device=device)
 
@@ -132,4 +137,4 @@ def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup
         dist.broadcast(moved.view(-1).view(torch.uint8), group=group, group_src=source)
         return tensor if is_source else moved.cpu()
 
-    return tree_map_only(Tensor, send, value if is_source else outline[0])
+    return put_together(tree_map_only(Tensor, send, value if is_source else outline[0]))

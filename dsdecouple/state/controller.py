@@ -9,26 +9,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dsdecouple.backend.engine import Backend
+from dsdecouple import activation
+from dsdecouple.backend.engine import Backend, Traces
 from dsdecouple.backend.params import follow_dtypes, name_in
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
-from dsdecouple.optimizers.choosing import open_view
+from dsdecouple.optimizers.choosing import has_flat_state, open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
-from dsdecouple.state.values import Activity, Fault, Mode, Progress, Window
+from dsdecouple.state.values import Activity, Damage, Fault, Mode, Progress, Window
 from dsdecouple.state.whole_grads import WholeGrads
 from dsdecouple.weights.edits import WeightEdits
 
-_OUTSIDE = "_dsdecouple_outside"
+_UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
 
 
 class Controller:
-    """It lives on its engine, and dies with it.
+    """It lives on its engine, also while the layer is off, and dies with it.
 
     `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_shown`, the
     gradient is in `ledger.store`, which need not be `store`.
@@ -40,13 +41,12 @@ class Controller:
         self.partitioning = self.backend.partitioning
         self.weight_edits = WeightEdits(self.backend)
         self.cleanup = ExitStack()
-        """Takes the layer's hooks off the engine."""
+        """Takes the layer's hooks off the engine. What the controller knows stays."""
         params = [param for param in engine.param_names if param.requires_grad and self.backend.has_optimizer]
         if self.backend.has_store:
             self.store = self.backend.store
             self.ledger = Ledger(self.store)
             self.skips = Skips(self.ledger)
-            self.cleanup.push(self.store.cleanup)
             params = self.store.params
         follow_dtypes(params)
         self.trained = {id(param): param for param in params}
@@ -54,11 +54,9 @@ class Controller:
 
         self.view: View | None = None
         """What a wrapped optimizer is shown, from the first phase call on."""
-        self.cleanup.callback(self.close_view)
-        self.outside: OutsideTensors | None = vars(engine).get(_OUTSIDE)
+        self.outside: OutsideTensors | None = None
         """Under an opt-in, what the optimizer trains besides the model."""
         self.whole_grads = WholeGrads(self)
-        self.cleanup.callback(self.whole_grads.close)
 
         self.stock_loop: StockLoop | None = StockLoop(self)
         """None after the first phase call."""
@@ -68,13 +66,13 @@ class Controller:
         self.fault: Fault | None = None
         self.updates = 0
         self.holds_applied_gradient = False
-        self.default_threshold: Callable[[], float] | None = None
-        """Under an opt-in, what `step()` clips to in place of DeepSpeed's default."""
-        self.warns_of_missing_clip = False
+        self._default_clip: tuple[str, Callable[[], float] | None, bool] = "engine", None, False
         self.siblings: weakref.WeakSet[Controller] = weakref.WeakSet()
         """The engines that train other parameters of the model that this one's belong to."""
         self._faulty_name = ""
-        self._is_half_updated = False
+        self._damage: Damage | None = None
+        self._left: tuple[Traces, View | None] | None = None
+        """How things stood when the layer was switched off."""
         self._conflicts: weakref.WeakKeyDictionary[Controller, str] = weakref.WeakKeyDictionary()
         self._topics: set[str] = set()
 
@@ -99,6 +97,17 @@ class Controller:
             "each keeps a master copy of its own",
             "Give it to one optimizer only, or call destroy() on the engine that is no longer used.",
         )
+
+    @property
+    def default_threshold(self) -> Callable[[], float] | None:
+        """While an opt-in is on, what `step()` clips to in place of DeepSpeed's default."""
+        opt_in, threshold, _ = self._default_clip
+        return threshold if activation.is_enabled(opt_in) else None
+
+    @property
+    def warns_of_missing_clip(self) -> bool:
+        opt_in, _, warns = self._default_clip
+        return warns and activation.is_enabled(opt_in)
 
     def is_at_rest(self) -> bool:
         is_busy = self.activity is Activity.BACKWARD or self.backend.is_delegating or self.backend.in_no_sync
@@ -138,7 +147,7 @@ class Controller:
     # Checks. Each names the refused `call`.
 
     def require_driven(self, call: str) -> None:
-        if (refusal := self.refusal) is not None:
+        if (refusal := self.refusal or self.backend.refusal_to_gather) is not None:
             raise UnsupportedError(refusal.message(call))
         if not self.is_driven:
             raise UnsupportedError(
@@ -169,15 +178,14 @@ class Controller:
             raise PhaseOrderError(
                 f"{call} cannot be called inside no_sync() or coalesce_grad_reduction(). Leave the block."
             )
-        if self.fault and (is_phase or self.stock_loop is None or self.fault is Fault.INTERRUPTED_BACKWARD):
+        if self.fault and (is_phase or self.stock_loop is None or self.fault in _UNREADABLE):
             raise PhaseOrderError(f"{call} cannot go on. {self.fault.value.format(name=self._faulty_name)}")
         self._follow_new_groups()
 
     def require_complete_update(self, call: str) -> None:
-        if self._is_half_updated:
+        if self._damage is not None:
             raise PhaseOrderError(
-                f"{call} cannot go on, because an exception interrupted an update, and only a part of the "
-                "weights and of the optimizer's state has moved. Load a checkpoint, with its optimizer "
+                f"{call} cannot go on, because {self._damage.value}. Load a checkpoint, with its optimizer "
                 "states, on every rank."
             )
 
@@ -188,7 +196,35 @@ class Controller:
                 "backward that reached it. Name the engine there: engine.backward(loss, inputs=[a, b])."
             )
 
-    # Events of the set-up.
+    # Events of the set-up. Those of switching make no collective: a dropped engine may linger on one rank.
+
+    def hooks_coming(self) -> None:
+        if self.backend.has_store:
+            self.cleanup.push(self.store.cleanup)
+        self.cleanup.callback(self.close_view)
+        self.cleanup.callback(self.whole_grads.close)
+
+    def switched_on(self) -> None:
+        """The engine has been without its hooks. Catch up with what stock has done meanwhile."""
+        if self._left is not None:
+            left, self._left = self._left, None
+            self._catch_up(*left)
+        if self.backend.has_store and self.store.find_stock_gradient():
+            self.fault = self.fault or Fault.UNSEEN_BACKWARD
+
+    def switching_off(self) -> None:
+        """Leave the engine as stock expects it."""
+        self.weight_edits.sync_masters()
+        if not self.backend.has_store:
+            return
+        if self.mode is Mode.PHASES:
+            # Stock would apply again what has been applied. Zeros that stand for a gradient do it no harm.
+            fault = self.fault
+            self.zero_grad(set_to_none=self.holds_applied_gradient or self.whole_grads.is_on or bool(fault))
+            self.fault = None if fault is Fault.UNSEEN_BACKWARD else fault
+        self.store.forget_weight_buffers()
+        self._left = self.backend.traces(), self.view
+        self.whole_grads = WholeGrads(self)
 
     def conflict_found(self, other: "Controller", param: Tensor) -> None:
         """Another engine updates this parameter too, in a way that conflicts."""
@@ -197,15 +233,17 @@ class Controller:
     def conflict_ended(self, other: "Controller") -> None:
         self._conflicts.pop(other, None)
 
-    def default_clip_replaced(self, threshold: Callable[[], float] | None, *, warns: bool) -> None:
+    def default_clip_replaced(
+        self, opt_in: str, threshold: Callable[[], float] | None, *, warns: bool
+    ) -> None:
         """An opt-in does without the threshold at which DeepSpeed would clip each update by default."""
-        self.default_threshold, self.warns_of_missing_clip = threshold, warns
+        self._default_clip = opt_in, threshold, warns
 
     def model_shared(self, controllers: "Iterable[Controller]") -> None:
         self.siblings.update(other for other in controllers if other is not self)
 
     def outside_given(self, outside: OutsideTensors) -> None:
-        self.outside = vars(self.engine)[_OUTSIDE] = outside  # There it outlasts `dsdecouple.disable()`.
+        self.outside = outside
 
     def phase_called(self) -> None:
         self.store.start_phases()
@@ -225,7 +263,7 @@ class Controller:
             view.close()
 
     def optimizer_loaded(self) -> None:
-        self._is_half_updated = False
+        self._damage = None
 
     # Events of a backward.
 
@@ -291,6 +329,8 @@ class Controller:
 
     def gradient_edited(self, *, is_assigned: bool = False) -> None:
         """After an edit or `inputs=`, stock's update would not apply the gradient as it now is."""
+        if is_assigned:
+            self.window = self.window._replace(is_assigned=True)
         if self.stock_loop:
             self.stock_loop.gradient_edited(is_assigned=is_assigned)
 
@@ -333,17 +373,22 @@ class Controller:
 
     def half_updated(self) -> None:
         """Updates and saves are refused until `optimizer_loaded()`."""
-        self._is_half_updated = True
+        self._damage = Damage.HALF_UPDATED
         self.zero_grad()
 
     def update_failed(self) -> None:
         """A wrapper takes the gradient apart as it prepares its step, so the phases cannot try that again."""
-        if not (self.store.updates_in_place or self._is_half_updated):
+        if not (self.store.updates_in_place or self._damage):
             self.zero_grad()
             self.fault = Fault.INTERRUPTED_UPDATE
 
     def step_returned(self, *, used_gradient: bool) -> None:
         self.progress = Progress.STEPPED if used_gradient else Progress.OPEN
+
+    def stock_will_step(self) -> None:
+        if self.view is not None:
+            self.close_view()
+            View.forget_state(self.store)
 
     def stock_updated(self) -> None:
         """Stock's update has used the gradient up."""
@@ -367,6 +412,32 @@ class Controller:
     def zero_grad_outside(self, *, set_to_none: bool = True) -> None:
         if self.outside is not None:
             self.outside.zero_grad(set_to_none)
+
+    def _catch_up(self, before: Traces, view: View | None) -> None:
+        now, store = self.backend.traces(), self.store
+        has_counted = now.global_steps != before.global_steps  # A load sets this too.
+        has_updated = has_counted and now.micro_steps != before.micro_steps
+        has_loaded = now.first_group is not before.first_group
+        if has_counted or has_loaded:
+            store.stock_moved()
+        if has_updated:
+            store.disown()
+            self.ledger.forget()
+            self._start_window()
+            self.fault, self.progress = None, Progress.OPEN
+        if has_updated or has_loaded:
+            View.forget_state(store)
+        if has_loaded:
+            self.optimizer_loaded()
+        if view is None:
+            return
+        if has_loaded and view.needs_the_layer:  # Stock loads only a state for flat shards.
+            self.open_view()
+            return
+        if view.needs_the_layer and (has_updated or has_flat_state(store)):
+            self._damage = self._damage or Damage.STEPPED_FLAT
+        self.view = view
+        view.open()
 
     def _start_window(self) -> None:
         self.window = Window()

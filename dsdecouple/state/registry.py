@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.backend.lifetime import is_destroyed, is_engine
 from dsdecouple.errors import DecoupleError
 
 if TYPE_CHECKING:
     from dsdecouple.state.controller import Controller
 
 _ATTRIBUTE = "_dsdecouple_controller"
+_WHILE_OFF = "_dsdecouple_controller_while_off"
 _references: list[weakref.ref[Controller]] = []
+_set_aside: list[weakref.ref[Controller]] = []
 
 
 def controllers() -> list[Controller]:
@@ -35,6 +37,7 @@ def controller_of(engine: object) -> Controller:
 
 
 def add(controller: Controller) -> None:
+    vars(controller.engine).pop(_WHILE_OFF, None)
     vars(controller.engine)[_ATTRIBUTE] = controller
     for other in controllers():
         shared = next((param for key, param in controller.trained.items() if key in other.trained), None)
@@ -50,6 +53,20 @@ def remove(controller: Controller) -> None:
     _set([other for other in controllers() if other is not controller])
     for other in controllers():
         other.conflict_ended(controller)
+        controller.conflict_ended(other)
+
+
+def set_aside(controller: Controller) -> None:
+    """Remove it while the layer is off. It stays on its engine, where `find()` does not look."""
+    _set_aside[:] = map(weakref.ref, [*waiting(), controller])
+    remove(controller)
+    vars(controller.engine)[_WHILE_OFF] = controller
+
+
+def waiting() -> list[Controller]:
+    """Those that have been set aside, and not added again."""
+    alive = filter(None, (reference() for reference in _set_aside))
+    return [each for each in alive if _WHILE_OFF in vars(each.engine) and not is_destroyed(each.engine)]
 
 
 def trainers_of(tensor: Tensor) -> list[Controller]:

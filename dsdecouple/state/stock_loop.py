@@ -141,10 +141,11 @@ class StockLoop:
         controller.require_complete_update("This step")
         if message := store.lost_edit():
             controller.warn_once(message)
-        if controller.activity is not Activity.BACKWARD and not self._steps_locally():
+        is_unknown = controller.activity is Activity.BACKWARD or controller.fault is Fault.UNSEEN_BACKWARD
+        if not (is_unknown or self._steps_locally()):
             store.restore_for_stock()
         controller.weight_edits.sync_masters()
-        controller.close_view()
+        controller.stock_will_step()
 
     def _steps_locally(self) -> bool:
         """On ZeRO-0, a stock loop can mean to step on this rank's own gradient, as local SGD does."""

@@ -43,6 +43,10 @@ class Fault(Enum):
         "An exception interrupted the last update before any weight moved, and its gradient is lost. "
         "Call engine.zero_grad() on every rank first."
     )
+    UNSEEN_BACKWARD = (
+        "A backward has reached this engine while dsdecouple was off, and its gradient is still there. Call "
+        "engine.zero_grad() on every rank, and switch the layer on or off only between updates."
+    )
     IGNORED_ZERO_GRAD = (
         "zero_grad() was called on the model or on the optimizer given to deepspeed.initialize() before this "
         "engine's first phase call, and ZeRO ignored it. Call engine.zero_grad(), now and in its place."
@@ -62,6 +66,19 @@ class Fault(Enum):
     )
 
 
+class Damage(Enum):
+    """Why the weights and the optimizer's state are not PyTorch's. It holds until a checkpoint is loaded."""
+
+    HALF_UPDATED = (
+        "an exception interrupted an update, and only a part of the weights and of the optimizer's state has "
+        "moved"
+    )
+    STEPPED_FLAT = (
+        "while dsdecouple was off, DeepSpeed stepped this optimizer on flat shards and without its state, "
+        "and it needs whole tensors"
+    )
+
+
 class Window(NamedTuple):
     """What has happened since the last update or `zero_grad()`."""
 
@@ -69,6 +86,8 @@ class Window(NamedTuple):
     backwards: int = 0
     """In the current micro-batch."""
     is_clipped: bool = False
+    is_assigned: bool = False
+    """The loop has set a gradient."""
     is_withheld: bool = False
     """Isolation has kept a gradient from this engine."""
 

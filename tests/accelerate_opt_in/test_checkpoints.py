@@ -1,6 +1,6 @@
 """save_state() and load_state()."""
 
-import itertools
+import warnings
 from pathlib import Path
 
 import pytest
@@ -115,43 +115,26 @@ def test_a_checkpoint_moves_to_and_from_stock(setup, writer, reader, tmp_path):
         assert model.global_steps == 4
 
 
-def test_a_save_that_fails_is_refused_until_one_succeeds(tmp_path):
+def test_a_save_that_fails_leaves_the_earlier_one(tmp_path):
     with runs.fresh_process():
-        run = Everything("z3", seed=0)
-        accelerator, failures = run.accelerator, 0
-        accelerator.register_for_checkpointing(run.schedulers[0])
-        accelerator.save_state(tmp_path)
+        run, folder = Everything("z3", seed=0), tmp_path / "last"
+        run.accelerator.register_for_checkpointing(run.schedulers[0])
         *at_save, _ = run.train([0])
-        for rank in (0, 1):
-            for number in itertools.count(1):
-                if not disks.fails_at(lambda: accelerator.save_state(tmp_path), rank, number):
-                    break
-                failures += 1
-                with pytest.raises(dsdecouple.DecoupleError, match=r"save_state\(\) to it did not finish"):
-                    accelerator.load_state(tmp_path)
-        assert failures == sum(path.suffix in (".pt", ".bin", ".pkl") for path in tmp_path.rglob("*"))
+        assert run.accelerator.save_state(folder) == folder
         run.train([1])
-        accelerator.load_state(tmp_path)
+        failures = disks.fail_each_write(run.accelerator.save_state, folder)
+        assert failures == sum(path.suffix in (".pt", ".bin", ".pkl") for path in folder.rglob("*"))
+        run.accelerator.load_state(folder)
         assert_close(run.train([])[:-1], at_save, 0)
-
-
-def test_a_full_disk_on_one_rank_raises_on_both(tmp_path):
-    with runs.fresh_process():
-        accelerator = runs.make_accelerator("z2")
-        runs.prepared(accelerator)
-        accelerator.save_state(tmp_path)
-        with disks.full_on_rank_0():
-            accelerator.save_state(tmp_path)
-        with pytest.raises(dsdecouple.DecoupleError, match="did not finish"):
-            accelerator.load_state(tmp_path)
 
 
 @pytest.mark.ranks(1)
 def test_a_hook_sees_its_own_write_fail(tmp_path):
+    went_on = []
+
     def save_average(_models, _weights, folder):
-        if dist.get_rank() == 0:
-            torch.save(torch.ones(1), f"{folder}/average.tmp")
-            Path(folder, "average.tmp").replace(Path(folder, "average.pt"))
+        torch.save(torch.tensor(len(went_on)), f"{folder}/average.tmp")
+        went_on.append(Path(folder, "average.tmp").replace(Path(folder, "average.pt")))
 
     with runs.fresh_process():
         accelerator = runs.make_accelerator("z0")
@@ -159,19 +142,53 @@ def test_a_hook_sees_its_own_write_fail(tmp_path):
         accelerator.register_save_state_pre_hook(save_average)
         accelerator.save_state(tmp_path)
         assert disks.fails_at(lambda: accelerator.save_state(tmp_path), 0, 1)
-        assert (tmp_path / "average.tmp").exists()
-        assert torch.load(tmp_path / "average.pt") == 1
+        assert len(went_on) == 1
+        assert torch.load(tmp_path / "average.pt") == 0
 
 
-def test_a_failed_save_under_automatic_naming_is_not_taken_for_the_latest(tmp_path):
+def test_a_folder_with_the_marker_of_an_earlier_release_is_refused_until_a_save_succeeds(tmp_path):
     with runs.fresh_process():
-        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True)
-        accelerator = runs.make_accelerator("z0", project_config=project)
+        accelerator = runs.make_accelerator("z2")
         runs.prepared(accelerator)
-        accelerator.save_state()
-        assert disks.fails_at(accelerator.save_state, 1, 1)  # Stock goes on without that rank's file.
-        with pytest.raises(dsdecouple.DecoupleError, match="checkpoint_1 is incomplete"):
+        accelerator.save_state(tmp_path)
+        on_rank_0((tmp_path / "dsdecouple_unfinished").touch)
+        assert disks.fails_at(lambda: accelerator.save_state(tmp_path), 1, 1)
+        with pytest.raises(dsdecouple.DecoupleError, match=r"save_state\(\) to it did not finish"):
+            accelerator.load_state(tmp_path)
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+
+
+def test_automatic_naming_resumes_from_the_newest_whole_checkpoint(tmp_path):
+    with runs.fresh_process():
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=5)
+        accelerator, parent = runs.make_accelerator("z2", project_config=project), tmp_path / "checkpoints"
+        model, optimizer = runs.prepared(accelerator)
+        with pytest.raises(FileNotFoundError, match="no checkpoint"):
             accelerator.load_state()
+        for number in range(11):
+            train(accelerator, model, optimizer, [number])
+            assert accelerator.save_state() == parent / f"checkpoint_{number}"
+        assert disks.fails_at(accelerator.save_state, 1, 1)
+        dist.barrier()
+        assert {each.name for each in parent.iterdir()} == {f"checkpoint_{n}" for n in range(6, 11)}
+        accelerator.load_state()
+        assert model.global_steps == 11
+
+        on_rank_0((parent / "checkpoint_10/dsdecouple_unfinished").touch)
+        on_rank_0(disks.cut_short, parent / "checkpoint_9/random_states_1.pkl")
+        on_rank_0(next(parent.glob("checkpoint_8/*/zero_pp_rank_1_*")).unlink)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            accelerator.load_state()
+        assert model.global_steps == 8
+        passed_over = [each for each in caught if "past a later one" in str(each.message)]
+        assert len(passed_over) == 3 * accelerator.is_main_process
+
+        project.iteration = 7
+        with pytest.raises(ValueError, match="checkpoint_7 already exists"):
+            accelerator.save_state()
+        assert len(list(parent.iterdir())) == 5
 
 
 def test_each_truncated_file_is_named_before_anything_is_loaded(tmp_path):

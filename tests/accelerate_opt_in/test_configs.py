@@ -16,6 +16,7 @@ from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.runs import assert_as_ddp, loss_of, prepared, train
 from tests.harness import models
 from tests.harness.parity import assert_close
+from tests.optimizers import zoo
 
 pytestmark = runs.on_two_ranks
 
@@ -193,3 +194,38 @@ def test_a_configuration_that_the_layer_cannot_drive_fails_at_prepare():
         assert not accelerator._models
         dsdecouple.disable()
         assert runs.is_engine(accelerator.prepare(model, models.plain_sgd(model))[0])
+
+
+@pytest.mark.parametrize(("names", "threshold"), [("accelerate", None), ("engine", 1.0)])
+def test_the_engines_step_has_no_default_threshold_for_as_long_as_the_opt_in_is_on(names, threshold):
+    def script(accelerator):
+        model, optimizer = prepared(accelerator)
+        dsdecouple.disable()
+        dsdecouple.enable(names)
+        loss = 9 * loss_of(model, 0)
+        if runs.is_engine(model):
+            model.backward(loss)
+            model.step()
+            return
+        loss.backward()
+        if threshold:
+            nn.utils.clip_grad_norm_(model.parameters(), threshold)
+        optimizer.step()
+
+    runs.assert_as_ddp(script, "z2", config={"gradient_clipping": None})
+
+
+@pytest.mark.filterwarnings("ignore:Without dsdecouple")
+def test_a_save_right_after_switching_off_and_on_has_the_whole_state(tmp_path):
+    def script(accelerator):
+        model, optimizer = prepared(accelerator, zoo.adafactor)
+        train(accelerator, model, optimizer, range(2))
+        dsdecouple.disable()
+        dsdecouple.enable("accelerate")
+        accelerator.save_state(folder := tmp_path / accelerator.distributed_type)
+        accelerator.wait_for_everyone()
+        train(accelerator, model, optimizer, [2])
+        accelerator.load_state(folder)
+        train(accelerator, model, optimizer, [3])
+
+    runs.assert_as_ddp(script, "z2")

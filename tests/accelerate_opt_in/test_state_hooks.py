@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -86,7 +87,7 @@ def test_hooks_get_and_decide_what_they_do_on_ddp(setup, tmp_path):
                 optimizer.zero_grad()
 
         def on_save(modules, weights, output_dir):
-            assert (modules, output_dir) == (nets, folder)
+            assert (modules, Path(output_dir).name) == (nets, Path(folder).name)
             modules[0].last.weight.data.mul_(2)  # Is saved, since the hooks come first.
             seen.extend({name: each.cpu().clone() for name, each in own.items()} for own in weights)
 
@@ -111,17 +112,40 @@ def test_hooks_get_and_decide_what_they_do_on_ddp(setup, tmp_path):
     assert_as_ddp(script, setup)
 
 
-def test_a_hook_that_fails_leaves_the_folder_marked(tmp_path):
+def test_what_a_hook_writes_is_replaced_with_the_rest_or_not_at_all(tmp_path):
     with runs.fresh_process():
-        accelerator = runs.make_accelerator("z3")
+        accelerator, folder = runs.make_accelerator("z3"), tmp_path / "last"
         model, optimizer = prepared(accelerator)
-        accelerator.save_state(tmp_path)
-        with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-            accelerator.save_state(tmp_path)
-        with pytest.raises(dsdecouple.DecoupleError, match="did not finish"):
-            accelerator.load_state(tmp_path)
+
+        def write_notes(_models, _weights, output_dir):
+            for file in (f"{output_dir}/notes.txt", f"{output_dir}-beside.txt")[
+                : 2 * accelerator.is_main_process
+            ]:
+                Path(file).write_text(str(model.global_steps))
+
+        def append_to_log(_models, _weights, output_dir):
+            with (Path(output_dir).parent / "log.txt").open("a") as log:
+                log.write(str(model.global_steps) * accelerator.is_main_process)
+
+        def notes():
+            return (folder / "notes.txt").read_text(), (tmp_path / "last-beside.txt").read_text()
+
+        accelerator.register_save_state_pre_hook(write_notes)
+        accelerator.save_state(folder)
+        assert notes() == ("0", "0")
         train(accelerator, model, optimizer)
-        assert model.global_steps == 3
+        with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            accelerator.save_state(folder)
+        accelerator.load_state(folder)
+        assert (model.global_steps, notes()[0]) == (0, "0")
+        train(accelerator, model, optimizer)
+        accelerator.save_state(folder)
+        assert notes() == ("3", "3")
+        accelerator.register_save_state_pre_hook(append_to_log)
+        for name in ("last", "new", "last"):
+            accelerator.save_state(tmp_path / name)
+        assert (tmp_path / "log.txt").read_text() == "333"
+        assert not any(each.is_symlink() for each in tmp_path.rglob("*"))
 
 
 def test_a_model_that_one_rank_cannot_hold_stays_partitioned_and_warns(tmp_path):

@@ -1,5 +1,6 @@
 """DeepSpeed's own Adams, which it compiles on first use. The reference takes torch's."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from dsdecouple import UnsupportedError
 from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.test_user_optimizer import with_moments
 from tests.gradients import loops
@@ -24,6 +26,7 @@ from tests.harness.parity import (
     weights_of,
 )
 from tests.harness.setups import tolerance_of
+from tests.optimizers.twins import Twins, kind_of, some_parts
 from tests.phases import loops as orders
 
 pytestmark = [
@@ -70,7 +73,17 @@ def test_orders_and_edits(kind, setup):
         engine.destroy()
 
 
-def test_a_partial_offload_keeps_the_moments_from_before_prepare():
+@pytest.mark.parametrize("setup", ["z2-offload", "z3-bf16-offload"])
+def test_a_subclass_is_probed_and_outlives_its_copies(setup):
+    compile_quickly(CPUAdamBuilder)
+    mine = type("Mine", (DeepSpeedCPUAdam,), {})
+    twins = Twins(setup, lambda model: mine(models.groups_of(model), lr=0.01, eps=1e-2))
+    gc.collect()
+    assert kind_of(twins.engine) == "elementwise"
+    twins.train(range(5), some_parts).check()
+
+
+def assert_as_ddp_with_a_partial_offload(script, setup):
     compile_quickly(CPUAdamBuilder)
 
     def keeping_half_on_the_device(optimizer, *args, stock=Stage3.initialize_optimizer_states):
@@ -80,14 +93,30 @@ def test_a_partial_offload_keeps_the_moments_from_before_prepare():
                 dict.fromkeys(list(optimizer.subgroup_to_device)[1::2], "cpu:0")
             )
 
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False, "ratio": 0.5}}
+    with mock.patch.object(Stage3, "initialize_optimizer_states", keeping_half_on_the_device):
+        runs.assert_as_ddp(script, setup, config={"zero": offload, "zero_force_ds_cpu_optimizer": True})
+
+
+def test_a_partial_offload_keeps_the_moments_from_before_prepare():
     def script(accelerator):  # With betas that DeepSpeedCPUAdam's floats hold exactly.
         with_moments(
             accelerator, lambda model: torch.optim.AdamW(models.groups_of(model), 0.01, betas=(0.75, 0.875))
         )
 
-    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False, "ratio": 0.5}}
-    with mock.patch.object(Stage3, "initialize_optimizer_states", keeping_half_on_the_device):
-        runs.assert_as_ddp(script, "z3", config={"zero": offload, "zero_force_ds_cpu_optimizer": True})
+    assert_as_ddp_with_a_partial_offload(script, "z3")
+
+
+def test_a_partial_offload_keeps_l2_decay_and_the_schedule():
+    def script(accelerator):
+        model = runs.net()
+        optimizer = torch.optim.Adam(
+            model.parameters(), 0.01, betas=(0.75, 0.875), eps=1e-2, weight_decay=0.5
+        )
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, models.decaying(optimizer))
+        runs.train(accelerator, model, optimizer, scheduler=scheduler)
+
+    assert_as_ddp_with_a_partial_offload(script, "z3-subgroups")
 
 
 def test_a_clip_outlasts_an_offload_of_every_state():
@@ -108,3 +137,33 @@ def test_a_clip_outlasts_an_offload_of_every_state():
             each.optimizer_step()
             each.zero_grad()
     assert_same_changes(engine, reference, start, tolerance_of("z3"))
+
+
+@pytest.mark.parametrize("setup", ["z2", "z2-offload"])
+def test_fused_adam_keeps_the_moments_of_its_steps_before_prepare(setup):
+    """It counts those steps in the last tensor of each group alone."""
+    compile_quickly(FusedAdamBuilder)
+    compile_quickly(CPUAdamBuilder)
+
+    def script(accelerator):
+        model = runs.net().to(accelerator.device)
+        optimizer = FusedAdam(models.groups_of(model), lr=0.01, betas=(0.75, 0.875), eps=1e-2)
+        for number in range(2):
+            runs.loss_of(model, models.global_batch(number).to(accelerator.device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        runs.train(accelerator, *accelerator.prepare(model, optimizer))
+
+    runs.assert_as_ddp(script, setup, config={"zero_force_ds_cpu_optimizer": True})
+
+
+def test_a_partial_offload_without_bias_correction_is_refused():
+    """A newer DeepSpeed does so itself. The half on the device would be stepped with it."""
+    compile_quickly(CPUAdamBuilder)
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False, "ratio": 0.5}}
+
+    def optimizer(model):
+        return DeepSpeedCPUAdam(model.parameters(), bias_correction=False)
+
+    with pytest.raises((UnsupportedError, ValueError), match=r"bias.correction"):
+        make_engine("z3", optimizer=optimizer, zero=offload).start_phases()

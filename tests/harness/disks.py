@@ -1,6 +1,7 @@
 """A disk that fills up in the middle of a save."""
 
 import contextlib
+import itertools
 import resource
 from pathlib import Path
 from unittest import mock
@@ -48,3 +49,26 @@ def full_on_rank_0():
             yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def contents(folder):
+    dist.barrier()
+    found = {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    dist.barrier()
+    return found
+
+
+def fail_each_write(save, folder):
+    """Rank 0's writes, and then rank 1's. The folder stays as it is, byte for byte."""
+    before, failures = contents(folder), 0
+    for rank in (0, 1):
+        for number in itertools.count(1):
+            if not fails_at(lambda: save(folder.with_name("trial")), rank, number):
+                break
+            assert fails_at(lambda: save(folder), rank, number)
+            assert contents(folder) == before
+            failures += 1
+    with full_on_rank_0():
+        save(folder)
+    assert contents(folder) == before
+    return failures

@@ -44,6 +44,17 @@ class Pools:
             self._pools.pop(key).close()  # Its ranks may be halfway through a collective.
             pytest.fail("\n".join(failures), pytrace=False)
 
+    def run_until_killed(self, world, function, arguments):
+        """Whether a rank has died of SIGKILL in this call. Any other failure fails the test."""
+        key = world, simulated.is_installed()
+        pool = self._pools[key] = self._pools.get(key) or _Pool(*key)
+        try:
+            self.run(world, function, arguments)
+        except pytest.fail.Exception:
+            if not pool.has_lost_a_rank:
+                raise
+        return pool.has_lost_a_rank
+
     def close(self):
         while self._pools:
             self._pools.popitem()[1].close()
@@ -53,7 +64,7 @@ class _Pool:
     def __init__(self, world, simulate):
         context = _simulating_context() if simulate and not simulated.is_installed() else _context()
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes, self._processes = [], []
+        self._pipes, self._processes, self.has_lost_a_rank = [], [], False
         port = free_port()
         for rank in range(world):
             ours, theirs = context.Pipe()
@@ -75,6 +86,8 @@ class _Pool:
                 try:
                     failure = pipe.recv()
                 except EOFError:
+                    self._processes[rank].join(GRACE)
+                    self.has_lost_a_rank |= self._processes[rank].exitcode == -signal.SIGKILL
                     failure = f"died:\n{self._output(rank)}"
                 if failure:
                     failures.append(f"--- rank {rank} {failure}")

@@ -42,6 +42,8 @@ SELECTIONS = {
             "tests/activation/test_processes.py",
             "tests/blowups/test_callbacks.py::test_the_standalone_package_on_one_device_needs_no_deepspeed",
             "tests/blowups/test_page.py::test_the_example_names_the_block",
+            "tests/checkpoints/test_decoupled_writer.py",
+            "tests/checkpoints/test_kills.py",
             "tests/command/test_check.py",
             "tests/engines/test_deep_graphs.py",
             "tests/examples/",
@@ -49,6 +51,7 @@ SELECTIONS = {
             "tests/gradients/test_configurations.py::test_orders",
             "tests/gradients/test_piecewise.py::test_orders_reads_and_edits",
             "tests/lightning_opt_in/test_packages.py",
+            "tests/optimizers/test_offload.py",
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
@@ -59,6 +62,7 @@ SELECTIONS = {
             "tests/activation/test_launchers.py",
             "tests/activation/test_releases.py",
             "tests/gradients/test_checkpoints.py",
+            "tests/gradients/test_compiled_optimizers.py::test_a_partial_offload_keeps_l2_decay_and_the_schedule",
             "tests/gradients/test_configurations.py::test_orders[z2-offload]",
             "tests/gradients/test_configurations.py::test_orders[z3-offload]",
             "tests/gradients/test_configurations.py::test_reads_and_edits[z2-offload]",
@@ -107,10 +111,13 @@ SELECTIONS = {
     ),
 }
 
-# What the simulated device cannot run: DeepSpeed's compiled optimizers, and sparse tensors.
+# What the simulated device cannot run: compiled optimizers, quantized tensors and sparse ones.
 NOT_SIMULATED = (
     "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
     "tests/gradients/test_compiled_optimizers.py",
+    "tests/optimizers/test_bitsandbytes.py",
+    "tests/optimizers/test_offload.py",
+    "tests/optimizers/test_quantized.py",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.

@@ -5,13 +5,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch.distributed as dist
 from lightning.pytorch.utilities import deepspeed as utilities
 
 import dsdecouple
 from dsdecouple import DecoupleError
 from dsdecouple.integrations.lightning import fp32_state_dict
 from tests.harness import disks, models
+from tests.harness.disks import contents, fail_each_write
 from tests.harness.parity import assert_identical
 from tests.lightning_opt_in.modules import Gan, Regression
 from tests.lightning_opt_in.running import fabric_for, loader, on_rank_0, state_of, trainer_for
@@ -19,29 +19,6 @@ from tests.lightning_opt_in.test_checkpoints import fitted, in_order, saved
 from tests.lightning_opt_in.test_fabric import networks, set_up, train
 
 pytestmark = pytest.mark.ranks(2)
-
-
-def contents(folder):
-    dist.barrier()
-    found = {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-    dist.barrier()
-    return found
-
-
-def fail_each_write(save, folder):
-    """Rank 0's writes, and then rank 1's. The folder stays as it is, byte for byte."""
-    before, failures = contents(folder), 0
-    for rank in (0, 1):
-        for number in itertools.count(1):
-            if not disks.fails_at(lambda: save(folder.with_name("trial")), rank, number):
-                break
-            assert disks.fails_at(lambda: save(folder), rank, number)
-            assert contents(folder) == before
-            failures += 1
-    with disks.full_on_rank_0():
-        save(folder)
-    assert contents(folder) == before
-    return failures
 
 
 @pytest.mark.parametrize(

@@ -207,8 +207,7 @@ def test_two_optimizers_resume(setup, tmp_path):
 
         accelerator.free_memory()
         model, *rest = with_two(accelerator, seed=1)
-        with pytest.raises(dsdecouple.DecoupleError, match="incomplete"):
-            accelerator.load_state(tmp_path / "bad")
+        assert not (tmp_path / "bad").exists()
         accelerator.load_state(tmp_path / "good")
         train(accelerator, model, *rest, range(2, 4))
         assert_identical(weights(model), expected)

@@ -131,6 +131,29 @@ def test_a_flat_state_goes_on_as_it_was_with_a_warning(name, setup, is_started, 
 
 
 @on_two_ranks
+def test_a_clip_inside_the_step_of_a_flat_state_stays_torchs():
+    class Clipping(torch.optim.AdamW):
+        def step(self, closure=None):
+            for group in self.param_groups:
+                torch.nn.utils.clip_grad_norm_(group["params"], 0.1)
+            super().step()
+
+    def optimizer(model):
+        return Clipping(model.parameters(), lr=0.01, eps=0.1)
+
+    with stock():
+        engine = make_engine("z2", optimizer=optimizer)
+        in_stock(engine, range(3))
+        expected = weights_of(engine)
+        engine.destroy()
+    engine = make_engine("z2", optimizer=optimizer)
+    in_stock(engine, [0])
+    engine.start_phases()
+    in_stock(engine, [1, 2])
+    assert_identical(weights_of(engine), expected)
+
+
+@on_two_ranks
 @pytest.mark.parametrize("name", ["Adafactor", "Prodigy"])
 def test_a_failed_save_loses_nothing(name, tmp_path):
     engine, twin = engine_with(name, "z3"), engine_with(name, "z3")
@@ -139,17 +162,7 @@ def test_a_failed_save_loses_nothing(name, tmp_path):
     engine.save_checkpoint(tmp_path)
     saved = weights_of(engine)
     run(engine, [2])
-    with pytest.raises(OSError, match="No space"), pytest.MonkeyPatch.context() as patch:  # noqa: PT012
-        stock_save = torch.save
-
-        def save(value, path, **options):
-            stock_save(value, path, **options)
-            if "optim_states" in str(path):
-                disks.cut_short(path)
-                raise OSError(28, "No space left on device")
-
-        patch.setattr(torch, "save", save)
-        engine.save_checkpoint(tmp_path)
+    assert disks.fails_at(lambda: engine.save_checkpoint(tmp_path), 1, 2)
     run(engine, [3])
     run(twin, [2, 3])
     assert_identical(weights_of(engine), weights_of(twin))
@@ -260,3 +273,19 @@ def resume(name, setup, folder):
 def test_another_number_of_ranks(name, setup, before, after, on_ranks, tmp_path):
     on_ranks(before, save_and_go_on, name=name, setup=setup, folder=tmp_path)
     on_ranks(after, resume, name=name, setup=setup, folder=tmp_path)
+
+
+@pytest.mark.ranks(3, timeout=40)
+@pytest.mark.parametrize("name", ["Adam", *zoo.ONE_OF_EACH])
+def test_ranks_that_load_in_turn(name, tmp_path):
+    in_turn = {"zero": {"pipeline_loading_checkpoint": True}}
+    engine, resumed = (engine_with(name, "z3", seed=seed, **in_turn) for seed in range(2))
+    run(engine, range(3), some_parts)
+    engine.save_checkpoint(tmp_path)
+    if name == "Adafactor":  # Each rank gets its turn to raise.
+        with pytest.raises(dsdecouple.DecoupleError, match="this optimizer is Adam"):
+            engine_with("Adam", "z3", **in_turn).load_checkpoint(tmp_path)
+    for each in (resumed, engine):
+        each.load_checkpoint(tmp_path)
+        run(each, range(3, 5))
+    assert_identical(weights_of(resumed), weights_of(engine))

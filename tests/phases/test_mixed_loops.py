@@ -228,3 +228,19 @@ def test_a_stock_loop_that_steps_on_its_own_gradient(how):
         engine.step()
 
     assert_as_stock(loop, "z0")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", ["z1", "z2-fp16", "z2-offload", "z3"])
+def test_torchs_clips_go_through_a_driven_engine_with_the_import_alone(setup):
+    def loop(engine):
+        engine.start_phases()
+        norms = []
+        for number in range(3):
+            backward_on(engine, number)
+            nn.utils.clip_grad_value_(engine.module.parameters(), 0.1)
+            norms.append(nn.utils.clip_grad_norm_(engine.module.parameters(), 0.2))
+            engine.step()
+        return norms
+
+    check(loop, setup)

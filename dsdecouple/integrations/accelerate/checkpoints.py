@@ -13,20 +13,20 @@ from torch import nn
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine
 from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.checkpoints import checks, writes
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.accelerate import optimizer, state_hooks, trainer, unfinished_saves, unprepared
-from dsdecouple.integrations.accelerate.prepared import Prepared
-from dsdecouple.integrations.core import failed_saves, mapped_weights, meeting, state_dicts
+from dsdecouple.integrations.accelerate import optimizer, state_folders, state_hooks, trainer, unprepared
+from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
+from dsdecouple.integrations.accelerate.state_folders import OPTIMIZERS, WEIGHTS
+from dsdecouple.integrations.core import mapped_weights, meeting, state_dicts
 from dsdecouple.integrations.core.model import destroy
 from dsdecouple.overrides import Stock, added, overridden
 
-# Users keep these files: docs/accelerate.md has the layout, and every later release reads version 1.
-_WEIGHTS = "dsdecouple_weights.pt"
-_OPTIMIZERS = "dsdecouple_optimizers.pt"
+# Of the layer's two files. Every later release reads version 1.
 _VERSION = 1
 
 
-def save_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not meeting.all_arrive("save_state"):
         warnings.warn(
             f"Not every rank has called save_state() within {meeting.PATIENCE.seconds} s, and this one goes "
@@ -37,22 +37,32 @@ def save_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.push_settings()
-    with _standing_in_for_deepspeed(accelerator), unfinished_saves.marking(accelerator):
-        folder = stock(*args, **kwargs)
+    further = [engine for model in models_of(accelerator) for engine in model.engines[1:]]
+    checks.require_complete_updates([*filter(is_engine, accelerator._models), *further])
+    with (
+        state_folders.replacing(accelerator, output_dir) as (folder, staged),
+        _standing_in_for_deepspeed(accelerator),
+        state_hooks.saving(accelerator, folder, staged),
+        writes.failing_together(staged),
+    ):
+        stock(str(staged), *args, **kwargs)
         if outside := _optimizers_outside_engines(accelerator):
-            _write(accelerator, Path(folder, _OPTIMIZERS), optimizers=[each.state_dict() for each in outside])
+            _write(accelerator, staged / OPTIMIZERS, optimizers=[each.state_dict() for each in outside])
     return folder
 
 
-def load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    folder = state_folders.to_load(accelerator, input_dir)
+    if folder is None or not Path(folder).expanduser().is_dir():  # Stock refuses these.
+        return stock(folder, *args, **kwargs)
+    folder = str(Path(folder).expanduser())
     with (
         _standing_in_for_deepspeed(accelerator),
         _mapping_weights(accelerator),
-        state_hooks.loading(accelerator, unfinished_saves.check),
-        # Only a hook learns which folder automatic naming has picked.
-        accelerator.register_load_state_pre_hook(lambda _, folder: _load_optimizers(accelerator, folder)),
+        state_hooks.loading(accelerator, folder),
+        accelerator.register_load_state_pre_hook(lambda *_: _load_optimizers(accelerator, folder)),
     ):
-        result = stock(*args, **kwargs)
+        result = stock(folder, *args, **kwargs)
     for each in optimizer.of(accelerator):
         for part in each.parts:
             part.pull_settings()
@@ -68,7 +78,7 @@ def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwa
             model = engine
     if not is_engine(model) or "zero_optimization" not in model.config:
         return stock(model, *args, **kwargs)
-    failed_saves.require_complete_updates([model])
+    checks.require_complete_updates([model])
     with added(accelerator, deepspeed_config=model.config):
         return stock(model, *args, **kwargs)
 
@@ -117,18 +127,18 @@ def _mapping_weights(accelerator: Any) -> Iterator[None]:
 
 
 def _save_weights(accelerator: Any, module: nn.Module, folder: str, tag: str, **_options: object) -> None:
-    writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
+    keeps = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
     weights = module.state_dict()
     partitioned = {
         name: each for name, each in module.state_dict(keep_vars=True).items() if has_partition(each)
     }
-    weights.update(mapped_weights.gathered(partitioned, Path(folder, tag), keep=writes))
-    _write(accelerator, Path(folder, tag, _WEIGHTS), weights=weights)
+    weights.update(mapped_weights.gathered(partitioned, Path(folder, tag), keep=keeps))
+    _write(accelerator, Path(folder, tag, WEIGHTS), weights=weights)
 
 
 def _load_weights(module: nn.Module, folder: str, tag: str, **_options: object) -> None:
     with mapped_weights.loading(module, ["weights"]):
-        weights = _read(Path(folder, tag, _WEIGHTS))["weights"]
+        weights = _read(Path(folder, tag, WEIGHTS))["weights"]
     if differing := sorted(weights.keys() ^ module.state_dict().keys()):
         raise DecoupleError(
             f"Only one of {Path(folder, tag)} and {type(module).__name__} has {differing[0]}. Prepare what "
@@ -144,7 +154,7 @@ def _optimizers_outside_engines(accelerator: Any) -> list[optimizer.PhasedOptimi
 
 def _load_optimizers(accelerator: Any, folder: str) -> None:
     outside = _optimizers_outside_engines(accelerator)
-    states = _read(Path(folder, _OPTIMIZERS))["optimizers"] if outside else []
+    states = _read(Path(folder, OPTIMIZERS))["optimizers"] if outside else []
     if len(states) != len(outside):
         raise DecoupleError(
             f"{folder} has {len(states)} optimizers without a model, but this Accelerator has "

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import accelerate.accelerator
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from dsdecouple.integrations.accelerate import training_arguments
+from dsdecouple.optimizers import offload
 from dsdecouple.overrides import overridden
 
 _log = logging.getLogger("dsdecouple")
@@ -20,6 +22,7 @@ _CLIPPING = "gradient_clipping"
 _STEPS = "gradient_accumulation_steps"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _BATCH = "train_batch_size"
+_SWAPS = "zero_force_ds_cpu_optimizer"
 _FILLED = "_dsdecouple_filled"
 _FILLED_PER_ENGINE = ("optimizer", "scheduler", _CLIPPING)
 
@@ -45,12 +48,20 @@ def own_config(
     is_guess = _guess_micro_batch(accelerator, config, loaders)
     if optimizer is None:
         _drop_training(config, module)
-    elif isinstance(optimizer, torch.optim.Optimizer) and not _equals_cpu_adam(optimizer):
-        config["zero_force_ds_cpu_optimizer"] = False  # Accelerate would put Adam in its place.
+    elif isinstance(optimizer, torch.optim.Optimizer) and not (
+        config.get(_SWAPS, True) and offload.has_stand_in(optimizer)
+    ):
+        offload.check_config(optimizer, config)
+        config[_SWAPS] = False
 
     steps = accelerator.gradient_accumulation_steps
     try:
-        with overridden(plugin, deepspeed_config=config), overridden(plugin.hf_ds_config, config=config):
+        with (
+            overridden(plugin, deepspeed_config=config),
+            overridden(plugin.hf_ds_config, config=config),
+            # Accelerate's own makes Adam with L2 decay of nearly any optimizer.
+            overridden(accelerate.accelerator, map_pytorch_optim_to_deepspeed=offload.stand_in_for),
+        ):
             yield config
     finally:
         accelerator.deepspeed_config = shared
@@ -130,13 +141,3 @@ def _drop_training(config: Config, module: nn.Module | None) -> None:
     is_empty = module is not None and not list(module.parameters())
     if config["zero_optimization"].get("stage") != 3 or is_empty:
         config["zero_optimization"] = {"stage": 0}
-
-
-def _equals_cpu_adam(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the optimizer that Accelerate swaps in for offloading computes the same, or has to do."""
-    kind = type(optimizer)
-    if kind.__module__.startswith("bitsandbytes") or kind.__name__ == "FusedAdam":
-        return True
-    special = ["amsgrad", "maximize", *(["decoupled_weight_decay"] if kind is torch.optim.Adam else [])]
-    is_special = any(group.get(option) for group in optimizer.param_groups for option in special)
-    return kind in (torch.optim.Adam, torch.optim.AdamW) and not is_special

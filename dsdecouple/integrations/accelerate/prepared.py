@@ -9,11 +9,8 @@ from accelerate.utils import convert_to_fp32
 
 import dsdecouple
 from dsdecouple import activation
-from dsdecouple.backend import checkpoints
-from dsdecouple.backend.params import requires_grad_flipped
 from dsdecouple.integrations.accelerate import further_engines, training_arguments
 from dsdecouple.integrations.accelerate.joint_methods import JointMethods
-from dsdecouple.integrations.core import failed_saves
 from dsdecouple.integrations.core.model import ManagedModel
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.overrides import Stock, intercept
@@ -59,6 +56,7 @@ class Prepared(ManagedModel):
         controller, arguments = registry.find(self.front), self.training_arguments
         if controller is not None and "gradient_clipping" not in self.front.config:
             controller.default_clip_replaced(
+                self.opt_in,
                 lambda: 0.0 if arguments is None else float(arguments.max_grad_norm),
                 warns=not self._trainer_fills_clipping,
             )
@@ -102,35 +100,10 @@ class Prepared(ManagedModel):
             engine.zero_grad(*args, **kwargs)
 
     def _save_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        front, others = self.front, self.engines[1:]
-        if not others and not front.zero_optimization_partition_weights():
-            return stock(*args, **kwargs)
-
-        def save_front(*args: Any, **kwargs: Any) -> Any:
-            # DeepSpeed's converter finds the other engines' parameters only among the frozen ones.
-            theirs = [
-                param for each in others for param in self.trained_by(each).values() if param.requires_grad
-            ]
-            own, excludes_frozen = (
-                self.trained_by(front).values(),
-                bool(kwargs.get("exclude_frozen_parameters")),
-            )
-            with (
-                requires_grad_flipped(theirs),
-                checkpoints.saving_untrained(front, own, excludes_frozen=excludes_frozen),
-            ):
-                return stock(*args, **kwargs)
-
-        failed_saves.require_complete_updates(self.engines)
-        return further_engines.save(front, others, save_front, *args, **kwargs)
+        return further_engines.save(self.front, self.engines[1:], stock, *args, **kwargs)
 
     def _load_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        def load_front(*args: Any, **kwargs: Any) -> Any:
-            path, loaded = stock(*args, **kwargs)
-            checkpoints.restore_untrained(self.front, set(self.trained_by(self.front).values()), loaded or {})
-            return path, loaded
-
-        return further_engines.load(self.front, self.engines[1:], load_front, *args, **kwargs)
+        return further_engines.load(self.front, self.engines[1:], stock, *args, **kwargs)
 
 
 def is_on() -> bool:

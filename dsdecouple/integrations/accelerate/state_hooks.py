@@ -5,7 +5,7 @@ Under DeepSpeed, stock calls them last, with engines and no weights to save, and
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress
@@ -17,51 +17,47 @@ from accelerate.utils import gather_object
 
 from dsdecouple.backend.lifetime import is_engine, module_of
 from dsdecouple.backend.params import full_shape, has_partition
+from dsdecouple.checkpoints import ranks, staging
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import RankMismatchError
-from dsdecouple.integrations.core import failed_saves, state_dicts
+from dsdecouple.integrations.core import state_dicts
 from dsdecouple.overrides import Stock, overridden
 
 
 @contextmanager
-def saving(accelerator: Any, begin: Callable[[Path], None], mark: Callable[[], None]) -> Iterator[None]:
-    """`begin` hears of the folder before anything is written, and `mark` comes before the hooks write."""
+def saving(accelerator: Any, folder: Path, staged: Path) -> Iterator[None]:
+    """Call the hooks, and keep stock from calling them again."""
     hooks = list(accelerator._save_model_state_pre_hook.values())
-
-    def call_hooks(folder: str) -> None:
-        begin(Path(folder))
-        if any(gather_object([bool(hooks)])):
-            mark()
-            modules = list(map(module_of, accelerator._models))
-            with _whole(accelerator._models):
-                weights = [module.state_dict() for module in modules]
-                failed_saves.on_some_ranks(True, lambda: [hook(modules, weights, folder) for hook in hooks])
-
-    with _on_folder(accelerator, "save", call_hooks):
+    if any(gather_object([bool(hooks)])):
+        link = partial(staging.link_neighbours, folder, staged)
+        ranks.on_some(accelerator.is_local_main_process, "Staging the checkpoint", link)
+        modules = list(map(module_of, accelerator._models))
+        with _whole(accelerator._models):
+            weights = [module.state_dict() for module in modules]
+            step = "A hook of save_state()"
+            ranks.on_some(True, step, lambda: [hook(modules, weights, str(staged)) for hook in hooks])
+    with overridden(accelerator, _save_model_state_pre_hook=OrderedDict()):
         yield
 
 
 @contextmanager
-def loading(accelerator: Any, begin: Callable[[Path], None]) -> Iterator[None]:
-    """A model that a hook takes off the list keeps the weights that the hook has left it."""
+def loading(accelerator: Any, folder: str) -> Iterator[None]:
+    """As `saving`. A model that a hook takes off the list keeps the weights that the hook has left it."""
     hooks = list(accelerator._load_model_state_pre_hook.values())
     kept: dict[Any, dict[str, Any]] = {}
-
-    def call_hooks(folder: str) -> None:
-        begin(Path(folder))
-        if any(gather_object([bool(hooks)])):
-            modules = list(map(module_of, accelerator._models))
-            with _whole(accelerator._models) as is_whole:
-                for hook in hooks:
-                    hook(modules, folder)
-                taken = [module_of(model) not in modules for model in accelerator._models]
-                if any(theirs != taken for theirs in gather_object([taken])):
-                    raise RankMismatchError(
-                        "The hooks of load_state() have taken different models off the list on different "
-                        "ranks, and each rank holds a part of their weights. Run the same hooks on all."
-                    )
-                for model in compress(accelerator._models, taken if is_whole else ()):
-                    kept[model] = state_dicts.on_host(module_of(model))
+    if any(gather_object([bool(hooks)])):
+        modules = list(map(module_of, accelerator._models))
+        with _whole(accelerator._models) as is_whole:
+            for hook in hooks:
+                hook(modules, folder)
+            taken = [module_of(model) not in modules for model in accelerator._models]
+            if any(theirs != taken for theirs in gather_object([taken])):
+                raise RankMismatchError(
+                    "The hooks of load_state() have taken different models off the list on different "
+                    "ranks, and each rank holds a part of their weights. Run the same hooks on all."
+                )
+            for model in compress(accelerator._models, taken if is_whole else ()):
+                kept[model] = state_dicts.on_host(module_of(model))
 
     def load(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)  # DeepSpeed loads no optimizer without the weights.
@@ -74,30 +70,7 @@ def loading(accelerator: Any, begin: Callable[[Path], None]) -> Iterator[None]:
             stack.enter_context(
                 overridden(model, load_checkpoint=partial(load, model, model.load_checkpoint))
             )
-        stack.enter_context(_on_folder(accelerator, "load", call_hooks))
-        yield
-
-
-@contextmanager
-def _on_folder(accelerator: Any, verb: str, callback: Callable[[str], None]) -> Iterator[None]:
-    """Call back once, in place of the hooks, as soon as Accelerate names the folder that it picks."""
-    is_due = True
-
-    def notice(folder: str) -> None:
-        nonlocal is_due
-        if is_due:
-            is_due = False
-            callback(folder)
-
-    def noticing(stock: Stock, folder: str, *args: Any, **kwargs: Any) -> Any:
-        notice(folder)
-        return stock(folder, *args, **kwargs)
-
-    method, hooks = f"{verb}_checkpoint", OrderedDict(ours=lambda *args: notice(args[-1]))
-    with ExitStack() as stack:
-        for model in accelerator._models:
-            stack.enter_context(overridden(model, **{method: partial(noticing, getattr(model, method))}))
-        stack.enter_context(overridden(accelerator, **{f"_{verb}_model_state_pre_hook": hooks}))
+        stack.enter_context(overridden(accelerator, _load_model_state_pre_hook=OrderedDict()))
         yield
 
 

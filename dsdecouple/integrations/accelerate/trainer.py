@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer. It gets its phases from Accelerate, and needs only its set-up mended.
+"""The Hugging Face Trainer. It gets its phases from Accelerate, and needs its set-up and saves mended.
 
 transformers can be installed without Accelerate, so this module does not import it.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 from dsdecouple.activation.patches import method
 from dsdecouple.backend.lifetime import is_engine
-from dsdecouple.integrations.accelerate import training_arguments
+from dsdecouple.integrations.accelerate import trainer_checkpoints, training_arguments
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.overrides import Stock, added, overridden
 
@@ -30,9 +30,10 @@ def _create_accelerator(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -
     _claim_accelerator(trainer)
 
 
-def _train(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not trainer.is_deepspeed_enabled:
-        return stock(*args, **kwargs)
+        return stock(resume_from_checkpoint, *args, **kwargs)
+    checkpoint = trainer_checkpoints.to_resume(trainer, resume_from_checkpoint)
     _claim_accelerator(trainer)
     engine = trainer.model_wrapped
     kept = engine if _can_go_on(trainer, engine) else None
@@ -40,7 +41,7 @@ def _train(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
     _replace_earlier_trainers(trainer)
     with added(trainer.accelerator, **{_KEPT: kept}):
-        return stock(*args, **kwargs)
+        return stock(checkpoint, *args, **kwargs)
 
 
 def _replace_earlier_trainers(trainer: Any) -> None:
@@ -98,5 +99,6 @@ def _init_for_evaluation(trainer: Any, stock: Stock) -> Any:
 PATCHES = [
     method("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
     method("transformers.trainer", "Trainer.train", _train),
+    method("transformers.trainer", "Trainer._save_checkpoint", trainer_checkpoints.save),
     method("transformers.trainer", "deepspeed_init", _deepspeed_init),
 ]

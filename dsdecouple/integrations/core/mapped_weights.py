@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.params import read_full
-from dsdecouple.integrations.core import failed_saves
+from dsdecouple.checkpoints import ranks
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def gathered(tensors: Mapping[str, Tensor], folder: Path, *, keep: bool) -> dict
             deque(wholes, maxlen=0)  # The other ranks go on gathering, also after a failed write.
 
     if tensors:
-        failed_saves.on_some_ranks(True, work)
+        ranks.gathered("Gathering the weights", work)
     return kept
 
 

@@ -69,7 +69,7 @@ class ManagedModel:
         )
 
     def start_phases(self) -> None:
-        """The layer forgets an engine's phase calls when it is switched off, so this may be needed again."""
+        """Engines that stock has set up, before the opt-in was on, may get here only at a backward."""
         controllers = list(filter(None, map(registry.find, self.engines)))
         for controller in controllers:
             if controller.stock_loop is not None:

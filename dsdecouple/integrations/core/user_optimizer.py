@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dsdecouple.backend.param_groups import share_groups
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.integrations.core.stand_ins import Group, JointState
-from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers import hooks, positions
 from dsdecouple.optimizers.kinds import CHOSEN, SPARED
 from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.outside import OutsideTensors
@@ -32,6 +32,7 @@ class UserOptimizer:
     """
 
     def __init__(self, source: Optimizer, module: nn.Module, config: Mapping[str, Any]) -> None:
+        positions.note(source)
         inside = set(map(id, module.parameters()))
         others = {id(param) for group in source.param_groups for param in group["params"]} - inside
         self.source = self._inside = source
@@ -52,7 +53,7 @@ class UserOptimizer:
             for position, params in enumerate(self.groups)
             if any(takes_frozen or param.requires_grad for param in params)
         ] or list(range(len(self.groups)))
-        self._state = {param: state for param, state in self._inside.state.items() if has_stepped(state)}
+        self._state = dict(self._inside.state) if any(map(has_stepped, self._inside.state.values())) else {}
         self.optimizer = self._inside
         vars(self._inside)[SPARED] = True
         if len(self.positions) < len(self.groups):

@@ -14,26 +14,22 @@ from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.backend.params import full_shape, trainable_only
-from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations.core import failed_saves, mapped_weights, state_dicts
-from dsdecouple.integrations.lightning import averaging, layout, staging
+from dsdecouple.checkpoints import checks, ranks, writes
+from dsdecouple.errors import DecoupleError
+from dsdecouple.integrations.core import mapped_weights, state_dicts
+from dsdecouple.integrations.lightning import averaging, layout
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
 from dsdecouple.overrides import Stock
 
 
 def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mapping[str, Any]) -> None:
-    for assembly in models.values():
-        if any(map(backend.writes_in_background, assembly.engines)):
-            raise UnsupportedError(
-                "A checkpoint of several engines has to be complete when the call returns. Turn off the "
-                "decoupled checkpoint writer in the DeepSpeed config."
-            )
-    with staging.replacing(strategy, Path(strategy.broadcast(path))) as folder:
+    checks.require_complete_updates(engine for each in models.values() for engine in each.engines)
+    with layout.replacing(Path(strategy.broadcast(path))) as folder:
         for position in range(len(models)):
             make = partial((folder / layout.model_folder(position)).mkdir, parents=True)
-            failed_saves.on_some_ranks(strategy.is_global_zero, make)
-        with _failing_together(folder, [engine for each in models.values() for engine in each.engines]):
+            ranks.from_rank_0("Writing the checkpoint", make)
+        with writes.failing_together(folder):
             if strategy.is_global_zero:
                 torch.save(dict(state), folder / layout.STATE)
             saved = {
@@ -41,7 +37,7 @@ def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mappin
                 for position, (name, assembly) in enumerate(models.items())
             }
         manifest = Manifest(strategy.world_size, saved)
-        failed_saves.on_some_ranks(strategy.is_global_zero, lambda: layout.finish(folder, manifest))
+        ranks.from_rank_0("Writing the manifest", lambda: layout.finish(folder, manifest))
 
 
 def prepare_resume(
@@ -84,26 +80,17 @@ def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool
     return lambda: state_dicts.load(module, whole)
 
 
-def save_as_stock(strategy: Any, path: Any, assembly: Assembly, stock: Callable[[Path], None]) -> None:
-    engine, folder = assembly.front, Path(strategy.broadcast(path))
-    excludes_frozen = strategy.exclude_frozen_parameters
-    with backend.saving_untrained(engine, assembly.trained(), excludes_frozen=excludes_frozen):
-        if backend.writes_in_background(engine) and not strategy.broadcast(bool(layout.files_in(folder))):
-            stock(folder)  # With nothing to lose, it may go on writing while the run trains.
-            return
-        with staging.replacing(strategy, folder) as staged, _failing_together(staged, [engine]):
-            stock(staged)
-            backend.wait_for_background_writer(engine)
+def save_as_stock(strategy: Any, path: Any, stock: Callable[[Path], None]) -> None:
+    with layout.replacing(Path(strategy.broadcast(path))) as staged:
+        stock(staged)
 
 
 def resume_as_stock(folder: Path, assembly: Assembly, stock: Stock) -> Any:
-    engine = assembly.front
-    is_elsewhere = engine.load_universal_checkpoint() or engine.use_node_local_storage()
-    if engine.zero_optimization() and not is_elsewhere:
-        files.check_partitions(folder / layout.TAG)
+    ranks.from_rank_0(
+        "Checking the checkpoint", lambda: files.check_tag(folder / layout.TAG, assembly.front.config)
+    )
     with _mapping_weights(assembly):
         loaded = stock()
-    backend.restore_untrained(engine, assembly.trained(), loaded)
     return {key: value for key, value in loaded.items() if key not in files.WEIGHT_KEYS}
 
 
@@ -117,10 +104,6 @@ def _mapping_weights(assembly: Assembly) -> AbstractContextManager[None]:
     """Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank."""
     keys = (*files.WEIGHT_KEYS, averaging.AVERAGED)
     return mapped_weights.loading(assembly.module, keys, files.MODEL_FILES)
-
-
-def _failing_together(folder: Path, engines: list[Any]) -> AbstractContextManager[None]:
-    return failed_saves.failing_together(engines, lambda path: path.is_relative_to(folder))
 
 
 def _save_model(strategy: Any, folder: Path, subfolder: str, assembly: Assembly) -> SavedModel:

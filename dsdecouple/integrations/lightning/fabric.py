@@ -68,7 +68,9 @@ def _setup_with_optimizers(
     is_unwritten = "gradient_clipping" not in strategy.config
     for engine in assembly.engines:
         # Stock Fabric steps DeepSpeed's wrapper, which clips at the default threshold.
-        controller_of(engine).default_clip_replaced(None, warns=is_unwritten and has_wrapper(engine))
+        controller_of(engine).default_clip_replaced(
+            "lightning", None, warns=is_unwritten and has_wrapper(engine)
+        )
     strategy._set_deepspeed_activation_checkpointing()
     loss = "only the loop divides it, whatever gradient_accumulation_steps is"
     assembly.log_start(loss=loss, scheduler="the loop steps it")

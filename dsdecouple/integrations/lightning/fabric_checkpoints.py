@@ -12,7 +12,7 @@ from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
 from dsdecouple.errors import DecoupleError, UnsupportedError
 from dsdecouple.integrations.core import mapped_weights
-from dsdecouple.integrations.lightning import checkpoints, layout, staging, weights
+from dsdecouple.integrations.lightning import checkpoints, layout, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, engine_behind
 
 
@@ -22,9 +22,9 @@ def save(
     models = _models_in(state)
     if not models or storage_options is not None or filter is not None:  # Stock refuses these two.
         stock(path, state, storage_options, filter)
-    elif (only := _only_stock_model(models)) is not None:
+    elif _has_stocks_layout(models):
         _engines_in(state, models)
-        checkpoints.save_as_stock(strategy, path, only, lambda folder: stock(folder, state))
+        checkpoints.save_as_stock(strategy, path, lambda folder: stock(folder, state))
     else:
         held = models.keys() | _engines_in(state, models).keys()
         others = {key: value for key, value in state.items() if key not in held}
@@ -47,7 +47,7 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         checkpoints.prepare_weights(assembly.module, whole, strict=strict)()
         refresh_masters(assembly.engines)
         return {}
-    staging.prepare_to_read(folder)
+    layout.prepare_to_read(folder)
     if layout.is_ours(folder):
         return _load_ours(folder, state, strict=strict)
 
@@ -134,6 +134,6 @@ def _engines_in(state: Mapping[str, Any], models: Mapping[str, Assembly]) -> dic
     return engines
 
 
-def _only_stock_model(models: Mapping[str, Assembly]) -> Assembly | None:
+def _has_stocks_layout(models: Mapping[str, Assembly]) -> bool:
     first, *others = models.values()
-    return first if first.is_as_stock and not others else None
+    return first.is_as_stock and not others

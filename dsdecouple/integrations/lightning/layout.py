@@ -5,10 +5,14 @@ readers of the old ones stay.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from dsdecouple.backend.checkpoint_files import ALL_FILES
+from dsdecouple.backend.checkpoint_files import LATEST, TAG_FILES
+from dsdecouple.checkpoints import checks, staging
 from dsdecouple.errors import DecoupleError, incomplete_checkpoint
 
 VERSION = 1
@@ -55,12 +59,36 @@ def is_ours(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / _MODELS).exists()
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The files of the checkpoint there, in this layout or in DeepSpeed's."""
-    paths = [folder / "latest", *(folder / TAG).glob(ALL_FILES)]
+def prepare_to_read(folder: Path) -> None:
+    """Refuse a checkpoint, in either layout, that is not whole. All ranks call this."""
+    checks.prepare_to_read(folder, _check)
+
+
+def prepare_to_read_alone(folder: Path) -> None:
+    """As `prepare_to_read`, for a reader that other ranks need not join, such as a converter."""
+    staging.finish_move(folder)
+    _check(folder)
+
+
+def _check(folder: Path) -> None:
     if is_ours(folder):
-        paths += [folder / MANIFEST, folder / STATE, *(folder / _MODELS).rglob("*")]
-    return [path for path in paths if path.is_file()]
+        sizes = _content(folder)["files"]
+        if faults := [fault for name, size in sizes.items() if (fault := _fault(folder, name, size))]:
+            raise incomplete_checkpoint(folder, faults)
+    elif folder.is_dir():
+        checks.check_finished(folder, TAG)
+        checks.check_none_cut_short(folder, [f"{TAG}/*.pt"])
+
+
+def replacing(folder: Path) -> AbstractContextManager[Path]:
+    """Give the folder in which to write a checkpoint that replaces this one, in either layout."""
+
+    def patterns() -> Iterator[str]:  # Read once an interrupted save has been finished.
+        yield from (LATEST, *(f"{TAG}/{pattern}" for pattern in TAG_FILES))
+        if is_ours(folder):
+            yield from (MANIFEST, STATE, f"{_MODELS}/**/*")
+
+    return staging.replacing(folder, patterns())
 
 
 def finish(folder: Path, manifest: Manifest) -> None:
@@ -72,9 +100,17 @@ def finish(folder: Path, manifest: Manifest) -> None:
 
 
 def read(folder: Path) -> Manifest:
-    """The manifest, if the checkpoint is complete."""
+    content = _content(folder)
+    models = {
+        name: SavedModel(model["rest"], model["aliases"], [SavedEngine(**each) for each in model["engines"]])
+        for name, model in content["models"].items()
+    }
+    return Manifest(content["world_size"], models)
+
+
+def _content(folder: Path) -> dict[str, Any]:
     try:
-        content = json.loads((folder / MANIFEST).read_text())
+        content: dict[str, Any] = json.loads((folder / MANIFEST).read_text())
     except FileNotFoundError:
         raise incomplete_checkpoint(folder, [f"{MANIFEST}, which is written last, is missing"]) from None
     except ValueError as error:
@@ -84,14 +120,7 @@ def read(folder: Path) -> Manifest:
             f"The checkpoint {folder} has version {content.get('version')} of the layout "
             f"{content.get('format')!r}, and this release reads version {VERSION}. Upgrade dsdecouple."
         )
-    faults = [fault for name, size in content["files"].items() if (fault := _fault(folder, name, size))]
-    if faults:
-        raise incomplete_checkpoint(folder, faults)
-    models = {
-        name: SavedModel(model["rest"], model["aliases"], [SavedEngine(**each) for each in model["engines"]])
-        for name, model in content["models"].items()
-    }
-    return Manifest(content["world_size"], models)
+    return content
 
 
 def _fault(folder: Path, name: str, size: int) -> str | None:

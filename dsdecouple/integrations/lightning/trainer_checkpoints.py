@@ -1,6 +1,5 @@
 """The Trainer's checkpoints."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ import torch
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
+from dsdecouple.checkpoints import staging
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.core import mapped_weights
-from dsdecouple.integrations.lightning import averaging, checkpoints, layout, staging, trainer_setup, weights
+from dsdecouple.integrations.lightning import averaging, checkpoints, layout, trainer_setup, weights
 from dsdecouple.integrations.lightning.assembly import Assembly
 
 _MODEL = "state_dict"
@@ -25,7 +25,7 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
         return
     checkpoint = averaging.for_saving(checkpoint)
     if assembly.is_as_stock:
-        checkpoints.save_as_stock(strategy, filepath, assembly, partial(stock, checkpoint))
+        checkpoints.save_as_stock(strategy, filepath, partial(stock, checkpoint))
     else:
         state = {key: value for key, value in checkpoint.items() if key not in _HELD_BY_ENGINES}
         checkpoints.save(strategy, filepath, {_MODEL: assembly}, state)
@@ -34,7 +34,7 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
 def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
     assembly, folder = Assembly.find(strategy.model), Path(checkpoint_path)
     as_stock = partial(stock, checkpoint_path, *args, **kwargs)
-    staging.prepare_to_read(folder)
+    layout.prepare_to_read(folder)
     is_ours = layout.is_ours(folder)
     if assembly is None:
         return as_stock()
@@ -80,18 +80,13 @@ def restore_full_weights(stock: Any, strategy: Any, ckpt: Any, *args: Any, **kwa
 
 def convert(stock: Any, _: None, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
     """Lightning's converter, which writes a file that `load_from_checkpoint` reads."""
-    output = Path(output_file).resolve()
-    unfinished = output.with_name(f"{output.name}.{os.getpid()}.partial")
-    try:
-        converted = _convert(stock, Path(checkpoint_dir), unfinished, tag)
-        unfinished.replace(output)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    return converted
+    return staging.replace_file(
+        Path(output_file), lambda file: _convert(stock, Path(checkpoint_dir), file, tag)
+    )
 
 
 def _convert(stock: Any, folder: Path, output_file: Path, tag: str | None) -> Any:
-    staging.prepare_to_read(folder)
+    layout.prepare_to_read_alone(folder)
     if layout.is_ours(folder):
         whole, state = weights.fp32_state_dict(folder), files.copied(files.read(folder / layout.STATE))
     elif (folder / layout.TAG).is_dir() and not files.has_partitions(folder / layout.TAG):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dsdecouple.backend import checkpoint_files as files
-from dsdecouple.integrations.lightning import layout, staging
+from dsdecouple.integrations.lightning import layout
 from dsdecouple.integrations.lightning.layout import SavedModel
 
 
 def fp32_state_dict(checkpoint: str | PathLike[str]) -> dict[str, Any]:
     folder = Path(checkpoint)
-    staging.prepare_to_read(folder)
+    layout.prepare_to_read_alone(folder)
     if not layout.is_ours(folder):
         return in_fp32(files.weights(folder / layout.TAG))
     models = layout.read(folder).models
