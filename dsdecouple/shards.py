@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -56,9 +56,16 @@ class Master:
     def shards_among(self, shards: "Shards") -> "list[Shard]":
         return [shards[slot.index] for slot in self.slots if slot.index in shards]
 
-    def views_of(self, flat: Tensor) -> list[Tensor]:
-        """Each slot's part of a tensor that is laid out as this one."""
-        return [flat.narrow(0, slot.offset, slot.numel) for slot in self.slots]
+    def views_of(self, like: Tensor) -> list[Tensor]:
+        """Each slot's part of a tensor that is laid out as this one. All of it keeps its shape and format."""
+        like = like.detach()
+        if len(self.slots) == 1 and self.slots[0].numel == like.numel():
+            return [like]
+        return [like.narrow(0, slot.offset, slot.numel) for slot in self.slots]
+
+    def parts(self) -> list[Tensor]:
+        """Each slot's part of the tensor itself."""
+        return self.views_of(self.tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +132,9 @@ class Shard:
 
 
 Shards: TypeAlias = dict[int, Shard]
-"""By the index of the parameter."""
+"""Shards by the index of their parameter."""
+Step: TypeAlias = Callable[[], None]
+"""Has the optimizer update one master."""
 
 
 def rebase_all(shards: Iterable[Shard], factor: float = 1.0) -> None:

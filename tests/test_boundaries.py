@@ -80,8 +80,8 @@ def test_imports_point_one_way():
 
 
 def test_only_the_backend_knows_deepspeeds_insides():
-    insides = set(filter(is_private, declared(inside="backend")))
-    assert {"_combined_grad_scale", "ds_id", "_backward_prologue"} < insides
+    insides = set(filter(is_private, declared(inside="backend"))) - set(dir(torch))
+    assert {"_optimizer_step", "ds_id", "_backward_prologue"} < insides
     assert [each for each in private_names(outside="backend") if each[1] in insides] == []
     modules = [(path, node.module) for path, node in nodes(ast.ImportFrom, outside="backend")]
     assert [each for each in modules if each[1].startswith(("deepspeed.runtime", "deepspeed.utils"))] == []
@@ -118,9 +118,9 @@ def without(owner, name):
 @pytest.mark.parametrize(
     ("setup", "owner", "name"),
     [
-        ("z3-offload", "stage 3", "_combined_grad_scale"),
-        ("z3", "stage 3", "_get_norm_groups"),
-        ("z2", "stage 2", "_get_preflattened_grad_partition"),
+        ("z3-offload", "stage 3", "_grad_scale_for_cpu_adam"),
+        ("z3", "stage 3", "_get_param_partition_group"),
+        ("z2", "stage 2", "_update_model_bit16_weights"),
         ("z0", "engine", "_commit_decoupled_checkpoint"),
         ("z0", "torch._C", "_will_engine_execute_node"),
         ("z0", "torch.autograd", "_is_checkpoint_valid"),

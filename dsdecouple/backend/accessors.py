@@ -12,19 +12,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dsdecouple.backend.bf16 import BF16Store
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
-from dsdecouple.backend.zero3 import Zero3Store
 from dsdecouple.overrides import Stock, intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
 
 
 class Listener(Protocol):
+    """What the accessors need of an engine's controller."""
+
     store: Store
 
     def is_at_rest(self) -> bool:
-        """If not, stock handles the call."""
+        """Whether the layer is between calls. If not, stock handles the accessor."""
 
     def in_accessor(
         self, indices: Collection[int] | None, *, writes: bool
@@ -34,7 +34,7 @@ class Listener(Protocol):
 def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
     store, read = listener.store, while_alive(listener, _read)
     write = while_alive(listener, _write)
-    if isinstance(store, Zero3Store):
+    if store.engine.zero_optimization_partition_weights():
         handlers: dict[str, Callable[..., Any]] = {
             "get_fp32_grad_for_param": read,
             "get_local_fp32_grad_for_param": read,
@@ -47,7 +47,7 @@ def watch_accessors(listener: Listener, cleanup: ExitStack) -> None:
         require(store.params[0], "_z3_optimizer")
         for name, handler in handlers.items():
             cleanup.callback(intercept(store.optimizer, name, handler))
-    elif not store.uses_dot_grad:
+    elif not store.gradients.uses_dot_grad:
         require(store.optimizer, "_link_all_hp_params")
         require_in_code(
             "deepspeed.utils.mixed_precision_linkage", "_hp_mapping get_full_hp_grad set_full_hp_grad"
@@ -80,9 +80,9 @@ def _read(listener: Listener, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     store = listener.store
     indices = [store.index_of[id(each)] for each in args if id(each) in store.index_of]
     with listener.in_accessor(indices or None, writes=False):
-        if store.has_gradient():
-            store.fold_factors()
-        with store.reading(*args) if isinstance(store, BF16Store) else nullcontext():
+        if store.gradients.has_gradient():
+            store.gradients.fold_factors()
+        with store.gradients.reading(*args[:1]) if args else nullcontext():
             return stock(*args, **kwargs)
 
 
@@ -97,12 +97,12 @@ def _write(listener: Listener, stock: Any, value: Tensor, param: Any, *, is_loca
     if value.numel() != numel:
         raise ValueError(f"value has {value.numel()} elements, but the gradient to be set has {numel}.")
     with listener.in_accessor([index], writes=True):
-        shard = store.ensure_gradients([index]).get(index)
+        shard = store.gradients.ensure_gradients([index]).get(index)
         if shard is not None:
             values = value.reshape(-1)[: shard.slot.numel] if is_local else shard.slice_of(value)
             shard.data.copy_(values.view(shard.data.shape))
-            shard.factor, shard.data_norm = store.inverse_scale, None
-            store.note_written(shard)
+            shard.factor, shard.data_norm = store.gradients.inverse_scale, None
+            store.gradients.note_written(shard)
 
 
 def _update(listener: Listener, stock: Any, update_func: Any, param_list: list[Any]) -> None:

@@ -15,6 +15,7 @@ from deepspeed.runtime.engine import is_functorch_transforming
 from torch import Tensor
 
 from dsdecouple.backend import support
+from dsdecouple.backend.mode import EngineMode
 from dsdecouple.backend.partitioning import Partitioning
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import upload
@@ -45,18 +46,21 @@ class Traces(NamedTuple):
     micro_steps: int
     global_steps: int
     first_group: object
-    """An optimizer replaces its groups when it loads a state."""
+    """The optimizer's first group, which it replaces when it loads a state."""
 
 
 class Backend:
+    """The calls that the layer makes on one engine."""
+
     store: Store
-    """Exists only if `has_store`."""
+    """Its optimizer wrapper. The attribute exists only if `has_store`."""
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self.engine = engine
+        self.mode = EngineMode()
         self.refusal = support.refusal_of(engine)
         self.refusal_to_gather = support.refusal_to_gather(engine)
-        """Without an optimizer this is no `refusal`: other engines' backwards can still go through."""
+        """Why its weights cannot be held whole. Without an optimizer that is no `refusal` of backwards."""
         self.has_optimizer = engine.basic_optimizer is not None
         self.has_store = self.has_optimizer and self.refusal is None
         self.partitioning: Partitioning | None = None
@@ -72,7 +76,7 @@ class Backend:
                     engine.optimizer,
                     "_backward_active_depth _backward_hook_state.reset_for_new_step overflow>=0.19.8",
                 )
-            self.store = support.store_for(engine)
+            self.store = support.store_for(engine, self.mode)
 
     def delegating(self) -> AbstractContextManager[None]:
         return added(self, is_delegating=True)
@@ -102,7 +106,7 @@ class Backend:
 
     @property
     def is_boundary_held_off(self) -> bool:
-        """The loop has called `set_gradient_accumulation_boundary(False)`."""
+        """Whether the loop has called `set_gradient_accumulation_boundary(False)`."""
         return self.engine._is_gradient_accumulation_boundary is False
 
     def is_at_boundary(self) -> bool:
@@ -130,14 +134,28 @@ class Backend:
     # The update.
 
     def apply_update(
-        self, micro_batches: int, step_scheduler: bool, lr_kwargs: dict[str, Any] | None
+        self,
+        update: Callable[[Stock], None],
+        micro_batches: int,
+        step_scheduler: bool,
+        lr_kwargs: dict[str, Any] | None,
     ) -> BaseException | None:
-        """Returns an exception from the scheduler or a monitor, which comes after all has moved."""
-        engine = self.engine
+        """Run the engine's `step()`, with `update(original)` in place of the optimizer wrapper's.
+
+        Returns an exception from the scheduler or a monitor, which comes after all has moved.
+        """
+        engine, optimizer = self.engine, self.store.optimizer
+
+        def step(original: Stock) -> None:
+            update(original)
+            if hasattr(optimizer, "_update_scale"):
+                optimizer._update_scale(False)
+
         updates_before, engine._step_applied = engine.global_steps, False
-        self._set_overflow(False)  # Before 0.19.8, the step goes by what the last one has left there.
+        self._set_overflow(False)
         scheduler = nullcontext() if step_scheduler else overridden(engine, lr_scheduler=None)
         with self._only_updating(micro_batches), scheduler:
+            restore_step = intercept(optimizer, "step", step)
             try:
                 DeepSpeedEngine.step(engine, lr_kwargs)
             except BaseException as error:
@@ -148,7 +166,20 @@ class Backend:
                     engine.global_steps += 1
                     engine.global_samples += engine.train_batch_size()
                 return error
+            finally:
+                restore_step()
         return None
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Log the time of a part of the update under `wall_clock_breakdown`, as DeepSpeed's wrappers do."""
+        if not self.engine.wall_clock_breakdown():
+            yield
+            return
+        self.engine.timers(name).start()
+        yield
+        self.engine.timers(name).stop()
+        self.engine.timers.log([name])
 
     def skip_update(self, micro_batches: int) -> None:
         with (
@@ -168,8 +199,8 @@ class Backend:
             self.store.optimizer.overflow = overflow
 
     def report_norm(self, norm: float) -> None:
-        """In the type that stock's `get_global_grad_norm()` has: a float on ZeRO-0, or else a tensor."""
-        engine, is_float = self.engine, self.store.uses_dot_grad
+        """Set `get_global_grad_norm()`, in stock's type: a float on ZeRO-0, or else a tensor."""
+        engine, is_float = self.engine, self.store.gradients.uses_dot_grad
         reported = norm if is_float else upload(norm, torch.float32, engine.device)
         engine._global_grad_norm = reported
         if hasattr(self.store.optimizer, "_global_grad_norm"):
@@ -181,25 +212,18 @@ class Backend:
         self.align_count()
 
     def skipping_reduction(self) -> ExitStack:
-        """Without managed accumulation, stock's step would reduce a collected gradient again."""
+        """Keep stock's step from reducing a collected gradient again, as without managed accumulation."""
         stack = ExitStack()
-        if self.store.has_been_read and not self.engine.managed_gradient_accumulation():
+        if self.store.gradients.has_been_read and not self.engine.managed_gradient_accumulation():
             stack.enter_context(overridden(self.engine, allreduce_gradients=do_nothing))
             finalize = {"finalize_gradient_accumulation_boundary": do_nothing}
             stack.enter_context(overridden_if_present(self.store.optimizer, **finalize))
         return stack
 
     @contextmanager
-    def guarding_update(self, on_partial_update: Callable[[], None]) -> Iterator[None]:
-        """After an exception, put the inner optimizer in order, and call back if its step had begun.
-
-        Weights, master weights and moments may then disagree, and differently on each rank. An optimizer
-        without a wrapper has no such copies, and is left as it would be on DDP.
-        """
+    def guarding_stock_update(self, on_partial_update: Callable[[], None]) -> Iterator[None]:
+        """After an exception in the wrapper's step, tidy up, and call back if the optimizer's had begun."""
         store = self.store
-        if store.updates_in_place:
-            yield
-            return
         # The wrappers set these for each step of the inner optimizer, and put them back only if it returns.
         groups = [(optimizer, optimizer.param_groups) for optimizer in store.inner_optimizers]
         params = [(group, group["params"]) for _, each in groups for group in each]
@@ -231,7 +255,7 @@ class Backend:
 
     @contextmanager
     def _only_updating(self, micro_batches: int) -> Iterator[None]:
-        """Stock's step sees a boundary that is reduced already, and neither clips nor zeroes."""
+        """Show stock's step a boundary that is reduced already, and have it neither clip nor zero."""
         engine = self.engine
         if not engine.managed_gradient_accumulation():
             micro_batches = engine._unmanaged_backward_count
@@ -261,12 +285,12 @@ class Backend:
 
     @property
     def accepts_backward(self) -> bool:
-        """Stock refuses `tensor.backward()` on ZeRO-0."""
+        """Whether stock accepts the running backward. It refuses `tensor.backward()` on ZeRO-0."""
         return bool(self.engine._running_engine_backward or self.engine._support_torch_style_backward)
 
     @property
     def is_scaled_by_hand(self) -> bool:
-        """The loop has called `engine.scale(loss)`."""
+        """Whether the loop has called `engine.scale(loss)`."""
         return bool(self.engine._manual_backward_expected)
 
     @property
@@ -275,7 +299,7 @@ class Backend:
 
     @property
     def hooks_pass_through(self) -> bool:
-        """DeepSpeed's backward hooks are running for the layer itself, or for a `torch.func` transform."""
+        """Whether DeepSpeed's backward hooks run for the layer itself, or for a `torch.func` transform."""
         return self.is_delegating or bool(is_functorch_transforming())
 
     @contextmanager
@@ -296,16 +320,16 @@ class Backend:
 
     def run_prologue(self) -> None:
         if self.accepts_backward:
-            self.store.before_prologue()
+            self.store.gradients.before_prologue()
             self._reset_hook_counts()
         with self.delegating():
             self.engine._backward_prologue()
 
     def run_epilogue(self) -> None:
-        self.store.reduce_finished_leaves()
+        self.store.reduction.reduce_finished_leaves()
         with self.delegating():
             self.engine._backward_epilogue()
-        self.store.close()
+        self.store.gradients.close()
 
     def abandon_backward(self) -> None:
         """Undo what the prologue of an interrupted backward has set going."""
@@ -317,7 +341,7 @@ class Backend:
             self.partitioning.release_unused()
 
     def count_backward(self, loss: Tensor, divisor: int) -> None:
-        """What stock's backward counts for the monitor and for `global_samples`."""
+        """Count a backward as stock's does, for the monitor and for `global_samples`."""
         engine = self.engine
         if not engine.managed_gradient_accumulation():
             engine._unmanaged_backward_count += 1

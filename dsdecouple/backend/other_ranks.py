@@ -106,11 +106,7 @@ class OtherRanks:
     def _load_weights(self, weights: dict[str, Any]) -> None:
         store = self._store
         names = store.engine.param_names
-        for master in store.masters:
-            for slot, view in zip(master.slots, master.views_of(master.tensor.detach()), strict=True):
-                whole = files.materialized(weights[names[store.params[slot.index]]])
-                view.copy_(whole.reshape(-1).narrow(0, slot.start, slot.numel))
         for param, name in names.items():
             if has_partition(param) and id(param) not in store.index_of and name in weights:
                 write_full(param, files.materialized(weights[name]))
-        store.write_weights()
+        store.masters.rebuild(lambda name: files.materialized(weights[name]))

@@ -1,7 +1,7 @@
 """The groups of the program's optimizer, which DeepSpeed rewrites, or in whose place another one steps."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,16 +11,13 @@ from dsdecouple.backend.params import has_partition
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock
 
-if TYPE_CHECKING:
-    from dsdecouple.backend.store import Store
-
 _GIVEN = "_dsdecouple_given_groups"
 OUTSIDE = "an optimizer with parameters outside the model, which DeepSpeed never reduces"
 REGISTER = "Register them in the model, or set the optimizer up through Accelerate or Lightning."
 
 
 def note_groups(stock: Stock, engine: Any, optimizer: Any) -> Any:
-    """Just before DeepSpeed wraps the optimizer, and drops its frozen parameters."""
+    """Remember the optimizer's groups, just before DeepSpeed wraps it and drops its frozen parameters."""
     vars(engine)[_GIVEN] = [list(group["params"]) for group in optimizer.param_groups]
     # ZeRO would fail on these, and on some ranks only.
     if engine.zero_optimization() and not all(map(has_partition, trained_outside(engine))):
@@ -39,17 +36,14 @@ def trained_outside(engine: Any) -> list[Tensor]:
     return [param for param in given.difference(engine.module.parameters()) if param.requires_grad]
 
 
-def given_groups(store: "Store") -> list[list[Tensor]]:
-    """What the optimizer's groups had at first. If the layer was off then, their trained parameters."""
-    trained = [
-        [store.params[at] for master in own for at in master.indices] for own in store.masters_by_group
-    ]
-    given: list[list[Tensor]] = vars(store.engine).get(_GIVEN, trained)
-    return given
+def noted_groups(engine: Any) -> list[list[Tensor]] | None:
+    """What `note_groups()` has found, or None if the layer was off when the engine was made."""
+    noted: list[list[Tensor]] | None = vars(engine).get(_GIVEN)
+    return noted
 
 
 def second_optimizer(engine: Any) -> Any:
-    """ZeRO builds torch's Adagrad anew."""
+    """The optimizer that ZeRO has built in place of the program's, as for torch's Adagrad, or None."""
     inner = getattr(engine.optimizer, "optimizer", None) if engine.zero_optimization() else None
     return None if inner is engine.basic_optimizer else inner
 

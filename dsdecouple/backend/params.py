@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsdecouple.backend.prefetches import wait_for_prefetches
+
 _pinned = WeakIdKeyDictionary()
 
 
@@ -52,8 +54,6 @@ def write_full(param: Tensor, value: Tensor) -> None:
 
 def _gathered(param: Tensor, modifier_rank: int | None) -> AbstractContextManager[None]:
     from deepspeed import zero
-
-    from dsdecouple.backend.partitioning import wait_for_prefetches
 
     wait_for_prefetches([param])
     gathered: AbstractContextManager[None] = zero.GatheredParameters(param, modifier_rank=modifier_rank)

@@ -1,7 +1,6 @@
 """When ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
 from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.backend.prefetches import offloads, wait_for_prefetches
 from dsdecouple.backend.weight_gathers import gather_weights, has_plain_partition
 from dsdecouple.overrides import do_nothing, intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
@@ -26,8 +26,6 @@ from dsdecouple.shards import Run
 
 ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
 """`(stock, module)`"""
-
-_all: weakref.WeakValueDictionary[int, DeepSpeedZeRoOffload] = weakref.WeakValueDictionary()
 
 
 class Partitioning:
@@ -59,13 +57,14 @@ class Partitioning:
             ds_secondary_tensor ds_shape ds_status ds_tensor final_location is_external_param nvme_swapper
             """,
         )
-        self._offload = _all[id(offload)] = offload
+        self._offload = offloads[id(offload)] = offload
         self._coordinator = offload.param_coordinator
         self._persistent = {id(param): param for param in offload.persistent_parameters}
         self._holds: Counter[Any] = Counter()
         self._before_holds: dict[Any, tuple[bool, bool]] = {}
         """Whether each was external, and gathered. Holds need not end in the order in which they began."""
         self._before_change: Callable[[], None] = do_nothing
+        self._has_graph_in_hold = False
         self.scalars = [
             param
             for param in offload.module.parameters()
@@ -102,6 +101,19 @@ class Partitioning:
     @property
     def is_holding(self) -> bool:
         return bool(self._holds)
+
+    @property
+    def has_released_a_graph(self) -> bool:
+        """Whether a gradient made with `create_graph=True` has outlived the hold of its parameters."""
+        return self._has_graph_in_hold and not self.is_holding
+
+    def note_graph_created(self) -> None:
+        """Note a backward with `create_graph=True`."""
+        self._has_graph_in_hold = self.is_holding
+
+    def note_graph_used(self) -> None:
+        """Note a backward that has ended well, and so was any double backward that the hold was for."""
+        self._has_graph_in_hold &= not self.is_holding
 
     def is_held(self, param: Tensor) -> bool:
         return param in self._holds
@@ -199,7 +211,9 @@ class Partitioning:
 
     def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
         self._before_change()
-        if len(_all) > 1:  # An engine waits only for its own prefetches, and another may share this module.
+        if (
+            len(offloads) > 1
+        ):  # An engine waits only for its own prefetches, and another may share this module.
             own = self._coordinator._PartitionedParameterCoordinator__inflight_param_registry
             params = module.parameters(recurse=z3_leaf_module(module))
             wait_for_prefetches([param for param in params if param not in own], but=self._offload)
@@ -211,17 +225,9 @@ class Partitioning:
             stock(module)
 
 
-def wait_for_prefetches(params: list[Any], *, but: DeepSpeedZeRoOffload | None = None) -> None:
-    """A parameter in flight can be neither gathered nor released. Any engine may have asked for it."""
-    if any(getattr(param, "ds_status", None) == ZeroParamStatus.INFLIGHT for param in params):
-        for offload in list(_all.values()):
-            if offload is not but:
-                offload.param_coordinator._clean_inflight_param_registry()
-
-
 def order_gathers_after_writes() -> None:
     """ZeRO-3 gathers on a stream of its own, which would not wait for a write to a partition."""
-    for offload in list(_all.values()):  # Engines can share a module.
+    for offload in list(offloads.values()):  # Engines can share a module.
         if (stream := offload._DeepSpeedZeRoOffload__allgather_stream) is not None:
             stream.wait_stream(get_accelerator().current_stream())
 

@@ -1,4 +1,4 @@
-"""Which engines the layer drives, and with which store."""
+"""Which engines the layer supports, and the parts of the store for each optimizer wrapper."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,51 +13,66 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from dsdecouple.backend.bf16 import BF16Store
+from dsdecouple.backend.buffers.bf16 import BF16Buffer
+from dsdecouple.backend.buffers.zero0 import DotGradBuffer
+from dsdecouple.backend.buffers.zero3 import Zero3Buffer, Zero3OffloadBuffer
+from dsdecouple.backend.buffers.zero12 import Zero12Buffer, Zero12OffloadBuffer
+from dsdecouple.backend.masters.zero0 import FusedMasters, PlainMasters, UnfusedMasters
+from dsdecouple.backend.masters.zero3 import Zero3Masters, Zero3OffloadMasters
+from dsdecouple.backend.masters.zero12 import BF16Masters, Zero12Masters, Zero12OffloadMasters
+from dsdecouple.backend.mode import EngineMode
 from dsdecouple.backend.param_groups import OUTSIDE, REGISTER, second_optimizer, trained_outside
-from dsdecouple.backend.store import Store
-from dsdecouple.backend.zero0 import PlainStore
-from dsdecouple.backend.zero0_16bit import FusedStore, UnfusedStore
-from dsdecouple.backend.zero3 import Zero3OffloadStore, Zero3Store
-from dsdecouple.backend.zero12 import Zero12OffloadStore, Zero12Store
+from dsdecouple.backend.reduction.replicated import BF16Reduction, DotGradReduction
+from dsdecouple.backend.reduction.zero3 import Zero3Reduction
+from dsdecouple.backend.reduction.zero12 import Zero12Reduction
+from dsdecouple.backend.store import Parts, Store
 from dsdecouple.requirements import is_before, require, uses
 
 uses("engine", "_config.expert_parallel_config _config.zero_config.reflow>=0.20.2")
 
+_UNWRAPPED = Parts(PlainMasters, DotGradReduction, DotGradBuffer)
 # By exact type, because a subclass may keep its gradients anywhere.
-_STORES: dict[type, type[Store]] = {
-    FP16_Optimizer: FusedStore,
-    FP16_UnfusedOptimizer: UnfusedStore,
-    BF16_Optimizer: BF16Store,
-    DeepSpeedZeroOptimizer: Zero12Store,
-    DeepSpeedZeroOptimizer_Stage3: Zero3Store,
+_WRAPPERS: dict[type, Parts] = {
+    FP16_Optimizer: Parts(FusedMasters, DotGradReduction, DotGradBuffer),
+    FP16_UnfusedOptimizer: Parts(UnfusedMasters, DotGradReduction, DotGradBuffer),
+    BF16_Optimizer: Parts(BF16Masters, BF16Reduction, BF16Buffer),
+    DeepSpeedZeroOptimizer: Parts(Zero12Masters, Zero12Reduction, Zero12Buffer),
+    DeepSpeedZeroOptimizer_Stage3: Parts(Zero3Masters, Zero3Reduction, Zero3Buffer),
 }
-_OFFLOAD_STORES: dict[type, tuple[str, type[Store]]] = {
-    DeepSpeedZeroOptimizer: ("cpu_offload", Zero12OffloadStore),
-    DeepSpeedZeroOptimizer_Stage3: ("offload_optimizer", Zero3OffloadStore),
+# With the wrapper's attribute that says whether the optimizer is offloaded.
+_OFFLOADING: dict[type, tuple[str, Parts]] = {
+    DeepSpeedZeroOptimizer: (
+        "cpu_offload",
+        Parts(Zero12OffloadMasters, Zero12Reduction, Zero12OffloadBuffer),
+    ),
+    DeepSpeedZeroOptimizer_Stage3: (
+        "offload_optimizer",
+        Parts(Zero3OffloadMasters, Zero3Reduction, Zero3OffloadBuffer),
+    ),
 }
 _PLAIN_LOOP = "Turn that off, or train this engine with plain engine.backward(loss) and engine.step()."
 
 
 class Refusal(NamedTuple):
+    """Why the layer cannot drive an engine."""
+
     feature: str
-    """Completes "... does not support"."""
+    """The feature, in words that complete "... does not support"."""
     remedy: str | None = None
-    """If there is another than turning the feature off."""
+    """What to do, if there is another way than turning the feature off."""
 
     def message(self, subject: str, usual_remedy: str = _PLAIN_LOOP) -> str:
         return f"{subject} does not support {self.feature}. {self.remedy or usual_remedy}"
 
 
-def store_for(engine: DeepSpeedEngine) -> Store:
+def store_for(engine: DeepSpeedEngine, mode: EngineMode) -> Store:
     optimizer = engine.optimizer
-    if optimizer is engine.basic_optimizer:
-        return PlainStore(engine)
-    if type(optimizer) not in _OFFLOAD_STORES:
-        return _STORES[type(optimizer)](engine)
-    flag, offload_store = _OFFLOAD_STORES[type(optimizer)]
-    require(optimizer, flag)
-    return (offload_store if getattr(optimizer, flag) else _STORES[type(optimizer)])(engine)
+    parts = _UNWRAPPED if optimizer is engine.basic_optimizer else _WRAPPERS[type(optimizer)]
+    if type(optimizer) in _OFFLOADING:
+        flag, with_offload = _OFFLOADING[type(optimizer)]
+        require(optimizer, flag)
+        parts = with_offload if getattr(optimizer, flag) else parts
+    return Store(engine, mode, parts)
 
 
 def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
@@ -93,7 +108,7 @@ def refusal_to_gather(engine: DeepSpeedEngine) -> Refusal | None:
 
 
 def explain_failed_start(model: torch.nn.Module, error: Exception) -> Refusal | None:
-    """If DeepSpeed has failed to make an engine because of one parameter."""
+    """The cause of this error, if DeepSpeed has failed to make an engine because of one parameter."""
     if "complex" in str(error).lower():
         return _complex_parameter(model.named_parameters())
     strided = next((name for name, param in model.named_parameters() if not param.is_contiguous()), None)
@@ -170,7 +185,7 @@ def _optimizer_feature(engine: DeepSpeedEngine) -> str | None:
                 for module in engine.module.modules()
             ),
             f"the optimizer wrapper {type(optimizer).__name__}": optimizer is not inner
-            and type(optimizer) not in _STORES,
+            and type(optimizer) not in _WRAPPERS,
             "an offload ratio below 1 without bias correction": hasattr(optimizer, "backup_optimizer")
             and not all(group.get("bias_correction", True) for group in inner.param_groups),
             "Adagrad with several groups, which this release of DeepSpeed merges": merges_groups,

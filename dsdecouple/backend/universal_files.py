@@ -72,7 +72,7 @@ class UniversalFiles:
             return
         else:  # ZeRO-3 has given every group the first one's settings.
             groups = [files.copied(settings_of(group)) for group in self._shared["param_groups"]]
-            store.relink_moments()
+            store.masters.relink_moments()
         for group, settings in zip(optimizer.param_groups, groups, strict=False):
             group.update(settings)
 

@@ -17,10 +17,10 @@ from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.targets import Targets
 from dsdecouple.callers import calling_package
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.overrides import Stock, overridden
+from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Fault, Mode
+from dsdecouple.state.values import Activity, Fault
 
 
 def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = None, **kwargs: Any) -> Any:
@@ -28,19 +28,19 @@ def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = N
     if caller is not None and activation.is_enabled("grads"):
         _check_can_show_grads(caller)
     isolated = caller is not None and inputs is None and isolation.applies_to(caller)
-    if caller is None or (inputs is None and not isolated and not caller.is_driven):
+    if caller is None or (inputs is None and not isolated and not caller.is_supported):
         return stock(*args, **kwargs)
 
     call = _start(*args, with_inputs=inputs is not None, **kwargs)
     if inputs is not None:
-        if caller.mode is Mode.REFUSED:
-            caller.require_driven("backward(inputs=)")
+        if caller.is_refused:
+            caller.require_supported("backward(inputs=)")
         _run(call, Targets.from_inputs(inputs), caller)
     elif isolated and isolation.may_reach_another_engine(caller, call.graph):
-        caller.require_driven("An isolated backward()")
+        caller.require_supported("An isolated backward()")
         _run(call, Targets.of_engine(caller), caller, isolated=True)
     else:
-        with _around_stock(call, caller) if caller.is_driven else nullcontext():
+        with _around_stock(call, caller) if caller.is_supported else nullcontext():
             return stock(*args, **kwargs)
     return call.loss / call.divisor_of(caller) if call.divides else call.loss
 
@@ -68,7 +68,7 @@ class _Call:
         return not self._leaves.isdisjoint(controller.trained)
 
     def is_coming(self, param: Tensor) -> bool | None:
-        """None if a reentrant checkpoint may hide it."""
+        """Whether the backward reaches this parameter, or None if a reentrant checkpoint may hide it."""
         return id(param) in self._leaves or (None if self.graph.reentrant else False)
 
     def divisor_of(self, controller: Controller | None) -> int:
@@ -84,8 +84,8 @@ def _start(loss: object, retain_graph: Any = False, scale_wrt_gas: Any = True, *
 
 
 def _check_can_show_grads(controller: Controller) -> None:
-    if controller.mode is Mode.REFUSED:
-        controller.require_driven("The grads opt-in")
+    if controller.is_refused:
+        controller.require_supported("The grads opt-in")
     if calling_package(past={"deepspeed"}) == "accelerate":
         raise UnsupportedError(
             "The grads opt-in needs the accelerate opt-in here. Without it, accelerator.backward() also "
@@ -96,17 +96,19 @@ def _check_can_show_grads(controller: Controller) -> None:
 def _check_ready(controller: Controller) -> None:
     controller.require_outside_gathered_grads("backward()")
     is_broken = controller.activity is Activity.BACKWARD or controller.fault is Fault.INTERRUPTED_BACKWARD
-    if is_broken and controller.mode is Mode.PHASES:
+    if is_broken and controller.is_driven:
         raise PhaseOrderError(Fault.INTERRUPTED_BACKWARD.value)
 
 
 @contextmanager
 def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
-    """Stock's backward runs autograd, and any engine that it reaches joins."""
+    """Make a `Pass` of stock's backward, which runs within. Any engine that it reaches joins."""
     _check_ready(caller)
     targets = Targets.of_engine(caller)
-    targets.optional = [other for other in registry.controllers() if other.is_driven and other is not caller]
-    for other in [other for other in targets.optional if other.store.buckets is not None]:
+    targets.optional = [
+        other for other in registry.controllers() if other.is_supported and other is not caller
+    ]
+    for other in [other for other in targets.optional if other.store.reduction.orders_buckets]:
         if call.reaches_any(other):  # It must not join in the middle, which each rank would do elsewhere.
             targets.optional.remove(other)
             targets.named[other] = set(other.store.trainable())
@@ -116,7 +118,7 @@ def _around_stock(call: _Call, caller: Controller) -> Iterator[None]:
     steering: Any = nullcontext()
     if scale != 1.0 or call.retain_graph:
         router = Router(targets, call.graph, outside_factor=1.0 / scale, restricted=False)
-        steering = router.steering(run, retains_graph=call.retain_graph)
+        steering = router.steering(run, run.until_autograd_ends, retains_graph=call.retain_graph)
     with (
         steering,
         empty_parameters.explaining_errors(),
@@ -156,7 +158,7 @@ def _run(call: _Call, targets: Targets, caller: Controller | None, *, isolated: 
             part, call.is_coming, scale, divisor, divisor_of, restricted=restricted, retains_graph=retains
         )
         with (
-            router.steering(run, retains_graph=retains),
+            router.steering(run, run.until_autograd_ends, retains_graph=retains),
             empty_parameters.explaining_errors(),
             run.running(),
         ):
@@ -230,41 +232,43 @@ class Pass:
         wanted = self.targets.named.get(controller)
         indices = branches.expected(controller, wanted, in_step=wanted is not None)
         controller.backward_began(partial(controller.gradient_expected, indices))
-        scale = self.loss_scale * controller.store.inverse_scale
+        scale = self.loss_scale * controller.store.gradients.inverse_scale
         factor = self.divisor / self.divisor_of(controller) / scale
         self.factors[controller] = 1.0 if abs(factor - 1.0) < 1e-12 else factor
         store = controller.store
         if (
             self.factors[controller] == 1.0
-            and not store.bucketed_on_arrival
+            and not store.reduction.bucketed_on_arrival
             and controller.partitioning is None
         ):
-            self._until_the_end.enter_context(overridden(store, takes_gradients_as_they_come=True))
+            self._until_the_end.enter_context(store.reduction.skipping_grad_hook())
 
     def on_gradient(self, controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
-        """Autograd is about to accumulate `grad`, or what this returns in its place."""
+        """Note a gradient that autograd is about to accumulate. Returns what is to take its place, if any."""
         store, task = controller.store, autograd.current_task()
         if task not in self._accumulates:  # A custom backward's `torch.autograd.grad` fires hooks too.
             self._accumulates[task] = autograd.accumulates_into(store.params[index])
         if not self._accumulates[task]:
             return None
-        is_shared = store.updates_in_place and self._has_earlier_trainer(controller, store.params[index])
+        is_shared = store.masters.are_the_params and self._has_earlier_trainer(
+            controller, store.params[index]
+        )
         if controller not in self.factors:
             if is_shared:  # The other engine reduces it now, and this one when it needs to.
-                if not store.is_open:
+                if not store.gradients.is_open:
                     everything = branches.expected(controller, None, in_step=False)
-                    controller.gradient_expected(everything if store.in_phases else ())
-                store.expect([index])
-                store.usage.note(index, grad)
+                    controller.gradient_expected(everything if store.mode.is_driven else ())
+                store.gradients.expect([index])
+                store.reduction.note_used(index, grad)
                 return None
             self._join(controller)
-        store.usage.note(index, grad)
-        store.before_accumulation(index, grad)
+        store.reduction.note_used(index, grad)
+        store.reduction.before_accumulation(index, grad)
         factor = self.factors[controller]
         return None if factor == 1.0 or grad is None or is_shared else grad * factor
 
     def enter_zero3(self, controller: Controller) -> None:
-        """The backward has entered this engine's graph, and gathers its parameters."""
+        """Note that the backward has entered this engine's graph, and gathers its parameters."""
         if controller.partitioning is not None and controller not in self._entered:
             self._entered.add(controller)
             if self.retains_graph:

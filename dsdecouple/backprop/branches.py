@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import deepspeed.comm as dist
 import torch
@@ -16,12 +15,8 @@ from dsdecouple.devices.collectives import before_collectives
 from dsdecouple.devices.transfers import upload
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
+from dsdecouple.state.tasks import Chore
 from dsdecouple.state.values import Activity
-
-_joined: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
-"""The last autograd task that torch has started and that the engine has taken part in."""
-_watched: WeakKeyDictionary[Controller, int] = WeakKeyDictionary()
-"""The last one that `reduce_at_the_end()` has been asked about."""
 
 
 def expected(controller: Controller, wanted: Collection[int] | None, *, in_step: bool) -> Collection[int]:
@@ -34,12 +29,12 @@ def expected(controller: Controller, wanted: Collection[int] | None, *, in_step:
     trainable = store.trainable()
     if wanted is not None and len(wanted) != len(trainable):
         return wanted
-    if not store.in_phases or controller.engine.seq_dp_world_size == 1:
+    if not store.mode.is_driven or controller.engine.seq_dp_world_size == 1:
         return trainable
-    possible = [index for index in range(len(store.params)) if index not in store.dormant]
-    store.has_frozen |= store.reduces_zeros and not set(trainable).issuperset(possible)
-    is_reducing = store.buckets is not None and store.buckets.stream is not None
-    if not (store.every_rank_freezes and in_step) or is_reducing:
+    possible = [index for index in range(len(store.params)) if index not in store.reduction.dormant]
+    if not set(trainable).issuperset(possible):
+        store.reduction.note_frozen()
+    if not (store.reduction.every_rank_freezes and in_step) or store.reduction.is_streaming:
         return possible
     # Cheaper than to reduce zeros for what all have frozen.
     flags = upload([param.requires_grad for param in store.params], torch.int32, controller.engine.device)
@@ -49,7 +44,7 @@ def expected(controller: Controller, wanted: Collection[int] | None, *, in_step:
 
 @contextmanager
 def in_one_order(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) -> Iterator[None]:
-    """Around a run of autograd. An engine that joins later keeps its gradients until its epilogue."""
+    """Order the buckets for a run of autograd. An engine that joins later waits until its epilogue."""
     stream = _begin(controllers, is_coming)
     try:
         yield
@@ -61,19 +56,19 @@ def in_one_order(controllers: Iterable[Controller], is_coming: bucket_order.IsCo
 
 
 def join(controller: Controller, reached: Collection[int] | None) -> None:
-    """A backward that torch has started has come to this engine, and takes along the others that it will."""
-    if not controller.store.in_phases:
+    """Have this engine join a backward that torch has started, with the others that it will reach."""
+    if not controller.store.mode.is_driven:
         controller.gradient_expected(controller.store.trainable() if reached is None else reached)
         return
     task = autograd.current_task()
-    if _joined.get(controller) == task:
+    if controller.tasks.has_done(Chore.JOIN, task):
         return
-    is_first = task not in _joined.values()
+    is_first = not any(each.tasks.has_done(Chore.JOIN, task) for each in registry.controllers())
     together = [
         each for each in registry.controllers() if each is controller or (is_first and _is_ahead(each))
     ]
     for each in together:
-        _joined[each] = task
+        each.tasks.claim(Chore.JOIN, task)
         each.gradient_expected(expected(each, None, in_step=is_first))
     stream = _begin(together, lambda _param: None) if is_first else None
     if stream is not None and not autograd.is_nested():
@@ -81,21 +76,23 @@ def join(controller: Controller, reached: Collection[int] | None) -> None:
 
 
 def reduce_at_the_end(controller: Controller) -> None:
-    """For a backward that has gone past `engine.forward`, and so may have no epilogue."""
-    if controller.store.buckets is not None and _watched.get(controller) != (task := autograd.current_task()):
-        _watched[controller] = task
-        if not autograd.is_nested():
-            autograd.after_this_backward(partial(_reduce, controller))
+    """Queue a reduction for a backward that has gone past `engine.forward`, and may have no epilogue."""
+    if not controller.store.reduction.orders_buckets:
+        return
+    if controller.tasks.claim(Chore.REDUCE_AT_THE_END, autograd.current_task()) and not autograd.is_nested():
+        autograd.after_this_backward(partial(_reduce, controller))
 
 
 def _reduce(controller: Controller) -> None:
-    is_left = controller.activity is not Activity.BACKWARD and controller.store.is_open
+    is_left = controller.activity is not Activity.BACKWARD and controller.store.gradients.is_open
     if is_left and controller.backend.reduces_in_backward:
         controller.engine.allreduce_gradients()
 
 
 def _begin(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) -> bucket_order.Stream | None:
-    buckets = [found for each in controllers if (found := each.store.streaming_buckets()) is not None]
+    buckets = [
+        found for each in controllers if (found := each.store.reduction.streaming_buckets()) is not None
+    ]
     if not buckets:
         return None
     stream = bucket_order.begin(buckets, is_coming)
@@ -110,8 +107,8 @@ def _begin(controllers: Iterable[Controller], is_coming: bucket_order.IsComing) 
 
 def _is_ahead(controller: Controller) -> bool:
     if (
-        not controller.is_driven
-        or controller.store.buckets is None
+        not controller.is_supported
+        or not controller.store.reduction.orders_buckets
         or controller.activity is not Activity.IDLE
     ):
         return False

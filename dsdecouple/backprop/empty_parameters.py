@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,9 +15,6 @@ from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import KEEP_GATHERED, Fault
 
 _EMPTY_SHAPE = re.compile(r"[\[(]0[\])]")
-
-awaits_double_backward: WeakKeyDictionary[Partitioning, bool] = WeakKeyDictionary()
-"""A gradient has been made with `create_graph=True` inside `keep_gathered()`."""
 
 
 class _EmptyGradientError(UnsupportedError):
@@ -37,7 +33,7 @@ def explaining_errors() -> Iterator[None]:
     except RuntimeError as error:
         if type(error) is not RuntimeError:
             raise
-        if any(awaits_double_backward.get(each) and not each.is_holding for each in zero3.values()):
+        if any(each.has_released_a_graph for each in zero3.values()):
             raise UnsupportedError(
                 "This backward goes through a gradient that was made with create_graph=True on ZeRO-3, so it "
                 "must be inside the same `with engine.keep_gathered():` block. Call zero_grad() to go on."
@@ -49,17 +45,18 @@ def explaining_errors() -> Iterator[None]:
                 f"have used one there, as a weight penalty does. If so: {KEEP_GATHERED}"
             ) from error
         raise
-    awaits_double_backward.update({each: False for each in zero3.values() if each.is_holding})
+    for partitioning in zero3.values():
+        partitioning.note_graph_used()
 
 
 def check_gradient(controller: Controller, param: Tensor, grad: Tensor | None) -> None:
-    """A parameter that the loss has used only while it was partitioned gets an empty gradient."""
+    """Raise for an empty gradient, as of a parameter that the loss has used only while partitioned."""
     if grad is not None and not grad.numel() and full_shape(param).numel():
         raise _EmptyGradientError(Fault.EMPTY_PARAMETER.value.format(name=controller.name_of(param)))
 
 
 def _forget_empty_shapes(zero3: dict[Controller, Partitioning]) -> None:
-    """While the failed graph lives, autograd expects empty gradients. It starts anew at a change of dtype."""
+    """Stop autograd from expecting empty gradients while the failed graph lives, by a change of dtype."""
     for param in (param for controller in zero3 for param in controller.trained.values()):
         data = param.data
         param.data = data.new_empty(0, dtype=torch.float64)

@@ -14,9 +14,7 @@ from dsdecouple.backprop.graph import Graph
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Fault, Mode
-
-_dividing_nodes: dict[int, list[Any]] = {}
+from dsdecouple.state.values import Activity, Fault
 
 
 def watch_parameters(controller: Controller) -> None:
@@ -26,8 +24,8 @@ def watch_parameters(controller: Controller) -> None:
         alive = reference()
         if alive is None:
             return None
-        if alive.store.takes_gradients_as_they_come:
-            alive.store.usage.note(index, grad)
+        if alive.store.reduction.skips_grad_hook:
+            alive.store.reduction.note_used(index, grad)
             return None
         return _on_gradient(alive, index, grad)
 
@@ -35,7 +33,7 @@ def watch_parameters(controller: Controller) -> None:
 
 
 def _on_gradient(controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
-    if not controller.is_driven or not controller.store.params[index].requires_grad:
+    if not controller.is_supported or not controller.store.params[index].requires_grad:
         return None
     store = controller.store
     controller.require_outside_gathered_grads("A backward")
@@ -47,15 +45,15 @@ def _on_gradient(controller: Controller, index: int, grad: Tensor | None) -> Ten
         return None
     if controller.activity is not Activity.BACKWARD:
         # It went past engine.forward, so DeepSpeed runs neither prologue nor epilogue.
-        if not store.is_open:
+        if not store.gradients.is_open:
             _join(controller)
         branches.reduce_at_the_end(controller)
-        if index not in store.with_gradient:
-            store.expect([index])
+        if index not in store.gradients.with_gradient:
+            store.gradients.expect([index])
         if store.loss_scale.active and not controller.backend.is_scaled_by_hand:
             controller.fault_found(Fault.NOT_SCALED)
-    store.usage.note(index, grad)
-    store.before_accumulation(index, grad)
+    store.reduction.note_used(index, grad)
+    store.reduction.before_accumulation(index, grad)
     return None
 
 
@@ -65,7 +63,7 @@ def prologue(stock: Stock, engine: Any) -> None:
         stock()
     elif _is_silenced(controller):
         return
-    elif controller.is_driven:
+    elif controller.is_supported:
         controller.backward_began(partial(_join, controller))
     else:
         stock()
@@ -77,16 +75,16 @@ def output_gradient(stock: Callable[[Tensor], Tensor], engine: Any, grad: Tensor
         return stock(grad)
     if _is_silenced(controller):
         return grad
-    if controller.is_driven:  # Stock runs the prologue only in the first backward over a graph.
+    if controller.is_supported:  # Stock runs the prologue only in the first backward over a graph.
         controller.backward_began(partial(_join, controller))
-    if controller.mode is not Mode.REFUSED and controller.backend.accumulation_steps > 1:
-        _note_division()
+    if not controller.is_refused and controller.backend.accumulation_steps > 1:
+        _note_division(controller)
     return stock(grad)
 
 
 def epilogue(stock: Stock, engine: Any) -> None:
     controller = registry.find(engine)
-    if controller is None or controller.backend.is_delegating or not controller.is_driven:
+    if controller is None or controller.backend.is_delegating or not controller.is_supported:
         stock()
     elif current_pass() is None:
         controller.backward_ended()
@@ -94,16 +92,16 @@ def epilogue(stock: Stock, engine: Any) -> None:
 
 def reduction(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     controller = registry.find(engine)
-    if controller is None or not controller.is_driven:
+    if controller is None or not controller.is_supported:
         stock(*args, **kwargs)
         return
-    with controller.whole_grads.set_aside(), controller.store.reducing():
+    with controller.whole_grads.set_aside(), controller.store.gradients.reducing():
         stock(*args, **kwargs)
 
 
 @contextmanager
 def coalescing(stock: Stock, engine: Any) -> Iterator[None]:
-    """Its backwards are reduced at the end of the block."""
+    """`coalesce_grad_reduction()`, whose backwards are reduced at the end of the block."""
     with stock():
         yield
     if (controller := registry.find(engine)) is not None and controller.window.backwards:
@@ -133,25 +131,24 @@ def _reached(controller: Controller) -> list[int] | None:
 
 def _is_silenced(controller: Controller) -> bool:
     """Whether the hooks that `engine.forward` put on its outputs are to do nothing."""
-    running, is_refused = current_pass(), controller.mode is Mode.REFUSED
+    running, is_refused = current_pass(), controller.is_refused
     if running is None:
         return not is_refused and controller.activity is not Activity.BACKWARD and _reached(controller) == []
     if is_refused and not running.restricted and running.stock_caller is None and controller.trained:
-        controller.require_driven("dsdecouple.backward()")
+        controller.require_supported("dsdecouple.backward()")
     return running.restricted or running.stock_caller is None or not is_refused
 
 
-def _note_division() -> None:
-    """In a `tensor.backward()`, stock divides by the accumulation steps at every engine output on the way."""
+def _note_division(divider: Controller) -> None:
+    """Find a `tensor.backward()` that stock divides by the accumulation steps at two engine outputs."""
     task, node = autograd.current_task(), autograd.current_node()
-    if task not in _dividing_nodes:
-        _dividing_nodes.clear()  # Of a backward that failed.
-        _dividing_nodes[task] = []
-        autograd.after_this_backward(_dividing_nodes.clear)
-    earlier = _dividing_nodes[task]
+    assert node is not None
+    if not divider.tasks.dividing_nodes(task):
+        autograd.after_this_backward(divider.tasks.forget_divisions)
+    earlier = [node for each in registry.controllers() for node in each.tasks.dividing_nodes(task)]
     if node not in earlier and node in Graph.behind(earlier).nodes:
         leaves = {id(leaf) for leaf in Graph.behind([node]).leaves.values()}
         for controller in registry.controllers():
             if not leaves.isdisjoint(controller.trained):
                 controller.fault_found(Fault.DIVIDED_TWICE)
-    earlier.append(node)
+    divider.tasks.note_division(task, node)

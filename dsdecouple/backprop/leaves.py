@@ -129,5 +129,5 @@ def _watch(node: Node, *, through_all: bool) -> None:
 
 def _mute(is_muted: bool) -> None:
     for controller in registry.controllers():
-        if controller.is_driven:
-            controller.store.usage.is_muted = is_muted
+        if controller.is_supported:
+            controller.store.reduction.mute(is_muted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import wrapt
@@ -20,13 +20,12 @@ from dsdecouple.requirements import uses
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 
-if TYPE_CHECKING:
-    from dsdecouple.backprop.backward import Pass
-
 uses("torch", "autograd._is_checkpoint_valid")
 
 
 class Router:
+    """Works out the `inputs` of one pass, and scales the gradients of tensors that no engine trains."""
+
     def __init__(
         self,
         targets: Targets,
@@ -55,7 +54,9 @@ class Router:
         """Some checkpoints run only in case they hide a target, so the graph has to be retained."""
 
     @contextmanager
-    def steering(self, run: "Pass", *, retains_graph: bool) -> Iterator[None]:
+    def steering(self, run: object, until_autograd_ends: ExitStack, *, retains_graph: bool) -> Iterator[None]:
+        """Steer the backwards that the pass `run` makes within."""
+
         def patch(name: str, handler: Stock) -> None:
             def within_run(stock: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
                 is_ours = autograd.current_pass() is run and autograd.current_task() != -1
@@ -65,7 +66,7 @@ class Router:
 
         with ExitStack() as stack:
             # Before any reduction, since ZeRO-0 reduces every `.grad` of its module, trained or not.
-            run.until_autograd_ends.callback(self._outside.settle)
+            until_autograd_ends.callback(self._outside.settle)
             stack.callback(self._outside.settle)  # If autograd never starts.
             if self._restricted:
                 # DeepSpeed's non-reentrant checkpoint asks too, and does not show in the graph.
@@ -119,7 +120,7 @@ class Router:
 
 
 class _OutsideGradients:
-    """Of tensors that no engine trains. Each `.grad` is set aside, and the new one added to it unscaled.
+    """The gradients of tensors that no engine trains. Each is set aside, and the new one added unscaled.
 
     It holds the tensors weakly. Inside a reentrant checkpoint, the stand-ins for the checkpoint's
     inputs look like any other leaf and need their gradient as it comes, but they are gone by the end.
@@ -129,7 +130,7 @@ class _OutsideGradients:
         self._earlier = WeakIdKeyDictionary()
 
     def watch(self, tensor: Tensor, factor: float | None) -> None:
-        """With no factor, the tensor is to get nothing."""
+        """Have what this tensor gets multiplied by a factor. With None, it is to get nothing."""
         if factor != 1.0 and tensor not in self._earlier:
             if not tensor.is_leaf:
                 tensor.retain_grad()

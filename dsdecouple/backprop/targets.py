@@ -46,7 +46,7 @@ class Targets:
         for controller in registry.controllers():
             owned = wanted.keys() & controller.trained.keys()
             if owned:
-                controller.require_driven("backward(inputs=)")
+                controller.require_supported("backward(inputs=)")
                 targets.named[controller] = {controller.store.index_of[key] for key in owned}
                 for key in owned:
                     outside.pop(key, None)
@@ -64,9 +64,9 @@ class Targets:
         reached = {each for each in registry.controllers() if not leaves.isdisjoint(each.trained)}
         for controller in registry.controllers():
             if controller in reached or _follows_a_sibling(controller, reached):
-                controller.require_driven("dsdecouple.backward()")
+                controller.require_supported("dsdecouple.backward()")
                 targets.named[controller] = set(controller.store.trainable())
-            elif graph.reentrant and controller.is_driven:
+            elif graph.reentrant and controller.is_supported:
                 targets.optional.append(controller)
         return targets
 
@@ -120,7 +120,9 @@ class Targets:
 
 def _follows_a_sibling(controller: Controller, reached: set[Controller]) -> bool:
     """Another rank may have used this engine's part of the model."""
-    if reached.isdisjoint(controller.siblings) or not controller.is_driven:
+    if reached.isdisjoint(controller.siblings) or not controller.is_supported:
         return False
     store = controller.store
-    return store.reduces_zeros and controller.engine.seq_dp_world_size > 1 and bool(store.trainable())
+    return (
+        store.reduction.reduces_zeros and controller.engine.seq_dp_world_size > 1 and bool(store.trainable())
+    )

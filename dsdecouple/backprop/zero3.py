@@ -3,22 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from dsdecouple.backend.partitioning import Partitioning
-from dsdecouple.backprop import autograd, empty_parameters, graph, leaves, scalars
+from dsdecouple.backprop import autograd, graph, leaves, scalars
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock, do_nothing, while_alive
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Mode
-
-_releases_after: WeakKeyDictionary[Partitioning, int] = WeakKeyDictionary()
-"""The autograd task at whose end a release has been queued."""
+from dsdecouple.state.tasks import Chore
+from dsdecouple.state.values import Activity
 
 
 def watch(controller: Controller) -> None:
@@ -31,15 +27,15 @@ def watch(controller: Controller) -> None:
             after_leaf_forward=partial(while_alive(controller, _after_leaf_forward), do_nothing),
             on_no_gradient=partial(while_alive(controller, _on_no_gradient), do_nothing),
         )
-        scalars.watch(controller, controller.partitioning)
+        scalars.watch(controller)
         if controller.backend.has_store:
-            controller.store.gate_leaf_hooks(while_alive(controller, _leaf_hook))
+            controller.store.reduction.gate_leaf_hooks(while_alive(controller, _leaf_hook))
 
 
 def _is_exact(controller: Controller) -> bool:
-    """An engine without an optimizer runs the forward for others, or has their gradients pass through it."""
-    asked = registry.controllers() if controller.mode is Mode.NO_OPTIMIZER else [controller]
-    return any(each.mode is Mode.PHASES for each in asked)
+    """Whether the engine is driven, or has no optimizer and so may serve another that is."""
+    asked = registry.controllers() if not controller.backend.has_optimizer else [controller]
+    return any(each.is_driven for each in asked)
 
 
 def _after_leaf_forward(
@@ -84,32 +80,31 @@ def _before_backward(controller: Controller, stock: Callable[[nn.Module], None],
                 "A backward with create_graph=True needs ZeRO-3 parameters to stay whole. Put the forward, "
                 "torch.autograd.grad() and the backward inside `with engine.keep_gathered():`."
             )
-        empty_parameters.awaits_double_backward[partitioning] = partitioning.is_holding
+        partitioning.note_graph_created()
     lacks_epilogue = autograd.is_restricted() and controller.activity is not Activity.BACKWARD
     if (running := current_pass()) is not None:
         running.enter_zero3(controller)
-    elif lacks_epilogue and _releases_after.get(partitioning) != task:  # As in torch.autograd.grad().
-        _releases_after[partitioning] = task
+    elif lacks_epilogue and controller.tasks.claim(Chore.RELEASE_AT_THE_END, task):  # As in autograd.grad().
         autograd.after_this_backward(partitioning.release_unused)
         autograd.after_this_backward(partitioning.save_release_counts())
     for each in registry.controllers():
-        if each.is_driven:
-            each.store.reduce_finished_leaves()
+        if each.is_supported:
+            each.store.reduction.reduce_finished_leaves()
     if not (partitioning.is_entered_leaf(module) and _is_exact(controller)):  # Ranks differ in their outputs.
         stock(module)
 
 
 def _leaf_hook(controller: Controller, stock: Stock, *args: Any) -> None:
-    """If it is passed over and its parameters get gradients after all, the end of the backward finds them."""
+    """Run a leaf module's hook if its engine takes part. Else the epilogue finds any gradients."""
     running = current_pass()
     is_alone = running is None and controller.activity is Activity.BACKWARD
     takes_part = is_alone or (running is not None and controller in running.factors)
-    if not controller.is_driven or (takes_part and controller.store.prepare_leaf(stock)):
+    if not controller.is_supported or (takes_part and controller.store.reduction.prepare_leaf(stock)):
         stock(*args)
 
 
 def linear_backward(stock: Stock, _instance: None, context: Any, *grads: Any) -> Any:
-    """ZeRO-3 replaces `F.linear` in the whole process, by one that computes every gradient it could."""
+    """The backward of ZeRO-3's `F.linear`, without the gradients that nobody has asked for."""
     return stock(_PrunedContext(context) if autograd.is_restricted() else context, *grads)
 
 

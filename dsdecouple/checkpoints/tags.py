@@ -8,7 +8,6 @@ from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.checkpoints import ranks, staging
 from dsdecouple.state import registry
-from dsdecouple.state.values import Mode
 
 
 class Load(NamedTuple):
@@ -36,7 +35,7 @@ def replace(
     if staging.is_staged(root):
         return write(save_dir, tag, save_latest)
     _finish_moves(engine, root, folder)  # Or a later load would move those files over this save's.
-    if registry.controller_of(engine).mode is not Mode.PHASES or _can_write_in_background(engine, folder):
+    if not registry.controller_of(engine).is_driven or _can_write_in_background(engine, folder):
         return write(save_dir, tag, save_latest)
 
     backend.wait_for_background_writer(engine)

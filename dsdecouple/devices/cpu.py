@@ -1,7 +1,7 @@
 """Shortcuts for CPUs, where caches and page faults decide the time, and long fp32 sums lose digits."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.buckets import in_buckets
-from dsdecouple.devices.piecewise import Piecewise
-from dsdecouple.devices.plain import Device, Exchange, GradientsOf
+from dsdecouple.devices import piecewise
+from dsdecouple.devices.plain import Device, Exchange
+from dsdecouple.shards import Master, Shard, Step
 
 _CHUNK = 1 << 19  # Few enough elements to stay in the cache between two operations on them.
 _ROW = 1024  # Rows of this length are summed in fp32, and combined in fp64.
@@ -40,14 +41,14 @@ class Cpu(Device):
         on_gloo = all(dist.get_backend(group) == "gloo" for group in groups)
         return broadcast_partitions if on_gloo and size >= _LARGE_EXCHANGE else None
 
-    def master_gradients(self, optimizer: Any) -> AbstractContextManager[GradientsOf]:
-        if not Piecewise.suits(optimizer):
-            return super().master_gradients(optimizer)
-        return Piecewise(optimizer).stepping()
+    def piecewise_step(self, optimizer: Any, master: Master, shards: Sequence[Shard]) -> Step | None:
+        if not piecewise.suits(optimizer, master.tensor):
+            return None
+        return partial(piecewise.step, optimizer, master, shards)
 
 
 def broadcast_partitions(by_group: Sequence[Sequence[Tensor]], groups: Sequence[dist.ProcessGroup]) -> None:
-    """gloo's all-gather fills a temporary as large as its result. A broadcast from each rank needs none."""
+    """All-gather by a broadcast from each rank. gloo's own fills a temporary as large as its result."""
     works = [
         dist.broadcast(partition.detach(), group=group, group_src=rank, async_op=True)
         for partitions, group in zip(by_group, groups, strict=True)
@@ -59,7 +60,7 @@ def broadcast_partitions(by_group: Sequence[Sequence[Tensor]], groups: Sequence[
 
 
 def _norms_by_rows(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """Tensors share a buffer, since a few operations for each would take longer than the sums."""
+    """The 2-norms, through one buffer, since a few operations for each would take longer than the sums."""
     buffer = torch.empty(0, dtype=dtype, device="cpu")
     row_norms = []
     for parts in in_buckets(

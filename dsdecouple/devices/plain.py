@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -10,22 +9,22 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dsdecouple.requirements import uses
-from dsdecouple.shards import Master, Shard, multiply
+from dsdecouple.shards import Master, Shard, Step, multiply
 
 uses("torch", "_foreach_copy_ _foreach_norm _foreach_zero_")
 
-GradientsOf: TypeAlias = Callable[[Mapping[Master, Sequence[Shard]]], list[Tensor]]
-"""Makes each master tensor's `.grad` of its shards, which come in their order there."""
 Exchange: TypeAlias = Callable[[Sequence[Sequence[Tensor]], Sequence[ProcessGroup]], None]
 """Gives every rank each group's partitions of the weights."""
 
 
 class Device:
+    """The operations for which a kind of device may have a shortcut."""
+
     chunk_size = 1 << 24
     """The most elements of which a wider copy is made at once."""
 
     def two_norms(self, tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-        """Of tensors of one dtype, summed in `dtype`."""
+        """The 2-norm of each of these tensors of one dtype, summed in `dtype`."""
         return torch._foreach_norm(tensors, 2, dtype=dtype)
 
     def column_sums(self, rows: Tensor, out: Tensor) -> None:
@@ -35,19 +34,20 @@ class Device:
         """What beats DeepSpeed's all-gather of this many bytes, if anything does."""
         return None
 
-    def master_gradients(self, optimizer: Any) -> AbstractContextManager[GradientsOf]:
-        """Around the optimizer's step."""
-        return nullcontext(assemble)
+    def piecewise_step(self, optimizer: Any, master: Master, shards: Sequence[Shard]) -> Step | None:
+        """What steps this master without a whole copy of its gradient, if that is faster here."""
+        return None
 
 
 def assemble(shards_of: Mapping[Master, Sequence[Shard]]) -> list[Tensor]:
+    """A new gradient for each master, made of its shards, which come in their order there."""
     gradients = [torch.empty_like(master.tensor, requires_grad=False) for master in shards_of]
     fill(zip(gradients, shards_of.values(), strict=True))
     return gradients
 
 
 def fill(targets: Iterable[tuple[Tensor, Iterable[Shard]]], start: int = 0) -> None:
-    """Each target stands for a master's elements from `start` on. Padding and absent shards become zeros."""
+    """Copy shards to targets that stand for a master's elements from `start` on. The gaps become zeros."""
     sources, parts, gaps = [], [], []
     by_factor: defaultdict[float, list[Tensor]] = defaultdict(list)
     for target, shards in targets:

@@ -155,7 +155,7 @@ class Engine(_Base):  # type: ignore[misc]
     def last_skipped_update(self) -> SkippedUpdate | None:
         """The step of the latest skipped update, and the tensors at fault. Any rank may ask alone."""
         controller = registry.controller_of(self)
-        controller.require_driven("last_skipped_update()")
+        controller.require_supported("last_skipped_update()")
         return controller.skips.last
 
     def scheduler_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -164,7 +164,7 @@ class Engine(_Base):  # type: ignore[misc]
         Args:
             lr_kwargs: Arguments for the scheduler's `step()`.
         """
-        registry.controller_of(self).require_driven("scheduler_step()")
+        registry.controller_of(self).require_supported("scheduler_step()")
         update.check_lr_kwargs(self.lr_scheduler, lr_kwargs)
         if self.lr_scheduler is not None:
             update.scheduler_step(self, lr_kwargs or {})
@@ -272,8 +272,8 @@ class Engine(_Base):  # type: ignore[misc]
         listed = access.parameters(controller, params)
         is_refused = controller.partitioning is None or controller.backend.refusal_to_gather
         if is_refused and self.zero_optimization_partition_weights():
-            controller.require_driven("keep_gathered()")
-        controller.weight_edits.switch_on()
+            controller.require_supported("keep_gathered()")
+        controller.track_weight_edits()
         with controller.weight_edits.holding(listed):
             yield
 

@@ -10,7 +10,6 @@ from dsdecouple.engine import resharding, universal, weight_calls
 from dsdecouple.errors import DecoupleError
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
-from dsdecouple.state.values import Mode
 
 # Users keep this entry: docs/optimizers.md has the layout, and every later release reads version 1.
 _OUTSIDE, _VERSION = "dsdecouple_outside_tensors", 1
@@ -40,7 +39,7 @@ def save_checkpoint(
 
     def write(save_dir: Any, tag: str, save_latest: bool) -> Any:
         with ExitStack() as stack:
-            if controller.is_driven:
+            if controller.is_supported:
                 trained = controller.named_trained().values()
                 saving = backend.saving_untrained(engine, trained, exclude_frozen_parameters)
                 state.update(stack.enter_context(saving))
@@ -68,7 +67,7 @@ def save_16bit_model(
         return weight_calls.save(stock, engine, str(file.parent), file.name, *args, **kwargs)
 
     controller = registry.find(engine)
-    if controller is None or controller.mode is not Mode.PHASES or not ranks.is_rank_0():
+    if controller is None or not controller.is_driven or not ranks.is_rank_0():
         return weight_calls.save(stock, engine, save_dir, save_filename, *args, **kwargs)
     return staging.replace_file(Path(save_dir, save_filename), write)
 
@@ -80,13 +79,13 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
     folder = tags.folder_to_load(engine, load.load_dir, load.tag)
     with ExitStack() as stack:
         stack.enter_context(backend.ignoring_frozen_list(engine))
-        if controller.is_driven:
+        if controller.is_supported:
             stack.enter_context(universal.if_needed(controller, folder, takes_states=load.takes_states))
             stack.enter_context(resharding.if_needed(controller, folder))
         path, client_state = stock(*args, **kwargs)
     if path is None:
         return path, client_state
-    if controller.is_driven:
+    if controller.is_supported:
         backend.restore_untrained(engine, controller.trained, client_state or {})
     controller.weight_edits.after_load(engine.module.parameters())
     saved = (client_state or {}).pop(_OUTSIDE, None)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from dsdecouple.backend.param_groups import given_groups
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import kinds
 from dsdecouple.optimizers.groups import Groups
@@ -16,7 +15,7 @@ def check_closure(engine: Any) -> None:
 
     def groups() -> Groups:
         given = [group["params"] for group in optimizer.param_groups]
-        return Groups(optimizer, given if store.updates_in_place else given_groups(store))
+        return Groups(optimizer, given if store.masters.are_the_params else store.given_groups())
 
     if kinds.heeds_closure(optimizer, groups, store.params):
         raise UnsupportedError(

@@ -21,7 +21,7 @@ from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Mode
+from dsdecouple.state.values import Activity
 
 
 @torch.no_grad()
@@ -154,7 +154,7 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
         if not parameters:  # They may be from the empty groups of a ZeRO-3 optimizer.
             reached = [each for each in alive if each.partitioning and each.window.had_backward]
         holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
-        if holders and all(each.is_driven and _clips_through_engine(each) for each in holders):
+        if holders and all(each.is_supported and _clips_through_engine(each) for each in holders):
             return through_engines(parameters, *others, **kwargs)
         result = stock(parameters, *others, **kwargs)
         for controller in reached:
@@ -171,14 +171,14 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
 
 
 def _has_loss_scale(controller: Controller) -> bool:
-    return controller.is_driven and controller.store.loss_scale.active
+    return controller.is_supported and controller.store.loss_scale.active
 
 
 def _clips_through_engine(controller: Controller) -> bool:
     # On ZeRO-0 in fp16, it is the layer that has put the loss scale into `.grad`.
-    is_scaled_by_us = controller.store.uses_dot_grad and controller.engine.fp16_enabled()
+    is_scaled_by_us = controller.store.gradients.uses_dot_grad and controller.engine.fp16_enabled()
     is_opted_in = activation.is_integrating() or controller.whole_grads.is_on
-    return controller.mode is Mode.PHASES or is_opted_in or is_scaled_by_us
+    return controller.is_driven or is_opted_in or is_scaled_by_us
 
 
 PATCHES = [_torch_patch(clip_grad_norm_, "max_norm"), _torch_patch(clip_grad_value_, "clip_value")]

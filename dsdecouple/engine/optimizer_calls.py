@@ -23,7 +23,7 @@ def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
     """Around an update. Those that the program has made on its optimizer apply, or this raises."""
     optimizer, view = controller.engine.basic_optimizer, controller.view
     offload.require_still_same(optimizer)
-    sees_masters = view is not None and view.suits_stock
+    sees_masters = view is not None and view.has_deepspeed_layout
     return nullcontext() if sees_masters else positions.as_given(optimizer)
 
 
@@ -110,7 +110,7 @@ def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, *
 def weights_moved(controller: Controller, indices: Iterable[int]) -> None:
     store = controller.store
     controller.weight_edits.after_update()
-    if not store.updates_in_place:
+    if not store.masters.are_the_params:
         # ZeRO writes past autograd, which would go on through a graph of the old weights unawares.
         torch.autograd.graph.increment_version([store.params[index] for index in indices])
 
@@ -120,7 +120,7 @@ def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]
     controller.require_idle(call)
     controller.require_complete_update(call)
     controller.store.require_reloaded("lp_params", "hp_params", "optim_states")
-    controller.weight_edits.switch_on()
+    controller.track_weight_edits()
     controller.weight_edits.sync_masters()
     if isinstance(view, GlobalView) and controller.has_gradient():  # It shows the gradient too.
         controller.ledger.settle()
@@ -158,7 +158,7 @@ def _block(
 
 
 def _write_weights(controller: Controller) -> None:
-    controller.store.write_weights()
+    controller.store.masters.write_weights()
     weights_moved(controller, range(len(controller.store.params)))
 
 

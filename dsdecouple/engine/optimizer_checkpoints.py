@@ -67,7 +67,7 @@ def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs:
             return stock(*args, **kwargs)
 
     is_whole = check(controller, record) is not Kind.ELEMENTWISE
-    if is_whole and controller.store.has_whole_masters:  # The state is DeepSpeed's own.
+    if is_whole and controller.store.masters.are_whole:  # The state is DeepSpeed's own.
         result = stock(*args, **kwargs)
         controller.open_view(record)
         return result
@@ -81,7 +81,7 @@ def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs:
     if is_whole:
         _require_one_update(controller, record)
     if isinstance(controller.view, ElementwiseView | PerTensorView | GlobalView) and (
-        is_whole or controller.view.suits_stock
+        is_whole or controller.view.has_deepspeed_layout
     ):
         controller.view.restore(record)
     return result

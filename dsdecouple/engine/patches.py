@@ -121,7 +121,7 @@ def stopping() -> None:
             "dsdecouple.disable() cannot be called inside gathered_grads() or a backward. "
             "Call it between updates."
         )
-    if any(each.is_driven and _is_left_unfinished(each) for each in alive):
+    if any(each.is_supported and _is_left_unfinished(each) for each in alive):
         raise PhaseOrderError(
             "dsdecouple.disable() would leave DeepSpeed a gradient that it cannot finish. Call it between "
             "updates, or call zero_grad() first."
@@ -148,5 +148,7 @@ def stopping() -> None:
 
 def _is_left_unfinished(controller: Controller) -> bool:
     loop, store, window = controller.stock_loop, controller.store, controller.window
-    has_intervened = loop is None or loop.is_edited or store.has_been_read or store.loss_scale.active
+    has_intervened = (
+        controller.is_driven or loop.is_edited or store.gradients.has_been_read or store.loss_scale.active
+    )
     return window.is_assigned or (window.had_backward and has_intervened)

@@ -36,7 +36,7 @@ def _load_states(controller: Controller, saved: OtherRanks, records: list[Any]) 
     kind = Kind.ELEMENTWISE if records[0] is None else optimizer_checkpoints.check(controller, records[0])
     with optimizer_checkpoints.replacing_state(controller, {"kind": kind.value}):
         for master in controller.store.masters:
-            controller.store.optimizer_of(master).state.pop(master.tensor, None)
+            controller.store.masters.optimizer_of(master).state.pop(master.tensor, None)
     view = controller.view
     if isinstance(view, GlobalView) and kind is Kind.GLOBAL:
         view.load(copied(records[0]["state_dict"]))

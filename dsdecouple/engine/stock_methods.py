@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dsdecouple import arguments
-from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, update
+from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, stock_loop, update
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import cannot_add_group
@@ -16,19 +16,19 @@ from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.overrides import Stock, intercept, while_alive
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity, Mode
+from dsdecouple.state.values import Activity
 
 
 def engine_step(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
     controller = registry.find(engine)
     if controller is None or _passes_through(controller):
         stock(*args, **kwargs)
-    elif controller.stock_loop is None:
+    elif controller.is_driven:
         update.step(controller, *args, **kwargs)
     else:
         controller.require_outside_gathered_grads("step()")
         phases = partial(update.step, controller, *args, **kwargs)
-        controller.stock_loop.step(partial(stock, *args, **kwargs), phases)
+        stock_loop.step(controller, partial(stock, *args, **kwargs), phases)
 
 
 def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -> None:
@@ -41,34 +41,34 @@ def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -
 
 
 def module_zero_grad(stock: Stock, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Of any module, since under ZeRO the gradients are not in its parameters' `.grad`."""
-    driven = [each for each in registry.controllers() if each.is_driven]
-    ids = {id(param) for param in module.parameters()} if driven else set()
-    for controller in (each for each in driven if each.activity is not Activity.GATHERED_GRADS):
+    """Any module's `zero_grad()`, which has to reach the gradients that ZeRO keeps outside `.grad`."""
+    supported = [each for each in registry.controllers() if each.is_supported]
+    ids = {id(param) for param in module.parameters()} if supported else set()
+    for controller in (each for each in supported if each.activity is not Activity.GATHERED_GRADS):
         if indices := sorted(controller.store.index_of[key] for key in ids & controller.trained.keys()):
             _zero_part(controller, indices, set_to_none=_set_to_none(*args, **kwargs))
     stock(*args, **kwargs)
 
 
 def set_train_batch_size(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
-    """Boundaries are found by a count modulo the accumulation steps, and this changes the steps."""
+    """Keep the boundaries, which a count modulo the accumulation steps gives, where those steps change."""
     controller = registry.find(engine)
     was_aligned = controller is not None and controller.backend.is_between_windows()
     stock(*args, **kwargs)
-    if controller is not None and was_aligned and controller.mode is Mode.PHASES:
+    if controller is not None and was_aligned and controller.is_driven:
         controller.backend.align_count()
 
 
 def watch_optimizers(controller: Controller) -> None:
     def redirect(optimizer: object, name: str, handler: Stock) -> None:
-        def if_driven(alive: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        def if_supported(alive: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
             # Stock's `engine.step()` reaches the stock loop through the returned optimizer.
-            is_awaited = handler is _optimizer_step and alive.stock_loop and alive.stock_loop.is_in_step
+            is_awaited = handler is _optimizer_step and alive.stock_loop.is_in_step
             if _passes_through(alive) and not is_awaited:
                 return stock(*args, **kwargs)
             return handler(alive, stock, *args, **kwargs)
 
-        controller.cleanup.callback(intercept(optimizer, name, while_alive(controller, if_driven)))
+        controller.cleanup.callback(intercept(optimizer, name, while_alive(controller, if_supported)))
 
     returned, inner = controller.store.optimizer, controller.store.inner_optimizer
     redirect(returned, "step", _optimizer_step)
@@ -86,16 +86,16 @@ def watch_optimizers(controller: Controller) -> None:
 
 
 def _passes_through(controller: Controller) -> bool:
-    return controller.backend.is_delegating or not controller.is_driven
+    return controller.backend.is_delegating or not controller.is_supported
 
 
 # Of the optimizer that `deepspeed.initialize` returned.
 
 
 def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    loop = controller.stock_loop
-    if loop is not None and (loop.is_in_step or not loop.needs_phases):
-        return loop.optimizer_step(partial(stock, *args, **kwargs))
+    is_stocks = not controller.is_driven and not stock_loop.needs_phases(controller)
+    if is_stocks or controller.stock_loop.is_in_step:
+        return stock_loop.optimizer_step(controller, partial(stock, *args, **kwargs))
     return _step_with_closure(controller.engine, *args, **kwargs)
 
 
@@ -109,22 +109,22 @@ def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwa
 
 
 def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    if controller.stock_loop is not None and not controller.stock_loop.needs_phases:
+    if not controller.is_driven and not stock_loop.needs_phases(controller):
         return stock(*args, **kwargs)
     return _step_with_closure(controller.engine, *args, **kwargs)
 
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
-    if controller.stock_loop is None or controller.whole_grads.is_shown:
+    if controller.is_driven or controller.whole_grads.is_shown:
         controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
         controller.zero_grad_outside(set_to_none=_set_to_none(*args, **kwargs))
     else:
-        controller.stock_loop.zero_grad_ignored()
+        stock_loop.note_ignored_zero_grad(controller)
         stock(*args, **kwargs)
 
 
 def _inner_add_param_group(controller: Controller, stock: Stock, param_group: Any) -> None:
-    if controller.stock_loop is None:
+    if controller.is_driven:
         raise cannot_add_group()
     controller.warn_once(str(cannot_add_group()))
     stock(param_group)
@@ -140,21 +140,23 @@ def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None)
 
 
 def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, of_optimizer: bool) -> None:
-    if controller.stock_loop is None:
+    if controller.is_driven:
         controller.zero_grad(set_to_none=set_to_none)
     else:
-        controller.stock_loop.zero_grad(stock, set_to_none=set_to_none, of_optimizer=of_optimizer)
+        stock_loop.zero_grad(controller, stock, set_to_none=set_to_none, of_optimizer=of_optimizer)
 
 
 def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool) -> None:
     store = controller.ledger.store
-    if controller.stock_loop is not None:
-        controller.stock_loop.before_module_zero_grad(indices)
-    elif set(indices).issuperset(range(len(store.params)) if store.uses_dot_grad else store.with_gradient):
+    if not controller.is_driven:
+        stock_loop.before_module_zero_grad(controller, indices)
+    elif set(indices).issuperset(
+        range(len(store.params)) if store.gradients.uses_dot_grad else store.gradients.with_gradient
+    ):
         controller.zero_grad(set_to_none=set_to_none)
-    elif store.uses_dot_grad or not store.with_gradient.isdisjoint(indices):
+    elif store.gradients.uses_dot_grad or not store.gradients.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
-        store.collect(indices)
+        store.gradients.collect(indices)
         (controller.ledger.drop if set_to_none else controller.ledger.zero)(indices)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dsdecouple.backend.param_groups import given_groups
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.universal_files import UniversalFiles
 from dsdecouple.engine import optimizer_checkpoints
@@ -52,7 +51,7 @@ def _counts(controller: Controller, saved: UniversalFiles) -> dict[str, State]:
     if record is not None and optimizer_checkpoints.check(controller, record) is not Kind.ELEMENTWISE:
         raise _refusal(saved, f"keeps only Adam's two moments of {name}, and not its state for whole tensors")
     if record is not None or kinds.known_kind(type(optimizer)):  # Any other is a stock loop's own affair.
-        groups = Groups(optimizer, given_groups(store))
+        groups = Groups(optimizer, store.given_groups())
         if lost := sorted(kinds.state_keys(groups, store.params, store.masters[0].tensor.device) - _KEPT):
             raise _refusal(saved, f"keeps only Adam's two moments of {name}, and not {', '.join(lost)}")
     cohorts = optimizer_checkpoints.cohorts_by_name(record)

@@ -3,22 +3,27 @@
 import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.engine import optimizer_calls
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
+from dsdecouple.optimizers.unwrapped import Unwrapped
+from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Progress
 
 
 def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
+    """Count a micro-batch, and reduce the gradient if it is the window's last. Returns whether it is."""
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
-        controller.ledger.store.collect()
-        if controller.store.uses_dot_grad:  # A backward before the first phase call leaves zeros there.
+        controller.ledger.store.gradients.collect()
+        if (
+            controller.store.gradients.uses_dot_grad
+        ):  # A backward before the first phase call leaves zeros there.
             controller.ledger.settle()
         controller.whole_grads.window_ended()
     controller.backend.end_micro_batch(is_boundary=is_boundary)
@@ -27,6 +32,7 @@ def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
 
 
 def clip(controller: Controller, max_norm: float, norm_type: float, selection: Selection) -> float:
+    """Clip by norm, and return the norm from before."""
     norm = controller.ledger.clip_norm(max_norm, norm_type, selection)
     note_clip(controller, max_norm, norm, is_total=selection is None and norm_type == 2.0)
     return norm
@@ -39,6 +45,7 @@ def note_clip(controller: Controller, max_norm: float, norm: float, *, is_total:
 
 
 def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
+    """Apply the gradient, unless it is not finite or there is none. Returns whether the weights moved."""
     _check_can_update(controller)
     with controller.whole_grads.set_aside():
         try:
@@ -49,48 +56,56 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
 
 def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
     backend, window = controller.backend, controller.window
-    has_gradient, applied, late_error = controller.store.has_gradient(), False, None
     is_finite_outside = controller.check_outside()
-    if has_gradient:
-        may_have_edits = controller.weight_edits.may_have_edits()
-        norm = controller.ledger.norm_for_update(along=may_have_edits)
-        controller.store.drop_unused()
-        has_gradient = bool(controller.store.with_gradient)
-    if has_gradient:
-        _warn_of_likely_mistakes(controller)
-        applied = math.isfinite(norm)
-        controller.store.undo_dummy_step()
-        controller.open_view()
-        micro_batches = window.micro_batches_used(backend.accumulation_steps)
-        if applied:
-            controller.weight_edits.switch_on()
-            if may_have_edits.read():
-                controller.weight_edits.sync_masters()
-            late_error = _move_weights(controller, micro_batches, step_scheduler, lr_kwargs)
-            controller.skips.note_applied()
-        else:
-            controller.skips.note_skipped()
-            controller.ledger.note_skipped()
-            backend.skip_update(micro_batches)
-        backend.report_update(norm, applied=applied)
-    elif not is_finite_outside:
+    norm = _prepare(controller)
+    applied, late_error = norm is not None and math.isfinite(norm), None
+    micro_batches = 0 if norm is None else window.micro_batches_used(backend.accumulation_steps)
+    if applied:
+        late_error = _apply(controller, micro_batches, step_scheduler, lr_kwargs)
+        controller.skips.note_applied()
+    elif norm is not None or not is_finite_outside:
         controller.skips.note_skipped()
         controller.ledger.note_skipped()
-        backend.skip_update(0)
+        backend.skip_update(micro_batches)
     elif controller.outside is not None:
         optimizer_calls.step_outside_alone(controller)
+    if norm is not None:
+        backend.report_update(norm, applied=applied)
     backend.end_window(applied=applied, in_micro_batch=bool(window.backwards))
-    controller.updated(had_gradient=has_gradient, applied=applied)
+    controller.updated(had_gradient=norm is not None, applied=applied)
     if late_error is not None:
         raise late_error
     return applied
 
 
-def _move_weights(
+def _prepare(controller: Controller) -> float | None:
+    """Get the optimizer and the masters ready, and return the gradient's norm, or None if there is none."""
+    store = controller.store
+    if not store.gradients.has_gradient():
+        return None
+    may_have_edits = controller.weight_edits.may_have_edits()
+    norm = controller.ledger.norm_for_update(along=may_have_edits)
+    store.gradients.drop_unused()
+    if not store.gradients.with_gradient:
+        return None
+    _warn_of_likely_mistakes(controller)
+    store.masters.undo_dummy_step()
+    controller.open_view()
+    if math.isfinite(norm):
+        controller.track_weight_edits()
+        if may_have_edits.read():
+            controller.weight_edits.sync_masters()
+    return norm
+
+
+def _apply(
     controller: Controller, micro_batches: int, step_scheduler: bool, lr_kwargs: dict[str, Any] | None
 ) -> BaseException | None:
-    """Returns an exception from a hook, the scheduler or a monitor, raised after all weights have moved."""
-    backend, store, view = controller.backend, controller.store, controller.view
+    """Run `_step_masters()` within the engine's own `step()`, between the optimizer's step hooks.
+
+    Returns an exception from a hook, the scheduler or a monitor, raised after all weights have moved.
+    """
+    backend, store = controller.backend, controller.store
     with (
         optimizer_calls.with_its_settings(controller),
         optimizer_calls.firing_hooks(controller) as fire_post_hooks,
@@ -99,19 +114,16 @@ def _move_weights(
         defers_scheduler = step_scheduler and fire_post_hooks is not None and controller.engine.lr_scheduler
         if fire_post_hooks is None:
             controller.whole_grads.release_weights()  # Or the update would gather them again.
-        try:
-            with backend.guarding_update(controller.half_updated), optimizer_calls.beside(controller, "step"):
-                with store.loss_scale.in_unscaled_update(), (view or store).applying(store.collect()):
-                    late_error = backend.apply_update(
-                        micro_batches, step_scheduler and not defers_scheduler, lr_kwargs
-                    )
-                optimizer_calls.weights_moved(controller, store.with_gradient)
-        except BaseException:
-            order_gathers_after_writes()  # Some weights may have moved.
-            if view is not None and not view.suits_stock:  # Also on a rank that has had nothing to step.
-                controller.half_updated()
-            controller.update_failed()
-            raise
+        with controller.moving_weights(), optimizer_calls.beside(controller, "step"):
+            store.gradients.collect()
+            with store.loss_scale.in_unscaled_update():
+                late_error = backend.apply_update(
+                    partial(_step_masters, controller),
+                    micro_batches,
+                    step_scheduler and not defers_scheduler,
+                    lr_kwargs,
+                )
+            optimizer_calls.weights_moved(controller, store.gradients.with_gradient)
         try:
             if fire_post_hooks is not None:
                 fire_post_hooks()
@@ -122,8 +134,20 @@ def _move_weights(
     return late_error
 
 
+def _step_masters(controller: Controller, wrappers_step: Stock) -> None:
+    """The update itself, on every stage and for every optimizer."""
+    masters, timing = controller.store.masters, controller.backend.timing
+    view = controller.view or Unwrapped(controller.store, wrappers_step)
+    with timing("optimizer_step"), view.stepping():
+        for batch in masters.batches(view.batch_size):
+            view.step(batch)
+            masters.write_back(batch)
+    with timing("optimizer_allgather"):
+        masters.all_gather()
+
+
 def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> None:
-    """Whichever phases this micro-batch still lacks."""
+    """Run whichever phases this micro-batch still lacks."""
     controller.require_ready("step()", is_phase=True)
     check_lr_kwargs(controller.engine.lr_scheduler, lr_kwargs)
     is_open = controller.progress in (Progress.OPEN, Progress.STEPPED)
@@ -144,7 +168,7 @@ def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> Non
         if controller.progress is Progress.UPDATED:  # Also if the scheduler has raised, as in stock.
             controller.zero_grad()
             controller.zero_grad_outside()
-            if controller.store.updates_in_place:  # As stock's step does, with this optimizer alone.
+            if controller.store.masters.are_the_params:  # As stock's step does, with this optimizer alone.
                 drop_untrained_gradients(controller)
         if controller.progress is not Progress.AT_BOUNDARY:
             controller.step_returned(used_gradient=uses_gradient)
@@ -158,7 +182,7 @@ def scheduler_step(engine: Any, lr_kwargs: dict[str, Any]) -> None:
 
 
 def drop_untrained_gradients(controller: Controller) -> None:
-    """Those of the model's parameters that no engine's optimizer has."""
+    """Drop the gradients of the model's parameters that no engine's optimizer has."""
     for param in controller.engine.param_names:
         if id(param) not in controller.trained and param.grad is not None and not registry.trainers_of(param):
             param.grad = None
@@ -187,7 +211,7 @@ def _check_can_update(controller: Controller) -> None:
     if controller.has_gradient():
         store.require_reloaded("lp_grads", "lp_params", "hp_params", "optim_states")
     controller.require_not_withheld()
-    if store.updates_in_place:
+    if store.masters.are_the_params:
         return
     if (position := controller.added_group()) is not None:
         raise UnsupportedError(
@@ -204,7 +228,7 @@ def _check_can_update(controller: Controller) -> None:
 
 def _warn_of_likely_mistakes(controller: Controller) -> None:
     window = controller.window
-    has_dot_grad = controller.store.uses_dot_grad or controller.whole_grads.is_on
+    has_dot_grad = controller.store.gradients.uses_dot_grad or controller.whole_grads.is_on
     if controller.holds_applied_gradient and window.had_backward and not has_dot_grad:
         controller.warn_once(
             "This update includes the gradient of the last one, since zero_grad() was not called between "

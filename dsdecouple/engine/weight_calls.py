@@ -36,7 +36,7 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     controller.weight_edits.write_back_gathered()
     stock(*args, **kwargs)
     order_gathers_after_writes()
-    controller.store.follow_buffers()
+    controller.store.gradients.follow_buffers()
     controller.whole_grads.states_moved()
 
 

@@ -22,7 +22,7 @@ def require_same_on_all_ranks(store: WholeStore, grads: Mapping[int, Tensor]) ->
     if store.engine.seq_dp_world_size == 1:
         return
     by_group = defaultdict(list)
-    for index, group in enumerate(store.replicated_over):
+    for index, group in enumerate(store.reduction.replica_groups):
         by_group[group].append(index)
     differs = []
     for group, indices in by_group.items():

@@ -8,9 +8,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.buffers.zero0 import DotGradBuffer
 from dsdecouple.backend.params import assign_grad, check_gradient, set_grad_dtype
 from dsdecouple.backend.whole import WholeStore
-from dsdecouple.backend.zero0 import GradStore
 from dsdecouple.gradients.agreement import require_same_on_all_ranks
 from dsdecouple.gradients.gathering import gather_gradients
 from dsdecouple.gradients.ledger import Ledger
@@ -18,13 +18,15 @@ from dsdecouple.shards import Shards, write_all
 
 
 class DotGrads(ABC):
+    """The gradient is in `.grad` between `show()` and `hide()`, and otherwise in the store."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._store = ledger, ledger.store
         self._are_wide = False
 
     @abstractmethod
     def fetch(self, indices: Collection[int] | None = None) -> None:
-        """While hidden, after the store's gradient has changed. All ranks call this."""
+        """Get the store's gradient, which has changed, for the next `show()`. All ranks call this."""
 
     def show(self) -> None:
         self._widen(True)
@@ -33,25 +35,27 @@ class DotGrads(ABC):
         self.narrow()
 
     def narrow(self) -> None:
-        """Autograd is to cast what it accumulates to each parameter's type again."""
+        """Have autograd cast what it accumulates to each parameter's type again."""
         self._widen(False)
 
     def require_usable(self) -> None:
-        """While shown. All ranks call this."""
+        """Raise if what is in `.grad` cannot be written back. All ranks call this."""
 
     def write_back(self, indices: Collection[int] | None = None) -> None:
-        """While hidden."""
+        """Copy what `.grad` had at `hide()` to the store."""
 
     def discarded(self, *, set_to_none: bool) -> None:
-        """While hidden, after the store has dropped its gradient."""
+        """Follow the store, which has dropped its gradient since `hide()`."""
 
     def _settle(self) -> None:
         self._ledger.norm(2.0)  # This finds what is not finite, before the loop's own clip can spread it.
-        self._store.drop_unused()
+        self._store.gradients.drop_unused()
 
     def _widen(self, wide: bool) -> None:
-        """So that the loop can assign a gradient of either its own type or the parameter's."""
-        if wide != self._are_wide and (self._store.loss_scale.active or not self._store.updates_in_place):
+        """Let the loop assign a `.grad` of any type to a 16-bit parameter, or stop that."""
+        if wide != self._are_wide and (
+            self._store.loss_scale.active or not self._store.masters.are_the_params
+        ):
             self._are_wide = wide
             for param in self._store.params:
                 if param.dtype.itemsize == 2:
@@ -59,26 +63,29 @@ class DotGrads(ABC):
 
 
 class ReplicatedDotGrads(DotGrads):
-    """For ZeRO-0, where `.grad` is the gradient anyway, and lacks only the reduction and the unscaling."""
+    """ZeRO-0's, where `.grad` is the gradient anyway, and lacks only the reduction and the unscaling."""
 
-    _store: GradStore
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        assert isinstance(self._store.gradients, DotGradBuffer)
+        self._gradients = self._store.gradients
 
     def fetch(self, indices: Collection[int] | None = None) -> None:
         self._settle()
 
     def show(self) -> None:
         super().show()
-        self._store.takes_true_values = True
-        self._store.unscale()
+        self._gradients.take_true_values(True)
+        self._gradients.unscale()
 
     def hide(self) -> None:
-        self._store.collect()  # While what the loop has assigned still counts as true values.
-        self._store.takes_true_values = False
+        self._gradients.collect()  # While what the loop has assigned still counts as true values.
+        self._gradients.take_true_values(False)
         super().hide()
 
 
 class GatheredDotGrads(DotGrads):
-    """For ZeRO 1 to 3. While the whole tensors are shown, they are the gradient, and the shards are stale."""
+    """Those of ZeRO 1 to 3. While the whole tensors are in `.grad`, the shards are stale."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
@@ -92,9 +99,11 @@ class GatheredDotGrads(DotGrads):
         if indices is None:
             self._settle()
             indices = range(len(store.params))
-        self._shards = store.collect()
+        self._shards = store.gradients.collect()
         self._hidden = {index: earlier[index] for index in earlier.keys() - set(indices)}
-        for index, whole in gather_gradients(store, self._shards, store.with_gradient.intersection(indices)):
+        for index, whole in gather_gradients(
+            store, self._shards, store.gradients.with_gradient.intersection(indices)
+        ):
             # As in torch, a gradient stays one tensor from one backward to the next, and pins no other.
             is_reusable = index in earlier and earlier[index].dtype == whole.dtype
             self._hidden[index] = earlier[index].copy_(whole) if is_reusable else whole.clone()
@@ -108,7 +117,7 @@ class GatheredDotGrads(DotGrads):
 
     def hide(self) -> None:
         self._hidden = self._grads()
-        self._whole.discard(set_to_none=True)
+        self._whole.gradients.discard(set_to_none=True)
         self._ledger.work_on(self._store, stale={})
         super().hide()
 
@@ -122,16 +131,16 @@ class GatheredDotGrads(DotGrads):
     def write_back(self, indices: Collection[int] | None = None) -> None:
         store = self._store
         if not self._hidden and indices is None:
-            if store.with_gradient:
-                store.discard(set_to_none=True)
+            if store.gradients.with_gradient:
+                store.gradients.discard(set_to_none=True)
             self._shards = {}
             return
         chosen = set(range(len(store.params)) if indices is None else indices)
-        self._shards = store.ensure_gradients(chosen & self._hidden.keys())
-        store.drop((chosen & store.with_gradient) - self._hidden.keys())
+        self._shards = store.gradients.ensure_gradients(chosen & self._hidden.keys())
+        store.gradients.drop((chosen & store.gradients.with_gradient) - self._hidden.keys())
         shards = [self._shards[index] for index in sorted(chosen & self._shards.keys())]
         values = [shard.slice_of(self._hidden[shard.slot.index]) for shard in shards]
-        write_all(shards, values, store.inverse_scale)
+        write_all(shards, values, store.gradients.inverse_scale)
 
     @torch.no_grad()
     def discarded(self, *, set_to_none: bool) -> None:

@@ -18,7 +18,7 @@ from dsdecouple.shards import Shards
 def gather(
     store: Store, shards: Shards, sharded_over: Mapping[int, ProcessGroup | None]
 ) -> Iterator[tuple[int, Tensor]]:
-    """An fp32 copy for each key of `sharded_over`, on the engine's device."""
+    """Whole fp32 copies, one for each key of `sharded_over`, on the engine's device."""
     for bucket, group in _buckets(store, sharded_over):
         flat, wholes = _lay_out(store, bucket, shards)
         if group is not None:
@@ -27,21 +27,23 @@ def gather(
 
 
 def gather_gradients(store: Store, shards: Shards, indices: Collection[int]) -> Iterator[tuple[int, Tensor]]:
-    """Of those that any rank has used. Late gradients and the flags of usage travel in the same sum."""
-    usage, engine = store.usage, store.engine
+    """The whole gradients of those that any rank has used. Late ones and the usage flags travel along."""
+    reduction, usage, engine = store.reduction, store.reduction.usage, store.engine
     divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
-    for bucket, group in _buckets(store, {index: store.placements[index].sharded_over for index in indices}):
+    for bucket, group in _buckets(
+        store, {index: reduction.placements[index].sharded_over for index in indices}
+    ):
         doubted = [index for index in bucket if index in usage.in_doubt]
         flat, wholes = _lay_out(store, bucket, shards, spare=len(doubted))
         flags = flat[flat.numel() - len(doubted) :]
         if doubted:
             flags.copy_(upload([index in usage.reached for index in doubted], flat.dtype, flat.device))
-        for index in store.late.keys() & wholes.keys():
-            wholes[index].view(-1).add_(store.late[index].read(), alpha=1 / divisor)
+        for index in reduction.late.keys() & wholes.keys():
+            wholes[index].view(-1).add_(reduction.late[index].read(), alpha=1 / divisor)
         if group is not None:
             dist.all_reduce(flat, group=group)
-        heard = zip(doubted, flags.tolist(), strict=True) if usage.lacks_any(doubted) else ()
-        usage.hear(doubted, [index for index, flag in heard if not flag])
+        heard = zip(doubted, flags.tolist(), strict=True) if reduction.lacks_any(doubted) else ()
+        reduction.resolve(doubted, unused=[index for index, flag in heard if not flag])
         yield from ((index, whole) for index, whole in wholes.items() if index not in usage.unused)
 
 

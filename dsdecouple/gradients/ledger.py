@@ -26,25 +26,25 @@ class Ledger:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.revision = 0
-        """Goes up with each change of the gradient."""
+        """A count of the changes of the gradient."""
         self._stale: Shards = {}
         self.forget()
 
     def work_on(self, store: Store, *, stale: Shards) -> None:
-        """The gradient has moved to this store. The `stale` shards that it came from follow its factors."""
+        """Follow the gradient to this store. The `stale` shards that it came from get its factors too."""
         self.store, self._stale = store, stale
         self._known_norm: float | None = None
         """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
 
     def clear(self) -> None:
-        """The gradient has been dropped."""
+        """Note that the gradient has been dropped, which lowers the loss scale after an overflow."""
         try:
             self.lower_scale_once()
         finally:
             self.forget()
 
     def forget(self) -> None:
-        """Stock's update has used the gradient up, and has seen to the loss scale."""
+        """Forget the gradient, and leave the loss scale alone, as after stock's update."""
         self.overflowed = False
         self._scale_lowered = False
         self._non_finite: list[int] = []
@@ -95,42 +95,41 @@ class Ledger:
 
     def clip_value(self, clip_value: float, selection: Selection) -> None:
         self._before_edit("clip_value", clip_value, _ordered(selection))
-        if (buckets := self.store.buckets) is not None:
-            self.store.collect()
-            if buckets.may_have_skipped:
+        if (reduction := self.store.reduction).orders_buckets:
+            self.store.gradients.collect()
+            if reduction.may_have_skipped:
                 self.settle()
-            buckets.clamped()
-        bound, clamped = clip_value / self.store.inverse_scale, []
+            reduction.note_clamp()
+        bound, clamped = clip_value / self.store.gradients.inverse_scale, []
         for shard in self._collect(selection):
             if shard.data.dtype == torch.float16:
                 self._write(shard, shard.read().clamp_(-clip_value, clip_value))
             elif bound <= torch.finfo(shard.data.dtype).max:
                 clamped.append(shard)
-        rebase_all(clamped, self.store.inverse_scale)
+        rebase_all(clamped, self.store.gradients.inverse_scale)
         clamp_all(clamped, bound)
         self.note_edit()
 
     def gather(self, indices: Collection[int]) -> dict[int, Tensor]:
         """Whole fp32 copies of those of these gradients that exist."""
         self._check_overflow()
-        store = self.store
-        shards = store.collect(indices)
-        if any(
-            store.placements[at].sharded_over is None for at in store.usage.in_doubt.intersection(indices)
-        ):
+        gradients, reduction = self.store.gradients, self.store.reduction
+        shards = gradients.collect(indices)
+        doubted = reduction.usage.in_doubt.intersection(indices)
+        if any(reduction.placements[index].sharded_over is None for index in doubted):
             self.settle()  # The gather makes no collective for the flags to ride on.
-        return dict(gather_gradients(store, shards, store.with_gradient.intersection(indices)))
+        return dict(gather_gradients(self.store, shards, gradients.with_gradient.intersection(indices)))
 
     def settle(self) -> None:
         """Have the ranks compare now what they would at the next norm."""
-        self.store.collect(())
-        if not self.store.is_settled:
+        self.store.gradients.collect(())
+        if not self.store.reduction.is_settled:
             self._measure(2.0, ())
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
         """Replace gradients. A shard that would get the values it has keeps its bits."""
         self._check_overflow()
-        shards = self.store.ensure_gradients(gradients)
+        shards = self.store.gradients.ensure_gradients(gradients)
         for shard in _select(shards, gradients):
             current = shard.read()
             values = shard.slice_of(gradients[shard.slot.index].detach())
@@ -141,22 +140,22 @@ class Ledger:
 
     def unscale(self) -> None:
         self._check_overflow()
-        self.store.unscale()
+        self.store.gradients.unscale()
 
     def drop(self, indices: Collection[int]) -> None:
         self._check_overflow()
-        self.store.drop(indices)
+        self.store.gradients.drop(indices)
         self.note_edit()
 
     def zero(self, indices: Collection[int]) -> None:
         self._check_overflow()
-        self.store.zero(indices)
+        self.store.gradients.zero(indices)
         self.note_edit()
 
     def norm_for_update(self, *, along: Readout) -> float:
         """The 2-norm before the last clip, or `inf` if the gradient must not be applied."""
         norm, last_clip = self._known_norm, self._last_clip
-        if norm is None or self.store.uses_dot_grad:
+        if norm is None or self.store.gradients.uses_dot_grad:
             measurement = self._measure(2.0, along=along)
             norm = measurement.norms[0] if measurement.finite else math.inf
         if self.overflowed:
@@ -179,7 +178,7 @@ class Ledger:
         return self._non_finite
 
     def note_overflow(self) -> None:
-        """Of a gradient that is applied together with this one."""
+        """Note the overflow of another gradient, which is applied together with this one."""
         self.overflowed = True
 
     def note_skipped(self) -> None:
@@ -192,7 +191,7 @@ class Ledger:
             self.store.loss_scale.lower()
 
     def _rounding(self) -> float:
-        dtypes = {self.store.params[index].dtype for index in self.store.with_gradient}
+        dtypes = {self.store.params[index].dtype for index in self.store.gradients.with_gradient}
         return max([1e-5, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
     def _before_edit(self, *values: object) -> None:
@@ -200,11 +199,11 @@ class Ledger:
         self._history = _checksum((self._history, values))
 
     def _check_overflow(self) -> None:
-        if not self._overflow_checked and self.store.has_gradient():
+        if not self._overflow_checked and self.store.gradients.has_gradient():
             self._measure(2.0)
 
     def _multiply(self, factor: float, selection: Selection) -> None:
-        uses_dot_grad, inverse_scale = self.store.uses_dot_grad, self.store.inverse_scale
+        uses_dot_grad, inverse_scale = self.store.gradients.uses_dot_grad, self.store.gradients.inverse_scale
         self._has_spread |= self._are_names_final and not abs(factor) > 0
         in_place = []
         for shard in self._collect(selection):
@@ -216,15 +215,15 @@ class Ledger:
             else:
                 in_place.append(shard)
         rebase_all(in_place, inverse_scale)
-        for shard in (*_select(self.store.late, selection), *_select(self._stale, selection)):
+        for shard in (*_select(self.store.reduction.late, selection), *_select(self._stale, selection)):
             shard.factor *= factor
         self.note_edit()
 
     def _collect(self, selection: Selection) -> list[Shard]:
-        return _select(self.store.collect(selection), selection)
+        return _select(self.store.gradients.collect(selection), selection)
 
     def _write(self, shard: Shard, values: Tensor) -> None:
-        shard.write(values, self.store.inverse_scale, strict=self.store.uses_dot_grad)
+        shard.write(values, self.store.gradients.inverse_scale, strict=self.store.gradients.uses_dot_grad)
 
     def _measure(
         self,
@@ -238,7 +237,7 @@ class Ledger:
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
         shards = self._collect(covered)
-        checksums = _checksum(self.store.reduction_checksum), self._history, _checksum(call)
+        checksums = _checksum(self.store.reduction.checksum), self._history, _checksum(call)
         measurement = measure(
             self.store, shards, norm_type, selection, checksums, per_param=per_param, along=along
         )
@@ -246,7 +245,8 @@ class Ledger:
         if not reductions_agreed:
             raise RankMismatchError(
                 "The ranks' losses have reached different parameters, or in a different order, and ZeRO has "
-                f"reduced them against each other. Call zero_grad(). {self.store.remedy_for_branches}"
+                "reduced them against each other. Call zero_grad(). "
+                f"{self.store.reduction.remedy_for_branches}"
             )
         if not history_agreed:
             raise RankMismatchError(
@@ -261,11 +261,11 @@ class Ledger:
                 "max_norm, norm_type or params differs between ranks, and nothing was clipped. "
                 "Give every rank the same values."
             )
-        if measurement.flags and self.store.hear(measurement.flags):
+        if measurement.flags and self.store.gradients.apply_usage_flags(measurement.flags):
             self.revision += 1
             return self._measure(norm_type, selection, per_param=per_param)
-        if self.store.in_phases:
-            self.store.drop_unused()
+        if self.store.mode.is_driven:
+            self.store.gradients.drop_unused()
         if not self._overflow_checked:
             self._overflow_checked = True
             self.overflowed |= not measurement.finite

@@ -39,7 +39,7 @@ def measure(
     along: Readout | None,
 ) -> Measurement:
     """The total norm of the selected shards, or the norm of each parameter. The host waits once."""
-    shards = [shard for shard in shards if store.placements[shard.slot.index].counted]
+    shards = [shard for shard in shards if store.reduction.placements[shard.slot.index].counted]
 
     def attempt(*, exact: bool) -> Measurement:
         norms, bounds = _local_norms(store, shards, norm_type, exact=exact)
@@ -84,7 +84,11 @@ def _combine(
     # Numbers are all equal if their maximum is their minimum, or if their variance is zero.
     digits = [(checksum >> shift) & 0xFFFF for checksum in checksums for shift in (0, 16)]
     probes: list[float] = [*digits, *(-digit if by_maximum else digit * digit for digit in digits)]
-    riders = upload(probes + ([] if store.is_settled else store.flags()), norms.dtype, norms.device)
+    riders = upload(
+        probes + ([] if store.reduction.is_settled else store.reduction.usage_flags()),
+        norms.dtype,
+        norms.device,
+    )
     message = torch.cat([values.reshape(-1), non_finite.reshape(1), riders])
     group = store.engine.seq_data_parallel_group
     dist.all_reduce(message, op=dist.ReduceOp.MAX if by_maximum else dist.ReduceOp.SUM, group=group)

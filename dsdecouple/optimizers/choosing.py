@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-from dsdecouple.backend.param_groups import given_groups
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
@@ -34,7 +33,7 @@ def open_view(store: Store, warn: Callable[[str], None], loaded: Record | None =
     """All ranks call this together. `loaded` is the record of a state that DeepSpeed has just loaded."""
     at_least = Kind(loaded["kind"]) if loaded else Kind.ELEMENTWISE
     optimizer = store.engine.basic_optimizer
-    groups = Groups(optimizer, given_groups(store))
+    groups = Groups(optimizer, store.given_groups())
     if kinds.CHOSEN not in vars(optimizer):
         offload.require_host_step(store, groups)
     choice = _choose(store, groups)
@@ -74,7 +73,7 @@ def _take_whole_states(view: ElementwiseView, record: Record) -> dict[str, State
     view.close()
     View.forget_state(store)
     for master in store.masters:
-        store.optimizer_of(master).state.pop(master.tensor, None)
+        store.masters.optimizer_of(master).state.pop(master.tensor, None)
     return {store.engine.param_names[store.params[index]]: state for index, state in states.items()}
 
 
@@ -82,7 +81,7 @@ def _choose(store: Store, groups: Groups) -> Choice:
     optimizer = groups.optimizer
     if (choice := kinds.stated(optimizer)) is not None:
         return choice
-    if store.has_whole_masters:
+    if store.masters.are_whole:
         return Choice(Kind.GLOBAL, Source.KNOWN, "ZeRO-0 partitions nothing")
     choice = kinds.probed(groups, store.params, store.masters[0].tensor.device, store.engine.device)
     if choice.kind is Kind.ELEMENTWISE and optimizer is not store.inner_optimizer:
@@ -93,7 +92,7 @@ def _choose(store: Store, groups: Groups) -> Choice:
 def _class_of(store: Store, kind: Kind) -> type[View]:
     if kind is Kind.ELEMENTWISE:
         return ElementwiseView
-    if store.has_whole_masters:
+    if store.masters.are_whole:
         return CopiesView
     if has_flat_state(store):
         offload.require_own_state(store)

@@ -6,7 +6,7 @@ state, and this undoes what it has done to the optimizer's counts.
 
 from typing import Any
 
-from dsdecouple.backend.zero0_16bit import UNDO_COUNTS, weights_of
+from dsdecouple.backend.masters.zero0 import UNDO_COUNTS, weights_of
 from dsdecouple.optimizers.counts import Snapshot
 from dsdecouple.optimizers.groups import borrowed, nested
 from dsdecouple.optimizers.kinds import SPARED

@@ -4,14 +4,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Adagrad
 
 from dsdecouple.backend.params import full_shape
-from dsdecouple.buckets import in_buckets
 from dsdecouple.gradients.gathering import gather
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.cohorts import (
@@ -27,12 +25,13 @@ from dsdecouple.optimizers.cohorts import (
 )
 from dsdecouple.optimizers.counts import OneStep
 from dsdecouple.optimizers.groups import show
+from dsdecouple.optimizers.handover import hand_over
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.states import State, has_stepped, placed
 from dsdecouple.optimizers.view import Record, View, master_views
 from dsdecouple.optimizers.watching import Call, Watching, following, storage_of
 from dsdecouple.overrides import Stock, overridden
-from dsdecouple.shards import Master, Shard, Shards
+from dsdecouple.shards import Master, Shard
 
 _BATCH = 1 << 24  # Elements. One call takes this many masters, and their gradients exist at once.
 _SHAPES = ("shape", "size", "dim", "ndim", "ndimension")
@@ -42,49 +41,67 @@ Part = tuple[Master, list[Tensor]]
 
 
 class ElementwiseView(View):
-    suits_stock = True
+    """Each rank steps its own masters, with a count of steps for each parameter (see `cohorts`)."""
+
+    has_deepspeed_layout = True
     _has_gradients = False
     """The masters' `.grad` is ready, and hooks may have edited it."""
+    _is_wrapped = False
+    """In this update, the program has its own wrapper around the optimizer's `step`."""
+    _one_step: OneStep | None = None
+    """What makes this update's calls count as one, unless the optimizer is known to count in its state."""
 
     @property
-    def has_cohorts(self) -> bool:
-        return any(map(entries_in, self.store.inner_optimizers))
+    def batch_size(self) -> int:
+        return sys.maxsize if self._has_gradients or self._is_wrapped else _BATCH
 
     @contextmanager
-    def applying(self, shards: Shards) -> Iterator[None]:
+    def stepping(self) -> Iterator[None]:
         store = self.store
-        # DeepSpeed's own calls of the optimizer have shortcuts, and do where nobody can tell them apart.
-        suits_deepspeed = (
-            self.choice.source is Source.KNOWN
-            and len(store.with_gradient) == len(store.params)
-            and not any(map(self._is_too_long, store.masters))
-            and not (
-                self.has_cohorts or hooks.has_any(self.optimizer) or hooks.has_foreign_wrapper(self.optimizer)
-            )
-        )
-        with overridden(self, is_showing=True), hooks.silenced(self.optimizer, *store.inner_optimizers):
-            if not suits_deepspeed:
-                with self.showing(), store.stepping_by(partial(self._step, shards)):
-                    yield
-                return
-            with self.showing() if store.empties_groups else nullcontext(), store.applying(shards):
-                if store.empties_groups:
-                    show(store.inner_optimizer, ([] for _ in store.masters_by_group))
-                yield
+        with self.showing(), hooks.silenced(self.optimizer, *store.inner_optimizers):
+            self._is_wrapped = hooks.has_foreign_wrapper(self.optimizer)
+            self._one_step = None if self.choice.source is Source.KNOWN else OneStep(self.optimizer)
+            for optimizer in store.inner_optimizers:
+                self._show(optimizer, ())
+            yield
+            if self._one_step is not None:
+                self._one_step.finish()
+            store.masters.relink_moments()
+
+    def step(self, batch: Sequence[Master]) -> None:
+        used = self.store.gradients.with_gradient
+        batch = [master for master in batch if not used.isdisjoint(master.indices)]
+        if self._has_gradients:
+            self._step_on_gradients(batch)
+            return
+        handover = hand_over(self.store, batch, self._unobserved_among(batch))
+        for shortcut in handover.shortcuts:
+            self.steps_begun += 1
+            shortcut()
+        with self._holding(handover.gradients):
+            self._step_on_gradients(list(handover.gradients))
 
     @contextmanager
     def with_hooks(self) -> Iterator[Callable[[], None]]:
         store = self.store
-        if store.uses_dot_grad:
+        if store.gradients.uses_dot_grad:
             self.groups.show_all()
             try:
-                yield store.unscale
+                yield store.gradients.unscale
             finally:
                 self._rest()
             return
+
+        def show_gradient() -> None:
+            store.gradients.collect()
+            used = [
+                each for each in store.masters if not store.gradients.with_gradient.isdisjoint(each.indices)
+            ]
+            stack.enter_context(self._holding(hand_over(store, used).gradients))
+
         with ExitStack() as stack:
             stack.enter_context(overridden(self, _has_gradients=True))
-            yield lambda: stack.enter_context(self._gradients(self._used_masters(), store.collect()))
+            yield show_gradient
 
     def offer_parameters(self, offers: bool) -> None:
         self.offers_parameters = offers
@@ -92,7 +109,7 @@ class ElementwiseView(View):
             self._rest()
 
     def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
-        if self.store.has_whole_masters or self.choice.source is Source.DECLARED:
+        if self.store.masters.are_whole or self.choice.source is Source.DECLARED:
             return nullcontext()
         optimizer, looks = self.store.inner_optimizer, list[Call]()
         shown = [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -106,7 +123,7 @@ class ElementwiseView(View):
         storages = set(map(storage_of, shown))
 
         def judge(call: Call, result: object) -> None:
-            """Code that only logs moves no weight. A look at a shape may have decided against a write."""
+            # Code that only logs moves no weight. A look at a shape may have decided against a write.
             if call.looks_beyond_elements(result) and call.is_the_programs():
                 looks.append(call)
                 if call.name in _SHAPES:
@@ -131,7 +148,7 @@ class ElementwiseView(View):
                 return self.watching_writes(work, parts)
 
     def watching_writes(self, work: Callable[[], Any], parts: Iterable[Part] = ()) -> tuple[bool, Any]:
-        """A write to a spare run counts too, so all ranks agree."""
+        """Whether `work` writes to a master, and its result. A spare run counts too, so all ranks agree."""
         storages = {storage_of(master.tensor) for master in self.store.masters}
         storages.update(storage_of(run) for _, runs in parts for run in runs)
         writes: list[str] = []
@@ -155,11 +172,11 @@ class ElementwiseView(View):
         return saved, {"cohorts": cohorts} if cohorts or self.choice.source is not Source.KNOWN else None
 
     def restore(self, record: Record) -> None:
-        index_of, master_of = self._indices_by_name(), self._master_of
+        index_of, master_of = self._indices_by_name(), self.store.masters.master_of
         for names, counts in record["cohorts"]:
             indices = tuple(sorted(index_of[name] for name in names))
             master = master_of[indices[0]]
-            self.store.optimizer_of(master).state[indices] = self._placed(counts, master)
+            self.store.masters.optimizer_of(master).state[indices] = self._placed(counts, master)
 
     @contextmanager
     def gather_states(self, indices: Collection[int]) -> Iterator[None]:
@@ -175,78 +192,71 @@ class ElementwiseView(View):
 
     def assign(self, states: Iterable[tuple[int, Mapping[str, Any]]]) -> None:
         """Take this rank's part of whole states. An empty one makes a parameter start afresh."""
-        master_of, keys = self._master_of, self._keys_by_master()
+        master_of, keys = self.store.masters.master_of, self._keys_by_master()
         changed: dict[Master, tuple[Cohorts, dict[int, State]]] = {}
         with overridden(self, is_showing=True):
             for index, state in states:
                 master = master_of[index]
                 if master not in changed:
-                    changed[master] = Cohorts(self.store.optimizer_of(master), master, keys[master]), {}
+                    changed[master] = (
+                        Cohorts(self.store.masters.optimizer_of(master), master, keys[master]),
+                        {},
+                    )
                 cohorts, counts = changed[master]
                 own = cohorts.set_state(index, state, full_shape(self.store.params[index]))
-                counts[index] = self._placed(self.store.adapt_counts(master, own), master)
+                counts[index] = self._placed(self.store.masters.adapt_counts(master, own), master)
             for cohorts, counts in changed.values():
                 cohorts.regroup(counts)
                 cohorts.store()
-        self.store.relink_moments()
+        self.store.masters.relink_moments()
 
-    def _step(self, shards: Shards) -> None:
-        store, is_probed = self.store, self.choice.source is Source.PROBED
-        is_wrapped = hooks.has_foreign_wrapper(self.optimizer)
+    def _unobserved_among(self, batch: Sequence[Master]) -> set[Master]:
+        """The masters that are stepped whole, and only by code that is known to keep no gradient."""
+        if self.choice.source is not Source.KNOWN or self._is_wrapped:
+            return set()
+        keys, used = self._keys_by_master(), self.store.gradients.with_gradient
+        return {master for master in batch if master not in keys and self._is_stepped_whole(master, used)}
+
+    def _step_on_gradients(self, batch: Sequence[Master]) -> None:
+        """Call the optimizer on these masters, whose `.grad` is ready."""
         # FusedAdam takes the last tensor's count for all in a call.
         counts_once = any(cls.__name__ == "FusedAdam" for cls in type(self.optimizer).__mro__)
-        one = None if self.choice.source is Source.KNOWN else OneStep(self.optimizer)
+        with self._parts(batch, self.store.gradients.with_gradient) as parts:
+            calls = defaultdict(list)
+            for number, part in enumerate(parts):
+                calls[self.store.masters.optimizer_of(part[0]), number * counts_once].append(part)
+            for (optimizer, _), own in calls.items():
+                self._show(optimizer, own)
+                self._call_step(optimizer)
+                self._show(optimizer, ())
 
+    def _call_step(self, optimizer: Any) -> None:
         def refuse_looks(call: Call, result: object) -> None:
             if call.looks_beyond_elements(result):
                 raise self._needs_more(f"step() has begun to call {call.name} on whole tensors", "global")
 
-        def step(optimizer: Any) -> None:
-            watch = Watching(after=refuse_looks) if is_probed else nullcontext()
-            with self.guarding("a wrapper", lambda: False) if is_wrapped else watch:
+        def step() -> None:
+            watch = Watching(after=refuse_looks) if self.choice.source is Source.PROBED else nullcontext()
+            with self.guarding("a wrapper", lambda: False) if self._is_wrapped else watch:
                 optimizer.step()
 
-        limit = sys.maxsize if self._has_gradients or is_wrapped else _BATCH
-        for batch in in_buckets(self._used_masters(), lambda master: master.tensor.numel(), limit):
-            with (
-                nullcontext() if self._has_gradients else self._gradients(batch, shards),
-                self._parts(batch, store.with_gradient) as parts,
-            ):
-                calls = defaultdict(list)
-                for number, part in enumerate(parts):
-                    calls[store.optimizer_of(part[0]), number * counts_once].append(part)
-                for (optimizer, _), own in calls.items():
-                    self._show(optimizer, own)
-                    step(optimizer) if one is None else one.call(partial(step, optimizer))
-                    show(optimizer, ([] for _ in store.masters_by_group))
-        if one is not None:
-            one.finish()
-        store.relink_moments()
+        self.steps_begun += 1
+        step() if self._one_step is None else self._one_step.call(step)
 
     @contextmanager
-    def _gradients(self, masters: Sequence[Master], shards: Shards) -> Iterator[None]:
-        before = [master.tensor.grad for master in masters]
-        try:
-            for master, gradient in zip(masters, self.store.gradients_of(masters, shards), strict=True):
-                master.tensor.grad = gradient
-            yield
-        finally:
-            for master, earlier in zip(masters, before, strict=True):
-                master.tensor.grad = earlier
-
-    @contextmanager
-    def _parts(self, masters: Sequence[Master], used: set[int] | None) -> Iterator[list[Part]]:
-        """For a step of the `used` parameters, or with None for all, without gradients."""
+    def _parts(self, masters: Iterable[Master], used: set[int] | None) -> Iterator[list[Part]]:
+        """What the optimizer is shown to step the `used` parameters. With None: all, without gradients."""
         keys, parts, split = self._keys_by_master(), [], []
         with ExitStack() as stack:
             for master in masters:
-                is_one_cohort = not keys[master] and (used is None or used.issuperset(master.indices))
-                if is_one_cohort and not self._is_too_long(master):
+                if not keys[master] and self._is_stepped_whole(master, used):
                     parts.append((master, [master.tensor]))
                     if self.choice.source is not Source.KNOWN:
                         stack.enter_context(staying_in_place(master.tensor, self.optimizer))
                     continue
-                split.append(cohorts := Cohorts(self.store.optimizer_of(master), master, keys[master]))
+                split.append(
+                    cohorts := Cohorts(self.store.masters.optimizer_of(master), master, keys[master])
+                )
                 gradient = None if used is None else master.tensor.grad
                 for cohort in cohorts.all if used is None else cohorts.split_off(used):
                     parts.append((master, stack.enter_context(cohorts.runs_of(cohort, gradient))))
@@ -258,22 +268,28 @@ class ElementwiseView(View):
         by_master: defaultdict[Master, list[Tensor]] = defaultdict(list)
         for master, tensors in parts:
             by_master[master] += tensors
-        by_group = self.store.masters_by_group
+        by_group = self.store.masters.by_group
         show(optimizer, ([each for master in own for each in by_master.get(master, ())] for own in by_group))
 
     def whole_states(self, indices: Collection[int]) -> dict[int, State]:
-        store, keys, master_of, wanted = self.store, self._keys_by_master(), self._master_of, set(indices)
+        store, keys, master_of, wanted = (
+            self.store,
+            self._keys_by_master(),
+            self.store.masters.master_of,
+            set(indices),
+        )
         flat = {
-            master.tensor: store.optimizer_of(master).state.get(master.tensor, {}) for master in store.masters
+            master.tensor: store.masters.optimizer_of(master).state.get(master.tensor, {})
+            for master in store.masters
         }
         states = {
             index: copy_of(counts)
             for master in store.masters
-            for cohort, counts in Cohorts(store.optimizer_of(master), master, keys[master]).all
+            for cohort, counts in Cohorts(store.masters.optimizer_of(master), master, keys[master]).all
             for index in wanted.intersection(cohort)
             if counts
         }
-        slots = {slot.index: slot for master in store.masters for slot in master.slots}
+        slots = store.masters.slot_of
         for key in sorted({key for own in states.values() for key, value in own.items() if is_marker(value)}):
             views = master_views(store, lambda tensor: flat[tensor].get(key))  # noqa: B023 (called at once)
             having = {at: master_of[at].sharded_over for at, own in states.items() if is_marker(own.get(key))}
@@ -282,29 +298,25 @@ class ElementwiseView(View):
                 states[index][key] = whole.to(states[index][key].dtype)
         return dict(sorted(states.items()))
 
-    def _used_masters(self) -> list[Master]:
-        return [
-            master for master in self.store.masters if not self.store.with_gradient.isdisjoint(master.indices)
-        ]
-
-    def _is_too_long(self, master: Master) -> bool:
-        """For one call, unless the optimizer is known to count in 64 bits."""
+    def _is_stepped_whole(self, master: Master, used: set[int] | None) -> bool:
+        """Whether all its parameters are stepped, and it is not too long for a kernel's 32-bit sizes."""
         is_safe = self.choice.source is Source.KNOWN and type(self.optimizer).__name__ != "FusedLion"
-        return not is_safe and master.tensor.numel() > LONGEST_RUN and not self.store.has_whole_masters
+        fits = is_safe or master.tensor.numel() <= LONGEST_RUN or self.store.masters.are_whole
+        return fits and (used is None or used.issuperset(master.indices))
 
     def _keys_by_master(self) -> defaultdict[Master, list[Indices]]:
         keys: defaultdict[Master, list[Indices]] = defaultdict(list)
         found = [key for each in self.store.inner_optimizers for key in entries_in(each)]
         for key in found:
-            keys[self._master_of[key[0]]].append(key)
+            keys[self.store.masters.master_of[key[0]]].append(key)
         return keys
 
     def _placed(self, counts: State, master: Master) -> State:
-        group = self.store.optimizer_of(master).param_groups[master.group]
+        group = self.store.masters.optimizer_of(master).param_groups[master.group]
         return placed(counts, master.tensor.device, group)
 
     def _adopt_state(self) -> None:
-        """From a program that has loaded or stepped its optimizer before DeepSpeed got it."""
+        """Take on the state of an optimizer that was loaded or stepped before DeepSpeed got it."""
         store, inner = self.store, self.store.inner_optimizer
         earlier = {
             key: self.optimizer.state.pop(key) for key in list(self.optimizer.state) if self._is_param(key)
@@ -321,7 +333,7 @@ class ElementwiseView(View):
             self.adopt(earlier)
 
     def adopt(self, states: Mapping[Any, State]) -> None:
-        index_of, master_of = self.store.index_of, self._master_of
+        index_of, master_of = self.store.index_of, self.store.masters.master_of
         own = {index_of[id(key)]: state for key, state in states.items() if id(key) in index_of}
         highest: defaultdict[int, float] = defaultdict(float)
         for index, state in own.items():
@@ -351,9 +363,9 @@ class ElementwiseView(View):
         return self.store.inner_optimizers
 
     def _take_entries(self) -> list[dict[Any, State]]:
-        """Stock has one count for a master, and gets the highest."""
+        """Remove the cohorts' entries. Stock has one count for a master, and gets the highest."""
         for master, keys in self._keys_by_master().items():
-            state = self.store.optimizer_of(master).state
+            state = self.store.masters.optimizer_of(master).state
             if state.get(master.tensor):
                 lead(state[master.tensor], max((state[key] for key in keys), key=steps_of))
         return super()._take_entries()

@@ -1,6 +1,6 @@
 """An optimizer that looks across tensors is shown all of them on every rank, as on DDP."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,10 +16,12 @@ from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.view import Record, master_views
 from dsdecouple.optimizers.whole import WholeView, broadcast
 from dsdecouple.overrides import Stock
-from dsdecouple.shards import Shard, Shards, Slot
+from dsdecouple.shards import Master, Shard, Shards, Slot
 
 
 class GlobalView(WholeView):
+    """Every rank steps all tensors, and keeps its own part of the result."""
+
     fires_hooks = False
 
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
@@ -27,8 +29,11 @@ class GlobalView(WholeView):
         if store.loss_scale.active:
             with self.showing(), self._whole({}, ()), self._refusing_gradients(name):
                 return True, work()
-        shards = store.aligned(store.collect()) if store.has_gradient() else {}
-        with self.showing(), self._whole(shards, store.with_gradient if store.has_gradient() else ()):
+        gradients, has_gradient = store.gradients, store.gradients.has_gradient()
+        if has_gradient:
+            gradients.collect()
+        shards, used = (gradients.aligned(), gradients.with_gradient) if has_gradient else ({}, set())
+        with self.showing(), self._whole(shards, used):
             return True, work()
 
     def restore(self, record: Record) -> None:
@@ -46,14 +51,14 @@ class GlobalView(WholeView):
     def gather_states(self, indices: Collection[int]) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _step(self, shards: Shards) -> None:
-        with self._whole(shards, self.store.with_gradient):
+    def step(self, batch: Sequence[Master]) -> None:
+        with self._whole(self.store.gradients.aligned(), self.store.gradients.with_gradient):
             self.optimizer.step()
 
     @contextmanager
     def _whole(self, shards: Shards, used: Collection[int]) -> Iterator[None]:
         store, views = self.store, master_views(self.store)
-        slots = {slot.index: slot for master in store.masters for slot in master.slots}
+        slots = store.masters.slot_of
         weights = self._gather({index: Shard(slots[index], view, 1.0) for index, view in views.items()})
         grads = self._gather(shards, used)
         with borrowed(store.params):
@@ -69,15 +74,22 @@ class GlobalView(WholeView):
         view.copy_(whole.reshape(-1).narrow(0, slot.start, slot.numel))
 
     def _gather(self, shards: Shards, indices: Collection[int] | None = None) -> dict[int, Tensor]:
-        masters = self._master_of if indices is None else {at: self._master_of[at] for at in indices}
+        masters = (
+            self.store.masters.master_of
+            if indices is None
+            else {at: self.store.masters.master_of[at] for at in indices}
+        )
         wholes = gather(self.store, shards, {at: master.sharded_over for at, master in masters.items()})
         return {index: whole.to(masters[index].tensor) for index, whole in wholes}
 
     @contextmanager
     def _as_masters(self) -> Iterator[None]:
-        """torch casts a state that it loads to the dtype and the device of its parameter."""
+        """Give the parameters their masters' dtype and device, to which torch casts a state that it loads."""
         params = self.store.params
-        like = [self._master_of[at].tensor.new_zeros(()).expand(full_shape(p)) for at, p in enumerate(params)]
+        like = [
+            self.store.masters.master_of[at].tensor.new_zeros(()).expand(full_shape(p))
+            for at, p in enumerate(params)
+        ]
         with borrowed(params):
             lend_each(params, ((each, None) for each in like))
             yield
@@ -96,11 +108,16 @@ class GlobalView(WholeView):
 
 
 class CopiesView(GlobalView):
-    """On ZeRO-0, where each parameter has a whole master of its own. The checkpoint stays DeepSpeed's."""
+    """The view on ZeRO-0, where each parameter has a whole master. The checkpoint stays DeepSpeed's."""
 
     def close(self) -> None:
         self.is_showing = True
-        self._rekey({param: self._master_of[index].tensor for index, param in enumerate(self.store.params)})
+        self._rekey(
+            {
+                param: self.store.masters.master_of[index].tensor
+                for index, param in enumerate(self.store.params)
+            }
+        )
         super().close()
 
     def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
@@ -109,7 +126,7 @@ class CopiesView(GlobalView):
 
     @contextmanager
     def as_saved(self) -> Iterator[None]:
-        """torch numbers the states by their place in the groups, from which DeepSpeed drops frozen ones."""
+        """Leave frozen parameters out of the groups, as DeepSpeed does: torch numbers states by place."""
         with self.showing(), self._as_masters():
             self.groups.show_only(self.store.params)
             entries = [
@@ -127,17 +144,22 @@ class CopiesView(GlobalView):
 
     def _gather(self, shards: Shards, indices: Collection[int] | None = None) -> dict[int, Tensor]:
         if indices is None:
-            return {index: master.tensor.detach() for index, master in self._master_of.items()}
-        masters = [self._master_of[index] for index in indices]
-        return dict(zip(indices, self.store.gradients_of(masters, shards), strict=True))
+            return {index: master.tensor.detach() for index, master in self.store.masters.master_of.items()}
+        masters = [self.store.masters.master_of[index] for index in indices]
+        return dict(zip(indices, self.store.gradients.of(masters), strict=True))
 
     def _write(self, whole: Tensor, slot: Slot, view: Tensor) -> None:
         # It is the same, unless the optimizer has made another.
-        self._master_of[slot.index].tensor.data = whole
+        self.store.masters.master_of[slot.index].tensor.data = whole
 
     def _adopt_state(self) -> None:
         super()._adopt_state()
-        self._rekey({master.tensor: self.store.params[index] for index, master in self._master_of.items()})
+        self._rekey(
+            {
+                master.tensor: self.store.params[index]
+                for index, master in self.store.masters.master_of.items()
+            }
+        )
 
     def _rekey(self, keys: Mapping[Tensor, Tensor]) -> None:
         outer = set(map(id, self.optimizer.param_groups))

@@ -3,7 +3,7 @@
 It goes on as DeepSpeed calls it. Only parameters without a gradient are held still.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -11,31 +11,51 @@ import torch
 from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError
+from dsdecouple.optimizers.handover import hand_over
 from dsdecouple.optimizers.view import Record, View
-from dsdecouple.overrides import Stock, overridden
+from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
-from dsdecouple.shards import Master, Shards
+from dsdecouple.shards import Master
 
 uses("torch", "_foreach_copy_ _foreach_zero_")
 
 
 class FlatView(View):
+    """It makes the calls of `step()` that stock would, and so fires the step hooks as often."""
+
     fires_hooks = False
-    suits_stock = True
+    has_deepspeed_layout = True
+
+    @property
+    def batch_size(self) -> int:
+        return 0 if self.store.masters.are_stepped_apart else super().batch_size
 
     @contextmanager
-    def applying(self, shards: Shards) -> Iterator[None]:
-        store = self.store
-        affected = {
-            key: each
-            for key, each in self._masters.items()
-            if not store.with_gradient.issuperset(each.indices)
-        }
-        with self.showing(), store.applying(shards), ExitStack() as stack:
-            for optimizer in store.inner_optimizers if affected else ():
-                stack.enter_context(_skipping(optimizer, affected, store.with_gradient))
+    def stepping(self) -> Iterator[None]:
+        with self.showing():
+            self._show_as_deepspeed()
             yield
-        store.relink_moments()
+        self.store.masters.relink_moments()
+
+    def step(self, batch: Sequence[Master]) -> None:
+        used, optimizer = self.store.gradients.with_gradient, self.store.masters.optimizer_of(batch[0])
+        stepped = [master for master in batch if not used.isdisjoint(master.indices)]
+        with ExitStack() as stack:
+            stack.enter_context(self._holding(hand_over(self.store, stepped).gradients))
+            for master in batch:
+                if used.isdisjoint(master.indices):
+                    stack.enter_context(_without_gradient(master.tensor))
+                elif not used.issuperset(master.indices):
+                    stack.enter_context(_restored(optimizer, master, used))
+            group = optimizer.param_groups[batch[0].group]
+            if self.store.masters.empties_groups:
+                group["params"] = [batch[0].tensor]
+                stack.callback(group.update, params=[])
+            elif self.store.masters.are_stepped_apart:
+                stack.callback(setattr, optimizer, "param_groups", optimizer.param_groups)
+                optimizer.param_groups = [group]
+            self.steps_begun += 1
+            optimizer.step()
 
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
         with self.showing():
@@ -58,24 +78,6 @@ class FlatView(View):
 
 
 @contextmanager
-def _skipping(optimizer: Any, affected: dict[int, Master], used: set[int]) -> Iterator[None]:
-    original = optimizer.step
-
-    def step(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for group in optimizer.param_groups:
-                for master in (affected[id(t)] for t in group["params"] if id(t) in affected):
-                    if used.isdisjoint(master.indices):
-                        stack.enter_context(_without_gradient(master.tensor))
-                    else:
-                        stack.enter_context(_restored(optimizer, master, used))
-            return original(*args, **kwargs)
-
-    with overridden(optimizer, step=step):
-        yield
-
-
-@contextmanager
 def _without_gradient(tensor: Tensor) -> Iterator[None]:
     grad, tensor.grad = tensor.grad, None
     try:
@@ -86,6 +88,8 @@ def _without_gradient(tensor: Tensor) -> Iterator[None]:
 
 @contextmanager
 def _restored(optimizer: Any, master: Master, used: set[int]) -> Iterator[None]:
+    """Undo what a step within does to the weights and moments of a master's unused parameters."""
+
     def unused_in(tensor: Tensor) -> list[Tensor]:
         flat = tensor.detach().view(-1)
         return [flat.narrow(0, slot.offset, slot.numel) for slot in master.slots if slot.index not in used]

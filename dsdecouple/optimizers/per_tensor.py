@@ -1,6 +1,6 @@
 """An optimizer that needs whole tensors, one at a time. Each one's owner rank alone holds its state."""
 
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
@@ -18,7 +18,7 @@ from dsdecouple.optimizers.view import Record, master_views
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.optimizers.whole import WholeView, broadcast
 from dsdecouple.overrides import overridden
-from dsdecouple.shards import Shards
+from dsdecouple.shards import Master, Shards
 
 _HARMLESS = ("requires_grad", "requires_grad=", "requires_grad_", "dtype", "device", "is_leaf")
 
@@ -30,6 +30,8 @@ class _Result(IntEnum):
 
 
 class PerTensorView(WholeView):
+    """Each rank steps the tensors that it owns, a bucket at a time."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._owners = Owners(self.store)
@@ -93,9 +95,10 @@ class PerTensorView(WholeView):
                 (params[at], self._placed(state, at)) for at, state in states.items() if not self._holds(at)
             )
 
-    def _step(self, shards: Shards) -> None:
+    def step(self, batch: Sequence[Master]) -> None:
+        gradients = self.store.gradients
         with hooks.silenced(self.optimizer), trust_ratios.collecting(self.store, self.groups):
-            self._on_owners("step", self.optimizer.step, shards, self.store.with_gradient)
+            self._on_owners("step", self.optimizer.step, gradients.aligned(), gradients.with_gradient)
 
     def _on_owners(self, name: str, work: Callable[[], Any], shards: Shards, used: Container[int]) -> _Result:
         params, weights = self.store.params, master_views(self.store)

@@ -51,5 +51,5 @@ def _collecting(store: Store, optimizer: Any) -> Iterator[None]:
         numbers = torch.cat([ratios.get(index, zero).to(zero).view(1) for index in indices])
         dist.all_reduce(numbers, group=group)
         ratios.update(zip(indices, numbers.split(1), strict=True))
-    indices = stepped(lambda param: store.index_of.get(id(param)) in store.with_gradient)
+    indices = stepped(lambda param: store.index_of.get(id(param)) in store.gradients.with_gradient)
     vars(optimizer)[TRUST_RATIOS][:] = [ratios[index] for index in indices]

@@ -1,7 +1,8 @@
 """What the views of an optimizer under one of DeepSpeed's wrappers have in common."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.states import State, WatchedState
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.overrides import Stock, added, overridden, while_alive
-from dsdecouple.shards import Shards
+from dsdecouple.shards import Master
 
 Record = dict[str, Any]
 """What a checkpoint has beside DeepSpeed's own. docs/optimizers.md describes it."""
@@ -26,16 +27,19 @@ _SET_ASIDE = "_dsdecouple_set_aside"
 
 
 class _Reached(BaseException):
-    """Not an `Exception`, which the optimizer might catch."""
+    """Stops a method at its first use of a weight. Not an `Exception`, which the optimizer might catch."""
 
 
 class View(ABC):
-    """It is open from each `open()` to `close()`. At other times the optimizer is as DeepSpeed has it."""
+    """What an optimizer finds in its groups and its state, and how it is stepped.
+
+    It is open from each `open()` to `close()`. At other times the optimizer is as DeepSpeed has it.
+    """
 
     fires_hooks = True
     """The update takes several calls of `step()`, so the caller fires the step hooks."""
-    suits_stock = False
-    """Stock's update can go on from this view's state."""
+    has_deepspeed_layout = False
+    """The optimizer's state is for the masters as DeepSpeed has them, so stock's update can go on from it."""
 
     def __init__(self, store: Store, groups: Groups, choice: Choice, warn: Callable[[str], None]) -> None:
         self.store, self.groups, self.choice, self._warn = store, groups, choice, warn
@@ -44,15 +48,20 @@ class View(ABC):
         """The layer is calling the optimizer."""
         self.offers_parameters = False
         """Between updates, the groups have the model's parameters, where they would have the masters."""
+        self.steps_begun = 0
+        """A count that goes up before the optimizer is given a chance to move a weight."""
         self._is_tripping = False
-        self._masters = {id(master.tensor): master for master in store.masters}
-        self._master_of = {index: master for master in store.masters for index in master.indices}
         self._cleanup = ExitStack()
 
     @property
+    def batch_size(self) -> int:
+        """The most elements of master weights that one `step()` takes, unless a single master has more."""
+        return sys.maxsize
+
+    @property
     def needs_the_layer(self) -> bool:
-        """Stock would show the optimizer flat shards, and neither use nor save its state."""
-        return not (self.suits_stock or self.store.has_whole_masters)
+        """Whether stock would show the optimizer flat shards, and neither use nor save its state."""
+        return not (self.has_deepspeed_layout or self.store.masters.are_whole)
 
     def open(self) -> None:
         wrapper = self.store.optimizer
@@ -78,11 +87,12 @@ class View(ABC):
 
     @staticmethod
     def forget_state(store: Store) -> None:
-        """Of a view that has been closed, once stock has stepped or replaced the state without it."""
+        """Drop what a closed view has set aside, once stock has stepped or replaced the state without it."""
         vars(store.optimizer).pop(_SET_ASIDE, None)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
+        """A block in which the layer calls the optimizer, and puts what it likes in the groups."""
         with overridden(self, is_showing=True):
             try:
                 yield
@@ -90,7 +100,7 @@ class View(ABC):
                 self._rest()
 
     def offer_parameters(self, offers: bool) -> None:  # noqa: B027
-        """For code that looks for `.grad` through `optimizer.param_groups`."""
+        """Put the model's parameters in the groups or not, for code that looks for `.grad` there."""
 
     def touches_weights(self, work: Callable[[], Any]) -> tuple[bool, Any]:
         """Run a method up to its first use of a weight or a state, and undo that. Or else give its result.
@@ -98,8 +108,10 @@ class View(ABC):
         Most calls of `train()` find nothing to do, and so cost nothing.
         """
 
+        masters = self.store.masters.tensor_ids
+
         def trip(call: Call) -> None:
-            if any(id(each) in self._masters or id(each) in self.store.index_of for each in call.tensors):
+            if any(id(each) in masters or id(each) in self.store.index_of for each in call.tensors):
                 raise _Reached
 
         before = Snapshot(self.optimizer)
@@ -110,11 +122,11 @@ class View(ABC):
 
     @contextmanager
     def with_hooks(self) -> Iterator[Callable[[], None]]:
-        """Around an update that has step hooks. Gives what renews the gradient that they are shown."""
+        """The block of an update that has step hooks. Gives what renews the gradient that they see."""
         yield lambda: None
 
     def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
-        """Around the program's code, which must not take what is in the groups for whole tensors.
+        """Raise if the program's code within takes what is in the groups for whole tensors.
 
         While `has_grads()`, the parameters have their `.grad`.
         """
@@ -124,9 +136,13 @@ class View(ABC):
         """Take on states that are kept under the model's parameters."""
         self.optimizer.state.update(states)
 
+    def stepping(self) -> AbstractContextManager[None]:
+        """The block of one update, in which `step()` is called for each batch of masters."""
+        return self.showing()
+
     @abstractmethod
-    def applying(self, shards: Shards) -> AbstractContextManager[None]:
-        """Make the wrapper's step apply these shards."""
+    def step(self, batch: Sequence[Master]) -> None:
+        """Have the optimizer update these masters with the collected gradient."""
 
     @abstractmethod
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
@@ -141,7 +157,7 @@ class View(ABC):
 
     @abstractmethod
     def gather_states(self, indices: Collection[int]) -> AbstractContextManager[None]:
-        """Inside, `optimizer.state` has these parameters' whole states on every rank."""
+        """A block in which `optimizer.state` has these parameters' whole states on every rank."""
 
     @abstractmethod
     def _rest(self) -> None:
@@ -170,14 +186,26 @@ class View(ABC):
         for each, own in zip(self._stateful(), entries, strict=False):
             each.state.update(own)
 
+    @contextmanager
+    def _holding(self, gradients: Mapping[Master, Tensor]) -> Iterator[None]:
+        """Put these gradients in the masters' `.grad`."""
+        before = [master.tensor.grad for master in gradients]
+        try:
+            for master, gradient in gradients.items():
+                master.tensor.grad = gradient
+            yield
+        finally:
+            for master, earlier in zip(gradients, before, strict=True):
+                master.tensor.grad = earlier
+
     def _show_masters(self) -> None:
-        by_group = self.store.masters_by_group
+        by_group = self.store.masters.by_group
         show(self.store.inner_optimizer, ([master.tensor for master in own] for own in by_group))
 
     def _show_as_deepspeed(self) -> None:
         self.groups.show_all()  # For the optimizers that it wraps.
-        if self.store.empties_groups:
-            show(self.store.inner_optimizer, ([] for _ in self.store.masters_by_group))
+        if self.store.masters.empties_groups:
+            show(self.store.inner_optimizer, ([] for _ in self.store.masters.by_group))
         else:
             self._show_masters()
 
@@ -214,7 +242,5 @@ def master_views(
     views: dict[int, Tensor] = {}
     for master in store.masters:
         if isinstance(flat := tensor_of(master.tensor), Tensor) and flat.shape == master.tensor.shape:
-            is_whole = len(master.slots) == 1 and master.slots[0].numel == flat.numel()
-            own = [flat.detach()] if is_whole else master.views_of(flat.detach())
-            views.update(zip((slot.index for slot in master.slots), own, strict=True))
+            views.update(zip((slot.index for slot in master.slots), master.views_of(flat), strict=True))
     return views

@@ -1,8 +1,6 @@
 """Optimizers that are shown the model's own parameters, whole and in fp32, and key their state by them."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,15 +18,11 @@ from dsdecouple.optimizers.states import placed
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.overrides import Stock, overridden
-from dsdecouple.shards import Shards
 from dsdecouple.subclasses import put_together, taken_apart
 
 
 class WholeView(View):
-    @contextmanager
-    def applying(self, shards: Shards) -> Iterator[None]:
-        with self.showing(), self.store.stepping_by(partial(self._step, self.store.aligned(shards))):
-            yield
+    """A view whose one batch has all masters, since a tensor can span several ranks' shards."""
 
     def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
         # Without groups, so that stock fails to load it, and does not go on with no state.
@@ -43,7 +37,7 @@ class WholeView(View):
             return saved, self._record()
 
     def restore_by_name(self, records: Iterable[Record]) -> None:
-        """From the records of owners. It takes the states that this rank is to hold."""
+        """Take the states that this rank is to hold from the owners' records."""
         index_of, stateful = self._indices_by_name(), self._stateful()
         with self.showing():
             self._take_entries()
@@ -53,9 +47,6 @@ class WholeView(View):
                     for name, state in states.items():
                         if self._holds(index := index_of[name]):
                             each.state[self.store.params[index]] = self._placed(state, index)
-
-    @abstractmethod
-    def _step(self, shards: Shards) -> None: ...
 
     def _holds(self, index: int) -> bool:
         """Whether this rank has that parameter's state."""
@@ -74,11 +65,11 @@ class WholeView(View):
         return {"states": states, "scalars": scalars_of(self.optimizer)}
 
     def _placed(self, state: Mapping[str, Any], index: int) -> dict[str, Any]:
-        master = self._master_of[index]
+        master = self.store.masters.master_of[index]
         return placed(state, master.tensor.device, self.optimizer.param_groups[master.group])
 
     def _adopt_state(self) -> None:
-        """It was made for the model's weights as they then were: on any device, and maybe in 16 bits."""
+        """Convert a state that was made for the model's weights: on any device, and maybe in 16 bits."""
         store = self.store
         self.groups.show_all()
         positions.note(self.optimizer)  # If the layer was off when the engine was made.
@@ -92,7 +83,7 @@ class WholeView(View):
                         f"{type(each).__name__} has made its state while ZeRO-3 had emptied the parameters. "
                         "Make it inside deepspeed.zero.GatheredParameters(list(model.parameters()))."
                     )
-                master = self._master_of[index].tensor
+                master = self.store.masters.master_of[index].tensor
                 if tensors and not self._holds(index):
                     del each.state[key]
                 elif any(
@@ -116,7 +107,7 @@ class WholeView(View):
         self.groups.show_all()
 
     def _is_own_entry(self, key: object) -> bool:
-        return isinstance(key, Tensor) and id(key) not in self._masters
+        return isinstance(key, Tensor) and id(key) not in self.store.masters.tensor_ids
 
 
 def _widened(tensor: Tensor, narrow: torch.dtype, wide: torch.dtype) -> Tensor:
@@ -124,7 +115,7 @@ def _widened(tensor: Tensor, narrow: torch.dtype, wide: torch.dtype) -> Tensor:
 
 
 def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup | None = None) -> Any:
-    """A nest of containers from one rank of the group. Its tensors go one by one, and arrive on the host."""
+    """Broadcast a nest of containers. Its tensors go one by one, and arrive on the host."""
     is_source = dist.get_rank(group) == source
     value = taken_apart(value) if is_source else None
     outline = [tree_map_only(Tensor, lambda tensor: tensor.to("meta"), value) if is_source else None]

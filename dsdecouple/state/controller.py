@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from dsdecouple import activation
 from dsdecouple.backend.engine import Backend, Traces
+from dsdecouple.backend.mode import Mode
 from dsdecouple.backend.params import follow_dtypes, name_in
+from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
@@ -19,9 +21,11 @@ from dsdecouple.optimizers.choosing import has_flat_state, open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
+from dsdecouple.state.empty_spans import EmptySpans
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
-from dsdecouple.state.values import Activity, Damage, Fault, Mode, Progress, Window
+from dsdecouple.state.tasks import Tasks
+from dsdecouple.state.values import Activity, Damage, Fault, Progress, Window
 from dsdecouple.state.whole_grads import WholeGrads
 from dsdecouple.weights.edits import WeightEdits
 
@@ -29,7 +33,7 @@ _UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
 
 
 class Controller:
-    """It lives on its engine, also while the layer is off, and dies with it.
+    """The state of one engine. It lives on the engine, also while the layer is off, and dies with it.
 
     `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_shown`, the
     gradient is in `ledger.store`, which need not be `store`.
@@ -58,8 +62,10 @@ class Controller:
         """Under an opt-in, what the optimizer trains besides the model."""
         self.whole_grads = WholeGrads(self)
 
-        self.stock_loop: StockLoop | None = StockLoop(self)
-        """None after the first phase call."""
+        self.stock_loop = StockLoop(self.backend)
+        """What matters only until the engine is driven."""
+        self.tasks = Tasks()
+        self.empty_spans = EmptySpans(())
         self.activity = Activity.IDLE
         self.progress = Progress.OPEN
         self.window = Window()
@@ -79,14 +85,19 @@ class Controller:
     # Questions.
 
     @property
-    def mode(self) -> Mode:
-        if self.is_driven:
-            return Mode.PHASES if self.stock_loop is None else Mode.STOCK_LOOP
-        return Mode.NO_OPTIMIZER if self.refusal is None else Mode.REFUSED
+    def is_supported(self) -> bool:
+        """Whether the engine has an optimizer, and nothing that the layer refuses."""
+        return self.backend.has_store and not self._conflicts
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether it has a feature that the layer cannot drive, and so behaves as stock."""
+        return self.backend.refusal is not None or bool(self._conflicts)
 
     @property
     def is_driven(self) -> bool:
-        return self.backend.has_store and not self._conflicts
+        """Whether it is supported, and has had a phase call."""
+        return self.backend.mode.is_driven and self.is_supported
 
     @property
     def refusal(self) -> Refusal | None:
@@ -110,17 +121,18 @@ class Controller:
         return warns and activation.is_enabled(opt_in)
 
     def is_at_rest(self) -> bool:
+        """Whether the engine is supported, and neither a backward nor one of DeepSpeed's calls is running."""
         is_busy = self.activity is Activity.BACKWARD or self.backend.is_delegating or self.backend.in_no_sync
-        return self.is_driven and not is_busy
+        return self.is_supported and not is_busy
 
     def has_gradient(self) -> bool:
-        return self.ledger.store.has_gradient()
+        return self.ledger.store.gradients.has_gradient()
 
     def name_of(self, param: Tensor) -> str:
         return name_in(self.engine, param)
 
     def named_trained(self) -> dict[str, nn.Parameter]:
-        """As in `named_parameters()`. An optimizer may also hold some that have been frozen all along."""
+        """The trained ones of `named_parameters()`, without any that have been frozen all along."""
         if self.is_at_rest() and self.activity is Activity.IDLE:
             self._follow_new_groups()
         frozen = {id(param) for param in self.frozen_at_start if not param.requires_grad}
@@ -129,13 +141,14 @@ class Controller:
 
     def added_group(self) -> int | None:
         """The position of a group with a parameter that a wrapped optimizer has been given since."""
-        known = {id(master.tensor) for master in self.store.masters}
-        if self.view is not None and (self.view.offers_parameters or not self.view.suits_stock):
+        known = set(self.store.masters.tensor_ids)
+        if self.view is not None and (self.view.offers_parameters or not self.view.has_deepspeed_layout):
             known.update(id(param) for params in self.view.groups.params for param in params)
         groups = enumerate(self.store.inner_optimizer.param_groups)
         return next((at for at, group in groups if not known.issuperset(map(id, group["params"]))), None)
 
     def is_first(self, topic: str) -> bool:
+        """Whether this engine has yet to speak of this topic. From now on it has."""
         is_new = topic not in self._topics
         self._topics.add(topic)
         return is_new
@@ -146,10 +159,10 @@ class Controller:
 
     # Checks. Each names the refused `call`.
 
-    def require_driven(self, call: str) -> None:
+    def require_supported(self, call: str) -> None:
         if (refusal := self.refusal or self.backend.refusal_to_gather) is not None:
             raise UnsupportedError(refusal.message(call))
-        if not self.is_driven:
+        if not self.is_supported:
             raise UnsupportedError(
                 f"{call} needs an engine with an optimizer. Give one to deepspeed.initialize()."
             )
@@ -161,7 +174,7 @@ class Controller:
             )
 
     def require_idle(self, call: str) -> None:
-        self.require_driven(call)
+        self.require_supported(call)
         self.require_outside_gathered_grads(call)
         if is_borrowing():
             raise PhaseOrderError(
@@ -172,13 +185,13 @@ class Controller:
             raise PhaseOrderError(f"{call} cannot be called during a backward. {remedy}")
 
     def require_ready(self, call: str, *, is_phase: bool = False) -> None:
-        """Before any look at the gradient. A stock loop may read one that is not PyTorch's."""
+        """Raise unless the gradient can be looked at. A stock loop may read one that is not PyTorch's."""
         self.require_idle(call)
         if self.backend.in_no_sync:
             raise PhaseOrderError(
                 f"{call} cannot be called inside no_sync() or coalesce_grad_reduction(). Leave the block."
             )
-        if self.fault and (is_phase or self.stock_loop is None or self.fault in _UNREADABLE):
+        if self.fault and (is_phase or self.is_driven or self.fault in _UNREADABLE):
             raise PhaseOrderError(f"{call} cannot go on. {self.fault.value.format(name=self._faulty_name)}")
         self._follow_new_groups()
 
@@ -199,6 +212,8 @@ class Controller:
     # Events of the set-up. Those of switching make no collective: a dropped engine may linger on one rank.
 
     def hooks_coming(self) -> None:
+        scalars = self.partitioning.scalars if self.partitioning else ()
+        self.empty_spans = EmptySpans(param for param in scalars if id(param) in self.trained)
         if self.backend.has_store:
             self.cleanup.push(self.store.cleanup)
         self.cleanup.callback(self.close_view)
@@ -209,7 +224,7 @@ class Controller:
         if self._left is not None:
             left, self._left = self._left, None
             self._catch_up(*left)
-        if self.backend.has_store and self.store.find_stock_gradient():
+        if self.backend.has_store and self.store.gradients.find_stock_gradient():
             self.fault = self.fault or Fault.UNSEEN_BACKWARD
 
     def switching_off(self) -> None:
@@ -217,12 +232,12 @@ class Controller:
         self.weight_edits.sync_masters()
         if not self.backend.has_store:
             return
-        if self.mode is Mode.PHASES:
+        if self.is_driven:
             # Stock would apply again what has been applied. Zeros that stand for a gradient do it no harm.
             fault = self.fault
             self.zero_grad(set_to_none=self.holds_applied_gradient or self.whole_grads.is_on or bool(fault))
             self.fault = None if fault is Fault.UNSEEN_BACKWARD else fault
-        self.store.forget_weight_buffers()
+        self.store.masters.forget_weight_buffers()
         self._left = self.backend.traces(), self.view
         self.whole_grads = WholeGrads(self)
 
@@ -245,15 +260,25 @@ class Controller:
     def outside_given(self, outside: OutsideTensors) -> None:
         self.outside = outside
 
+    def track_weight_edits(self) -> None:
+        """The loop has used something of the layer's, so its edits of weights are kept from now on."""
+        self.backend.mode.advance(Mode.MIXED)
+        self.weight_edits.catch_up()
+
     def phase_called(self) -> None:
-        self.store.start_phases()
-        if self.stock_loop is not None:
+        gradients, is_first = self.store.gradients, not self.backend.mode.is_driven
+        if is_first:
+            gradients.require_can_drive()
+        gradients.drop_unused()
+        self.store.masters.undo_dummy_step()
+        if is_first:
             self.open_view()
-        self.stock_loop = None
-        self.weight_edits.switch_on()
+            self.backend.mode.advance(Mode.DRIVEN)
+            gradients.start_driving()
+        self.weight_edits.catch_up()
 
     def open_view(self, loaded: Record | None = None) -> None:
-        if self.view is None and not self.store.updates_in_place and self.added_group() is None:
+        if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
             self.view = open_view(self.store, self.warn_once, loaded)
             self.view.offer_parameters(self.whole_grads.is_shown)
 
@@ -268,18 +293,17 @@ class Controller:
     # Events of a backward.
 
     def backward_called(self, *, with_inputs: bool) -> None:
-        """On any engine. This one catches up with what the loop may have done past the layer."""
+        """Some engine's backward is called. This one catches up with what the loop has done unseen."""
         if with_inputs:
-            self.weight_edits.switch_on()
-            if self.stock_loop:
-                self.stock_loop.inputs_seen()
-        if self.is_driven and self.activity is not Activity.GATHERED_GRADS:
+            self.track_weight_edits()
+            self.stock_loop.inputs_seen()
+        if self.is_supported and self.activity is not Activity.GATHERED_GRADS:
             self._follow_new_groups()
             self._follow_cleared_grads()
-            self.store.before_backward()
+            self.store.gradients.before_backward()
 
     def backward_began(self, expect: Callable[[], None]) -> None:
-        """`expect` leads to `gradient_expected()`."""
+        """A backward has come to this engine. `expect` is to call `gradient_expected()`."""
         if self.activity is Activity.BACKWARD:
             return
         self.require_outside_gathered_grads("A backward")
@@ -293,19 +317,17 @@ class Controller:
         if self.whole_grads.is_shown:  # A backward that torch has started was not announced.
             self._follow_cleared_grads()
         self.whole_grads.hide()
-        self.store.open()
-        self.store.expect(indices)
+        self.store.gradients.open()
+        self.store.gradients.expect(indices)
         self.ledger.note_backward()
         self.progress = Progress.OPEN
         self.window = self.window._replace(backwards=self.window.backwards + 1)
-        if self.stock_loop:
-            self.stock_loop.backward_began()
+        self.stock_loop.backward_began()
 
     def backward_ended(self) -> None:
         self.backend.run_epilogue()
         self.activity = Activity.IDLE
-        if self.stock_loop:
-            self.stock_loop.backward_ended()
+        self.stock_loop.backward_ended()
 
     def backward_interrupted(self) -> None:
         self.fault = Fault.INTERRUPTED_BACKWARD
@@ -328,18 +350,16 @@ class Controller:
         self.window = self.window._replace(is_clipped=self.window.is_clipped or threshold != math.inf)
 
     def gradient_edited(self, *, is_assigned: bool = False) -> None:
-        """After an edit or `inputs=`, stock's update would not apply the gradient as it now is."""
+        """The loop has made an edit or used `inputs=`, so stock's update would apply another gradient."""
         if is_assigned:
             self.window = self.window._replace(is_assigned=True)
-        if self.stock_loop:
-            self.stock_loop.gradient_edited(is_assigned=is_assigned)
+        self.stock_loop.gradient_edited(is_assigned=is_assigned)
 
     @contextmanager
     def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
-        """Around one of DeepSpeed's `safe_get_*_grad` and `safe_set_*_grad`."""
+        """Keep the gradient in step with a `safe_get_*_grad` or `safe_set_*_grad` that runs within."""
         with self.whole_grads.in_accessor(indices, writes=writes):
-            buckets = self.store.buckets
-            if not writes and self.store.has_gradient() and buckets is not None and not buckets.is_settled:
+            if not writes and self.store.gradients.has_gradient() and self.store.reduction.may_have_late:
                 self.ledger.settle()
             yield
             if writes:
@@ -359,7 +379,7 @@ class Controller:
     # Events of the update and after it.
 
     def check_outside(self) -> bool:
-        """One optimizer makes one decision, so a gradient outside the model can stop this update too."""
+        """Whether the optimizer's gradients outside the model are finite. If not, this update is skipped."""
         is_finite = self.outside is None or self.outside.are_finite(self.engine.device)
         if not is_finite:
             self.ledger.note_overflow()
@@ -372,15 +392,29 @@ class Controller:
         self.holds_applied_gradient |= applied
 
     def half_updated(self) -> None:
-        """Updates and saves are refused until `optimizer_loaded()`."""
+        """Only some weights have moved, so updates and saves are refused until `optimizer_loaded()`."""
         self._damage = Damage.HALF_UPDATED
         self.zero_grad()
 
-    def update_failed(self) -> None:
-        """A wrapper takes the gradient apart as it prepares its step, so the phases cannot try that again."""
-        if not (self.store.updates_in_place or self._damage):
-            self.zero_grad()
-            self.fault = Fault.INTERRUPTED_UPDATE
+    @contextmanager
+    def moving_weights(self) -> Iterator[None]:
+        """After an exception within, refuse whatever would go on from a partial update.
+
+        An optimizer without a wrapper has no copies that could disagree, and is left as it would be on DDP.
+        """
+        view = self.view
+        steps_before = 0 if view is None else view.steps_begun
+        try:
+            yield
+        except BaseException:
+            order_gathers_after_writes()
+            # With whole tensors, another rank may have stepped for this one.
+            if view is not None and (view.steps_begun > steps_before or not view.has_deepspeed_layout):
+                self.half_updated()
+            elif view is not None:  # A part of the gradient may have been scaled.
+                self.zero_grad()
+                self.fault = Fault.INTERRUPTED_UPDATE
+            raise
 
     def step_returned(self, *, used_gradient: bool) -> None:
         self.progress = Progress.STEPPED if used_gradient else Progress.OPEN
@@ -392,7 +426,7 @@ class Controller:
 
     def stock_updated(self) -> None:
         """Stock's update has used the gradient up."""
-        self.store.forget()
+        self.store.gradients.forget()
         self.ledger.forget()
         self._start_window()
         self.fault = None
@@ -403,7 +437,7 @@ class Controller:
         if self.activity is Activity.BACKWARD:
             self.backward_interrupted()
         with self.whole_grads.discarding(set_to_none=set_to_none):
-            self.store.discard(set_to_none=set_to_none)
+            self.store.gradients.discard(set_to_none=set_to_none)
         self.backend.forget_backwards()
         self._start_window()
         self.fault, self.holds_applied_gradient = None, False
@@ -419,9 +453,9 @@ class Controller:
         has_updated = has_counted and now.micro_steps != before.micro_steps
         has_loaded = now.first_group is not before.first_group
         if has_counted or has_loaded:
-            store.stock_moved()
+            store.masters.stock_moved()
         if has_updated:
-            store.disown()
+            store.gradients.disown()
             self.ledger.forget()
             self._start_window()
             self.fault, self.progress = None, Progress.OPEN
@@ -441,16 +475,17 @@ class Controller:
 
     def _start_window(self) -> None:
         self.window = Window()
-        if self.stock_loop:
-            self.stock_loop.window_started()
+        self.stock_loop.window_started()
 
     def _follow_cleared_grads(self) -> None:
-        """The loop can do what `zero_grad()` does through `.grad`, which ends an overflow too."""
+        """Notice that the loop has cleared `.grad` itself, which ends an overflow too."""
         store = self.ledger.store
-        if not store.uses_dot_grad:
+        if not store.gradients.uses_dot_grad:
             return
         grads = (param.grad for param in store.params if param.grad is not None)
-        if not store.has_gradient() or (self.ledger.overflowed and not any(grad.any() for grad in grads)):
+        if not store.gradients.has_gradient() or (
+            self.ledger.overflowed and not any(grad.any() for grad in grads)
+        ):
             self.ledger.clear()
 
     def _follow_new_groups(self) -> None:

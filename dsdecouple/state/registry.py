@@ -57,14 +57,14 @@ def remove(controller: Controller) -> None:
 
 
 def set_aside(controller: Controller) -> None:
-    """Remove it while the layer is off. It stays on its engine, where `find()` does not look."""
+    """Remove a controller while the layer is off. It stays on its engine, where `find()` does not look."""
     _set_aside[:] = map(weakref.ref, [*waiting(), controller])
     remove(controller)
     vars(controller.engine)[_WHILE_OFF] = controller
 
 
 def waiting() -> list[Controller]:
-    """Those that have been set aside, and not added again."""
+    """The controllers that have been set aside, and not added again."""
     alive = filter(None, (reference() for reference in _set_aside))
     return [each for each in alive if _WHILE_OFF in vars(each.engine) and not is_destroyed(each.engine)]
 
@@ -101,7 +101,7 @@ def engine_of(module_or_param: object) -> Any:
 def _can_share(controller: Controller) -> bool:
     """Whether the engine uses a parameter and its `.grad` just as a torch optimizer does."""
     backend = controller.backend
-    return backend.has_store and backend.store.updates_in_place and not backend.store.loss_scale.active
+    return backend.has_store and backend.store.masters.are_the_params and not backend.store.loss_scale.active
 
 
 def _set(alive: list[Controller]) -> None:
@@ -109,4 +109,4 @@ def _set(alive: list[Controller]) -> None:
     for controller in alive:
         if controller.backend.has_store:
             untrained = (each for each in controller.engine.param_names if id(each) not in controller.trained)
-            controller.store.foreign_params = list(filter(trainers_of, untrained))
+            controller.store.set_foreign_params(list(filter(trainers_of, untrained)))

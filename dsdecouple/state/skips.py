@@ -46,7 +46,7 @@ class Skips:
         if skip.names:
             text += (
                 f"The gradient was not finite, before any clip, in {len(skip.names)} of "
-                f"{len(store.with_gradient)} tensors: {listing(skip.names)}. "
+                f"{len(store.gradients.with_gradient)} tensors: {listing(skip.names)}. "
             )
         else:
             text += "Its own gradient was finite, but is stepped or clipped together with one that was not. "

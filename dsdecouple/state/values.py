@@ -4,14 +4,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class Mode(Enum):
-    REFUSED = auto()  # It has a feature that the layer cannot drive, and behaves as stock.
-    NO_OPTIMIZER = auto()
-    STOCK_LOOP = auto()  # Until the first phase call.
-    PHASES = auto()
-
-
 class Activity(Enum):
+    """The block of the layer's that the loop is in, if any."""
+
     IDLE = auto()
     BACKWARD = auto()  # Also after an exception has stopped a `tensor.backward()`.
     GATHERED_GRADS = auto()
@@ -84,7 +79,7 @@ class Window(NamedTuple):
 
     micro_batches: int = 0
     backwards: int = 0
-    """In the current micro-batch."""
+    """The backwards of the current micro-batch."""
     is_clipped: bool = False
     is_assigned: bool = False
     """The loop has set a gradient."""
@@ -96,6 +91,6 @@ class Window(NamedTuple):
         return bool(self.micro_batches or self.backwards)
 
     def micro_batches_used(self, accumulation_steps: int) -> int:
-        """Backwards that no boundary call has followed count one each, as far as the window has room."""
+        """The micro-batches in the gradient. Each later backward counts as one, while the window has room."""
         room = accumulation_steps - self.micro_batches % accumulation_steps
         return self.micro_batches + min(self.backwards, room)

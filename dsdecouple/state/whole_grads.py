@@ -8,20 +8,43 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from dsdecouple import activation
+from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.params import full_shape, is_gathered
+from dsdecouple.backend.partitioning import Partitioning
+from dsdecouple.backend.store import Store
 from dsdecouple.gradients.dot_grads import DotGrads, GatheredDotGrads, ReplicatedDotGrads
-
-if TYPE_CHECKING:
-    from dsdecouple.state.controller import Controller
+from dsdecouple.gradients.ledger import Ledger
+from dsdecouple.optimizers.view import View
+from dsdecouple.weights.edits import WeightEdits
 
 _log = logging.getLogger("dsdecouple")
 
 
+class Owner(Protocol):
+    """What `WholeGrads` needs of the controller that has it."""
+
+    engine: Any
+    backend: Backend
+    store: Store
+    ledger: Ledger
+    partitioning: Partitioning | None
+    weight_edits: WeightEdits
+    view: View | None
+
+    @property
+    def is_supported(self) -> bool: ...
+    def is_first(self, topic: str) -> bool: ...
+    def open_view(self) -> None: ...
+    def track_weight_edits(self) -> None: ...
+
+
 class WholeGrads:
-    def __init__(self, controller: "Controller") -> None:
+    """Moves one engine's gradient between its store and whole tensors in `.grad`."""
+
+    def __init__(self, controller: Owner) -> None:
         self._controller = controller
         self.is_shown = False
         self.is_set_aside = False
@@ -31,12 +54,12 @@ class WholeGrads:
 
     @property
     def is_on(self) -> bool:
-        return activation.is_enabled("grads") and self._controller.is_driven
+        return activation.is_enabled("grads") and self._controller.is_supported
 
     @cached_property
     def _grads(self) -> DotGrads:
         ledger = self._controller.ledger
-        return (ReplicatedDotGrads if ledger.store.uses_dot_grad else GatheredDotGrads)(ledger)
+        return (ReplicatedDotGrads if ledger.store.gradients.uses_dot_grad else GatheredDotGrads)(ledger)
 
     def start(self) -> None:
         if self.is_on and all(param.grad is None for param in self._controller.store.params):
@@ -56,17 +79,21 @@ class WholeGrads:
             self.window_ended()
 
     def window_ended(self) -> None:
-        """All ranks call this."""
+        """Gather the gradient into `.grad`. All ranks call this."""
         controller = self._controller
         if not self.is_on or self.is_shown:
             return
         self._grads.fetch()
-        controller.weight_edits.switch_on()
-        if controller.partitioning is not None and self._hold is None and controller.store.has_gradient():
+        controller.track_weight_edits()
+        if (
+            controller.partitioning is not None
+            and self._hold is None
+            and controller.store.gradients.has_gradient()
+        ):
             hold = ExitStack()
             hold.enter_context(controller.weight_edits.holding(controller.store.params))
             self._hold = hold
-        controller.store.undo_dummy_step()
+        controller.store.masters.undo_dummy_step()
         controller.open_view()
         self._show()
         if controller.is_first("grads") and controller.engine.global_rank == 0:
@@ -82,7 +109,7 @@ class WholeGrads:
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Around work on the store that leaves its gradient as it is. All ranks call this."""
+        """Give the store its gradient for a block that leaves that as it is. All ranks call this."""
         if not self.is_shown:
             yield
             return
@@ -96,14 +123,14 @@ class WholeGrads:
 
     @contextmanager
     def brought_back(self) -> Iterator[None]:
-        """Around the loop's own code, within `set_aside()`."""
+        """Put the gradient in `.grad` for the loop's own code, within `set_aside()`."""
         self._show()
         yield
         self.hide()
 
     @contextmanager
     def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
-        """Around one of DeepSpeed's, which works on the shards. A rank may read its own alone."""
+        """Renew the shards for one of DeepSpeed's accessors. A rank may read its own alone."""
         if not self.is_shown:
             yield
             return
@@ -118,7 +145,7 @@ class WholeGrads:
 
     @contextmanager
     def discarding(self, *, set_to_none: bool) -> Iterator[None]:
-        """Around the store's `discard()`."""
+        """Follow the gradient buffer's `discard()`, which runs within."""
         if not self.is_on:
             yield
             return
@@ -134,7 +161,7 @@ class WholeGrads:
             self._show()
 
     def states_will_move(self) -> None:
-        """For `offload_states()` and `reload_states()`. What is whole would stay on the device."""
+        """Drop what is whole before `offload_states()` or `reload_states()`, as it would stay behind."""
         if self.is_shown:
             self.hide()
             self._grads.discarded(set_to_none=True)
@@ -171,7 +198,7 @@ class WholeGrads:
     def _log_price(self) -> None:
         controller = self._controller
         store, is_partitioned = controller.store, controller.partitioning is not None
-        is_fp32 = not store.uses_dot_grad or store.loss_scale.active
+        is_fp32 = not store.gradients.uses_dot_grad or store.loss_scale.active
         sizes = [(full_shape(param).numel(), param) for param in store.params]
         grads = sum(numel * (4 if is_fp32 else param.itemsize) for numel, param in sizes)
         weights = sum(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple.backend.engine import Backend
+from dsdecouple.backend.mode import Mode
 from dsdecouple.backend.params import forget_second_copies, is_gathered
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.devices.transfers import Readout
@@ -21,23 +22,30 @@ from dsdecouple.weights.fingerprints import Fingerprints
 
 
 class WeightEdits:
+    """Finds the edits of one engine's weights by their fingerprints, and writes them back."""
+
     def __init__(self, backend: Backend) -> None:
-        self._store = backend.store if backend.has_store and not backend.store.updates_in_place else None
+        self._store = (
+            backend.store if backend.has_store and not backend.store.masters.are_the_params else None
+        )
         self._partitioning, self._device = backend.partitioning, backend.engine.device
         self._of_weights, self._of_gathered = Fingerprints(), Fingerprints()
-        self._is_on = False
-        """Off until `switch_on()`: unmodified loops must stay bit-identical to DeepSpeed."""
+        self._mode = backend.mode
         self._masters_may_be_stale = False
         self._start_afresh()
 
-    def switch_on(self) -> None:
-        self._is_on = True
+    @property
+    def _keeps_edits(self) -> bool:
+        return self._mode.value is not Mode.STOCK  # An unmodified loop must keep DeepSpeed's bits.
+
+    def catch_up(self) -> None:
+        """Take the weights as they are, if stock's updates have moved them unwatched."""
         if self._lost_track:
             self._start_afresh()
 
     def may_have_edits(self) -> Readout:
         """Whether `sync_masters()` could have anything to do, as it has not in most updates."""
-        if not self._is_on or self._masters_may_be_stale:
+        if not self._keeps_edits or self._masters_may_be_stale:
             return Readout(torch.tensor(True, device="cpu"))
         flags = self._of_weights.any_changed(self._weights()) + self._of_gathered.any_changed(
             self._gathered()
@@ -47,26 +55,27 @@ class WeightEdits:
         return Readout(torch.stack([flag.to(self._device, non_blocking=True) for flag in flags]).any())
 
     def sync_masters(self) -> None:
+        """Write every edit to the partitions and the master weights."""
         self.write_back_gathered()
-        if self._is_on:
+        if self._keeps_edits:
             weights = self._weights()
             edited = weights if self._masters_may_be_stale else self._of_weights.changed(weights)
             self._write_masters(weights, edited)
             self._masters_may_be_stale = False
 
     def write_back_gathered(self, among: Iterable[Tensor] | None = None) -> None:
-        """Before ZeRO-3 releases parameters, which writes nothing back."""
+        """Write edits of gathered ZeRO-3 parameters to their partitions, as a release would not."""
         if (partitioning := self._partitioning) is None:
             return
         params = {
             key: param
             for key, param in partitioning.always_gathered(among).items()
-            if is_gathered(param) and (self._is_on or partitioning.is_held(param))
+            if is_gathered(param) and (self._keeps_edits or partitioning.is_held(param))
         }
         if not params:
             return
         if self._store is not None:
-            self._store.forget_weight_buffers()
+            self._store.masters.forget_weight_buffers()
         parts = partitioning.own_parts(params)
         edited = {key: parts[key] for key in self._of_gathered.changed(parts)}
         for key, part in edited.items():
@@ -91,8 +100,8 @@ class WeightEdits:
 
     @contextmanager
     def tracking_edits_of(self, indices: Iterable[int]) -> Iterator[None]:
-        """Keep the edits made within, even before `switch_on()`."""
-        if self._is_on:
+        """Keep the edits made within, even in a stock loop."""
+        if self._keeps_edits:
             yield
             return
         chosen, before = set(indices), Fingerprints()
@@ -108,11 +117,11 @@ class WeightEdits:
             order_gathers_after_writes()
             self._partitioning.gather_held()
         self._masters_may_be_stale = False
-        if not self._is_on:
+        if not self._keeps_edits:
             self._lost_track = True
             return
         if self._store is not None:
-            self._store.reattach_weights()
+            self._store.masters.reattach_weights()
         self._start_afresh()
 
     def after_load(self, params: Iterable[Tensor]) -> None:
@@ -121,11 +130,11 @@ class WeightEdits:
             self._partitioning.gather_held(anew=True)
             forget_second_copies(params)  # DeepSpeed keeps those of frozen ones.
         # On ZeRO-0, a load without the optimizer's states leaves the masters as they were.
-        self._masters_may_be_stale = self._store is not None and self._store.uses_dot_grad
+        self._masters_may_be_stale = self._store is not None and self._store.gradients.uses_dot_grad
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        """DeepSpeed has written the weights, so any change from here on is the loop's."""
+        """Fingerprint the weights, so that any change from here on counts as the loop's."""
         self._of_gathered.note(self._gathered())
         self._of_weights.note(self._weights())
         self._lost_track = False
@@ -136,17 +145,9 @@ class WeightEdits:
 
     def _write_masters(self, weights: dict[int, Run], indices: Iterable[int]) -> None:
         edited = {index: weights[index] for index in indices}
-        if self._store is None or not edited:
-            return
-        for master in self._store.masters:
-            tensor = master.tensor.detach()
-            for slot in (slot for slot in master.slots if slot.index in edited):
-                is_whole = slot.numel == tensor.numel()  # It may then have any memory format.
-                target = tensor if is_whole else tensor.narrow(0, slot.offset, slot.numel)
-                weight = edited[slot.index].flat().to(target.device).view(target.shape)
-                # An element that was not edited keeps the bits that only the master has.
-                torch.where(target.to(weight.dtype) == weight, target, weight.to(target.dtype), out=target)
-        self._of_weights.note(edited)
+        if self._store is not None and edited:
+            self._store.masters.take_edits(edited)
+            self._of_weights.note(edited)
 
     def _weights(self) -> dict[int, Run]:
-        return {} if self._store is None else self._store.copied_weights()
+        return {} if self._store is None else self._store.masters.copied_weights()

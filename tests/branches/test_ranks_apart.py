@@ -136,7 +136,9 @@ def test_a_late_gradient_is_in_every_read_and_edit(look, setup):
         engine.backward(loss_on(engine, 1, SURPRISE[1]))
         if not isinstance(engine, Reference):
             held = [None] * 2
-            dist.all_gather_object(held, bool(dsdecouple.state.registry.controller_of(engine).store.late))
+            dist.all_gather_object(
+                held, bool(dsdecouple.state.registry.controller_of(engine).store.reduction.late)
+            )
             assert any(held)
         seen = LOOKS[look](engine)
         engine.optimizer_step()

@@ -72,7 +72,7 @@ class ManagedModel:
         """Engines that stock has set up, before the opt-in was on, may get here only at a backward."""
         controllers = list(filter(None, map(registry.find, self.engines)))
         for controller in controllers:
-            if controller.stock_loop is not None:
+            if not controller.is_driven:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()

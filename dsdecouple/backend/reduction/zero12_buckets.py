@@ -4,20 +4,20 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
 from dsdecouple.backend.bucket_order import Schedule, Stream
+from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.reduction.base import Reduction
+from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import Stock, added, overridden
 from dsdecouple.shards import Shard, Slot
-
-if TYPE_CHECKING:
-    from dsdecouple.backend.zero12 import Zero12Store
 
 _numbers = itertools.count()
 
@@ -25,19 +25,19 @@ _numbers = itertools.count()
 class OrderedBuckets:
     """Holds each gradient, outside `.grad`, until its turn. DeepSpeed takes what is in `.grad` as reduced."""
 
-    def __init__(self, store: "Zero12Store") -> None:
-        self._store, self._optimizer = store, store.optimizer
+    def __init__(self, wrapper: Wrapper, masters: MasterWeights, reduction: Reduction) -> None:
+        self._wrapper, self._reduction, self._optimizer = wrapper, reduction, wrapper.optimizer
         self.number = next(_numbers)
-        self.params: Sequence[Tensor] = store.params
-        self.sizes: Sequence[int] = [param.numel() for param in store.params]
-        self.bucket_size = int(store.optimizer.reduce_bucket_size)
-        self.group, self.device = store.engine.seq_data_parallel_group, store.engine.device
+        self.params: Sequence[Tensor] = wrapper.params
+        self.sizes: Sequence[int] = [param.numel() for param in wrapper.params]
+        self.bucket_size = int(wrapper.optimizer.reduce_bucket_size)
+        self.group, self.device = wrapper.engine.seq_data_parallel_group, wrapper.engine.device
         self.schedules: dict[tuple[int, ...], Schedule] = {}
         self.stream: Stream | None = None
         self.unreduced: set[int] = set()
         """What some rank may have a gradient of that it has not handed over. The same on every rank."""
         self.late: dict[int, Shard] = {}
-        """This rank's own whole gradients. Between backwards, those that came after their turn."""
+        """This rank's own whole gradients that wait. Between backwards, those that came after their turn."""
         self.is_settled = True
         """No rank has a late gradient that the others have not heard of."""
         self.may_have_skipped = False
@@ -45,21 +45,24 @@ class OrderedBuckets:
         """Some rank has told the others that one of its backwards left a parameter out."""
         self._was_late = self._was_missed_by_clamp = False
         self._is_irregular = self._clamps = False
-        self._groups = [position for position, master in enumerate(store.masters) for _ in master.indices]
-        self._attribute = "grad_accum" if store.optimizer.use_grad_accum_attribute else "grad"
+        self._groups = [master.group for master in masters for _ in master.indices]
+        self._attribute = "grad_accum" if wrapper.optimizer.use_grad_accum_attribute else "grad"
         self._incoming: dict[int, Tensor | None] = {}
-        """While a gradient accumulates: what DeepSpeed has in that `.grad`."""
+        """What DeepSpeed has in the `.grad` of each parameter whose gradient is accumulating now."""
 
     @property
     def may_skip(self) -> bool:
-        """A clip by value would have to ask for late gradients. A model without branches is spared that."""
+        """Whether a backward may go on without a gradient that could still come.
+
+        A clip by value then has to ask for late gradients. A model without branches is spared that.
+        """
         return self._is_irregular or not self._clamps
 
     def backward_order(self) -> list[int]:
-        """DDP's guess: the reverse of the order in which the model has them."""
-        index_of = self._store.index_of
+        """The likely order of arrival: as on DDP, the reverse of the model's."""
+        index_of = self._wrapper.index_of
         return [
-            index_of[id(each)] for each in reversed(self._store.engine.param_names) if id(each) in index_of
+            index_of[id(each)] for each in reversed(self._wrapper.engine.param_names) if id(each) in index_of
         ]
 
     def held(self) -> Collection[int]:
@@ -67,18 +70,21 @@ class OrderedBuckets:
 
     # A backward.
 
+    def expect(self, indices: set[int]) -> None:
+        self.unreduced |= indices
+
     def hold_local_gradients(self) -> None:
-        """Those of earlier backwards that made no reduction."""
-        for index in self.unreduced.difference(self._store.arrived):
+        """Take over the gradients of earlier backwards that made no reduction."""
+        for index in self.unreduced.difference(self._reduction.arrived):
             self._hold(index)
 
     def before_accumulation(self, index: int) -> None:
         self._incoming[index] = None
-        if index in self._store.arrived:  # Its `.grad` may be in a bucket.
+        if index in self._reduction.arrived:  # Its `.grad` may be in a bucket.
             self._incoming[index], self.params[index].grad = self.params[index].grad, None
 
     def after_accumulation(self, stock: Stock, param: Any, group: int) -> None:
-        """In place of the wrapper's `process_gradients`."""
+        """Take a parameter's new gradient, in place of the wrapper's `process_gradients`."""
         if self.stream is None:
             self._take(stock, param, group)
         else:
@@ -86,8 +92,8 @@ class OrderedBuckets:
 
     @contextmanager
     def interrupting(self, leaf: object) -> Iterator[None]:
-        """Around a pause in a hook of this leaf. Meanwhile, its `.grad` is what DeepSpeed has put there."""
-        index = self._store.index_of.get(id(leaf))
+        """Give a leaf the `.grad` that DeepSpeed has put there, for a pause within one of its hooks."""
+        index = self._wrapper.index_of.get(id(leaf))
         if index not in self._incoming:
             yield
             return
@@ -97,20 +103,20 @@ class OrderedBuckets:
         self._incoming[index], param.grad = param.grad, incoming
 
     def _take(self, stock: Stock, param: Any, group: int) -> None:
-        index, stream = self._store.index_of[id(param)], self.stream
+        index, stream = self._wrapper.index_of[id(param)], self.stream
         if index not in self._incoming:  # It has been frozen since the forward, or the engine is refused.
             if param.requires_grad:
                 stock(param, group)
             return
         in_bucket = self._incoming.pop(index)
         is_whole = getattr(param, "ds_grad_is_ready", True)  # A tiled layer delivers it in parts.
-        if index in self._store.arrived:
+        if index in self._reduction.arrived:
             self._add_to_late(index, param.grad)
             param.grad = in_bucket
         elif stream is None:
             self._widen(param)
         elif is_whole and param.grad is not None and index not in self.late and stream.takes(self, index):
-            self._store.note_arrived(index)
+            self._reduction.note_arrived(index)
             stock(param, group)
             return
         else:
@@ -119,25 +125,25 @@ class OrderedBuckets:
             stream.arrived(self, index)
 
     def hand_over(self, indices: Sequence[int]) -> None:
-        """With zeros for what this rank does not have."""
-        store, optimizer = self._store, self._optimizer
+        """Put these gradients in DeepSpeed's buckets, with zeros for what this rank does not have."""
+        reduction, optimizer = self._reduction, self._optimizer
         for index in indices:
-            if index in store.arrived:  # DeepSpeed takes each once per backward.
+            if index in reduction.arrived:  # DeepSpeed takes each once per backward.
                 with overridden(self, stream=None, unreduced=set()):
-                    store.restart_backward()
+                    reduction.restart_backward()
             param = self.params[index]
             self._widen(param)
             if index in self.late or getattr(param, self._attribute) is None:
                 self._hold(index)
                 setattr(param, self._attribute, self._release(index))
-            store.note_arrived(index)
+            reduction.note_arrived(index)
             optimizer.setup_buckets()
             is_whole = getattr(param, "ds_grad_is_ready", True)
             with nullcontext() if is_whole else added(param, ds_grad_is_ready=True):
                 optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, self._groups[index])
 
     def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None:
-        """It `was_off` if it had other pauses than the schedule."""
+        """Note the end of a backward, which `was_off` if it had other pauses than the schedule."""
         self.stream, self.unreduced = None, set()
         self._was_late |= was_off or bool(self.late)
         self.is_settled &= was_negotiated
@@ -148,7 +154,7 @@ class OrderedBuckets:
         self._optimizer.reduce_ipg_grads()
 
     def finish(self) -> None:
-        """Before DeepSpeed's epilogue. With no stream, the gradients have stayed in `.grad`."""
+        """Hand over the rest, before DeepSpeed's epilogue. With no stream, that is all, from `.grad`."""
         if self.stream is not None:
             self.stream.finish()
         due, self.unreduced = sorted(self.unreduced), set()
@@ -160,8 +166,8 @@ class OrderedBuckets:
         has_branches = any(schedule.optional for schedule in self.schedules.values())
         return [self._was_late, has_branches, self._was_missed_by_clamp]
 
-    def hear(self, flags: Sequence[float]) -> set[int]:
-        """Returns the parameters of which some rank still has a late gradient."""
+    def apply_flags(self, flags: Sequence[float]) -> set[int]:
+        """Take in the ranks' `flags()`. Returns the parameters of which some rank has a late gradient."""
         was_late, has_branches, was_missed_by_clamp = flags
         self.has_branches |= bool(has_branches)
         self._is_irregular |= bool(was_late or has_branches)
@@ -180,7 +186,11 @@ class OrderedBuckets:
         dist.all_reduce(held, op=dist.ReduceOp.MAX, group=self.group)
         return {index for index, flag in enumerate(held.tolist()) if flag}
 
-    def clamped(self) -> None:
+    def drop_late(self, indices: Collection[int]) -> None:
+        for index in indices if self.late else ():
+            self.late.pop(index, None)
+
+    def note_clamp(self) -> None:
         self._clamps = True
         self._was_missed_by_clamp |= bool(self.late)
 
@@ -203,7 +213,7 @@ class OrderedBuckets:
     def _add_to_late(self, index: int, grad: Tensor | None) -> None:
         if grad is None:
             return
-        factor = self._store.inverse_scale
+        factor = self._reduction.buffer.inverse_scale
         if index in self.late:
             self.late[index].rebase(factor)
             self.late[index].data.add_(grad)
@@ -213,7 +223,7 @@ class OrderedBuckets:
     def _release(self, index: int) -> Tensor:
         if (shard := self.late.pop(index, None)) is None:
             return torch.zeros_like(self.params[index], dtype=self._dtype(index))
-        shard.rebase(self._store.inverse_scale)
+        shard.rebase(self._reduction.buffer.inverse_scale)
         return shard.data
 
     def _dtype(self, index: int) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""The master weights of each optimizer wrapper: their layout, the write-back and the all-gather."""
