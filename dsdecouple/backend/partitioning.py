@@ -237,8 +237,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], output: object) -> object:
     return apply_to_tensors_only(function, output)
 
 
-def is_zero3_function(node: object) -> bool:
-    function = getattr(node, "_forward_cls", None)
+def is_zero3_function(function: type | None) -> bool:
     return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
 
 

@@ -14,6 +14,13 @@ DUMMY_STEP = [
     ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.initialize_optimizer_states"),
     ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.initialize_optimizer_states"),
 ]
+OTHER_BACKWARDS = [  # Besides the engine's, these start a backward, on a loss that they have scaled.
+    ("deepspeed.runtime.base_optimizer", "ZeROOptimizer.backward"),
+    ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.backward"),
+    ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.backward"),
+    ("deepspeed.runtime.pipe.engine", "PipelineEngine.train_batch"),
+    ("deepspeed.runtime.sequence_parallel.ulysses_sp", "TiledFusedLogitsLoss.forward"),
+]
 BACKWARD_PROLOGUE = of_engine("_backward_prologue")
 OUTPUT_GRADIENT = of_engine("_backward_prologue_per_tensor")
 BACKWARD_EPILOGUE = of_engine("_backward_epilogue")

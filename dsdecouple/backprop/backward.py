@@ -15,7 +15,7 @@ from dsdecouple.backprop import autograd, branches, empty_parameters, isolation
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
 from dsdecouple.backprop.targets import Targets
-from dsdecouple.callers import calling_package
+from dsdecouple.callers import as_deepspeed, package_calling_the_engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
@@ -29,7 +29,7 @@ def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = N
         _check_can_show_grads(caller)
     isolated = caller is not None and inputs is None and isolation.applies_to(caller)
     if caller is None or (inputs is None and not isolated and not caller.is_supported):
-        return stock(*args, **kwargs)
+        return as_deepspeed(stock, engine, *args, **kwargs)
 
     call = _start(*args, with_inputs=inputs is not None, **kwargs)
     if inputs is not None:
@@ -41,7 +41,7 @@ def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = N
         _run(call, Targets.of_engine(caller), caller, isolated=True)
     else:
         with _around_stock(call, caller) if caller.is_supported else nullcontext():
-            return stock(*args, **kwargs)
+            return as_deepspeed(stock, engine, *args, **kwargs)
     return call.loss / call.divisor_of(caller) if call.divides else call.loss
 
 
@@ -86,7 +86,7 @@ def _start(loss: object, retain_graph: Any = False, scale_wrt_gas: Any = True, *
 def _check_can_show_grads(controller: Controller) -> None:
     if controller.is_refused:
         controller.require_supported("The grads opt-in")
-    if calling_package(past={"deepspeed"}) == "accelerate":
+    if package_calling_the_engine() == "accelerate":
         raise UnsupportedError(
             "The grads opt-in needs the accelerate opt-in here. Without it, accelerator.backward() also "
             "makes the update, so the loop would never see a .grad. Set DSDECOUPLE=1,grads."

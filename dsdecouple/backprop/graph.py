@@ -1,16 +1,14 @@
 """The autograd graph behind a loss."""
 
-import functools
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.utils.checkpoint  # noqa: F401 (for `uses`)
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from dsdecouple.backprop import autograd, deep_graphs
+from dsdecouple.backprop import deep_graphs
+from dsdecouple.backprop.reentrant import is_reentrant
 from dsdecouple.requirements import uses
 
 uses("torch", "_C._functions.AccumulateGrad.variable _C._functions.AccumulateGrad._sequence_nr")
@@ -19,10 +17,14 @@ uses("torch", "utils.checkpoint.CheckpointFunction._backward_cls._forward_cls")
 
 @dataclass
 class Graph:
+    """The nodes that a backward from some roots would run."""
+
     nodes: set[Node] = field(default_factory=set)
     leaves: dict[Node, Tensor] = field(default_factory=dict)
     reentrant: list[Node] = field(default_factory=list)
     """Nodes that run a backward of their own, and so hide a graph, as reentrant checkpoints do."""
+    untried: list[Node] = field(default_factory=list)
+    """Custom functions that show no sign of that, but have yet to be seen running."""
 
     @classmethod
     def behind(cls, roots: Iterable[Node | None]) -> "Graph":
@@ -34,8 +36,8 @@ class Graph:
             edges = node.next_functions
             if not edges and hasattr(node, "variable"):
                 graph.leaves[node] = node.variable
-            elif hasattr(node, "_forward_cls") and _is_reentrant(type(node)):
-                graph.reentrant.append(node)
+            elif hasattr(node, "_forward_cls") and (hides := is_reentrant(node)) is not False:
+                (graph.reentrant if hides else graph.untried).append(node)
             if len(graph.nodes) > deep_graphs.SHALLOW:
                 deep_graphs.cut_behind(node, edges)
             for following, _ in edges:
@@ -59,19 +61,6 @@ class Graph:
                     found.add(feeder)
                     pending.append(feeder)
         return found
-
-
-@functools.lru_cache(maxsize=256)
-def _is_reentrant(node_type: Any) -> bool:
-    # By what the code calls, so that other libraries' checkpoints and tiled layers are found too.
-    function = node_type._forward_cls
-    code = getattr(inspect.unwrap(function.backward), "__code__", None)
-    return "Checkpoint" in function.__name__ or (code is not None and "backward" in code.co_names)
-
-
-def is_in_reentrant_node() -> bool:
-    kind: Any = type(autograd.current_node())
-    return hasattr(kind, "_forward_cls") and _is_reentrant(kind)
 
 
 def node_of(tensor: Tensor) -> Node | None:

@@ -4,7 +4,7 @@ import logging
 
 from dsdecouple import activation
 from dsdecouple.backprop.graph import Graph
-from dsdecouple.callers import calling_package
+from dsdecouple.callers import package_calling_the_engine
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 
@@ -20,13 +20,13 @@ def applies_to(controller: Controller) -> bool:
     ):
         return False
     # Frameworks call engine.backward(loss) to mean loss.backward(), with or without their opt-ins.
-    return calling_package(past={"deepspeed"}) not in _FRAMEWORKS
+    return package_calling_the_engine() not in _FRAMEWORKS
 
 
 def may_reach_another_engine(controller: Controller, graph: Graph) -> bool:
     others = [other for other in registry.controllers() if other is not controller and other.trained]
     leaves = {id(leaf) for leaf in graph.leaves.values()} - controller.trained.keys()
-    may_hide_one = bool(graph.reentrant) and controller.is_supported
+    may_hide_one = bool(graph.reentrant or graph.untried) and controller.is_supported
     return any(may_hide_one or not leaves.isdisjoint(other.trained) for other in others)
 
 

@@ -106,7 +106,8 @@ def pass_no_gradient_on(node: Any, *, through_all: bool) -> None:
 
 
 def _watch(node: Node, *, through_all: bool) -> None:
-    is_custom = hasattr(node, "_forward_cls") if through_all else is_zero3_function(node)
+    function = getattr(node, "_forward_cls", None)
+    is_custom = function is not None if through_all else is_zero3_function(function)
     has_nothing = False
 
     def before(grads: Sequence[Tensor | None]) -> None:

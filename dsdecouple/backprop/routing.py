@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple.backend.engine import CHECKPOINT_INPUTS
 from dsdecouple.backend.params import assign_grad
-from dsdecouple.backprop import autograd
+from dsdecouple.backprop import autograd, reentrant
 from dsdecouple.backprop.graph import Graph, node_of
 from dsdecouple.backprop.targets import Targets
 from dsdecouple.overrides import Stock
@@ -71,14 +72,17 @@ class Router:
             if self._restricted:
                 # DeepSpeed's non-reentrant checkpoint asks too, and does not show in the graph.
                 patch("_is_checkpoint_valid", lambda _stock: True)
-            if self._graph.reentrant:
+            if self._graph.reentrant or self._graph.untried:
                 patch("backward", self._steer_hidden_graph)
+            for node in self._graph.untried:
+                stack.callback(node.register_hook(partial(reentrant.note_has_run, type(node))).remove)
             for attributes in map(vars, self._graph.reentrant if retains_graph else ()):
                 kept = {key: attributes[key] for key in CHECKPOINT_INPUTS if key in attributes}
                 stack.callback(attributes.update, kept)
             yield
 
     def _steer_hidden_graph(self, wrapped: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        reentrant.note_inner_backward(autograd.current_node())
         if kwargs.get("inputs") is not None:
             return wrapped(tensors, *args, **kwargs)
         roots = [tensors] if isinstance(tensors, Tensor) else tensors
@@ -95,9 +99,12 @@ class Router:
         ends = {node: leaf for node, leaf in graph.leaves.items() if self._wants(leaf, hidden=hidden)}
         ends.update({tensor.grad_fn: tensor for tensor in self._interior if tensor.grad_fn in graph.nodes})
         forced: list[Node] = []
-        if graph.reentrant and self._restricted:
+        lacks_a_target = graph.untried and not (self._trained_ids | self._tensor_ids).issubset(
+            map(id, ends.values())
+        )
+        if self._restricted and (suspects := graph.reentrant + (graph.untried if lacks_a_target else [])):
             on_the_way = graph.leading_to(ends)
-            forced = [node for node in graph.reentrant if node not in on_the_way]
+            forced = [node for node in suspects if node not in on_the_way]
         return [*ends.values(), *(GradientEdge(node, 0) for node in forced)], forced
 
     def _wants(self, leaf: Tensor, *, hidden: bool) -> bool:

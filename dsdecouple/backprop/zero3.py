@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsdecouple.backprop import autograd, graph, leaves, scalars
+from dsdecouple.backprop import autograd, leaves, scalars
 from dsdecouple.backprop.backward import current_pass
+from dsdecouple.backprop.reentrant import is_reentrant
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock, do_nothing, while_alive
 from dsdecouple.state import registry
@@ -58,7 +59,7 @@ def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], m
     partitioning, running = controller.partitioning, current_pass()
     assert partitioning is not None
     scalars.sample()
-    is_recomputing = autograd.current_task() != -1 and not graph.is_in_reentrant_node()
+    is_recomputing = autograd.current_task() != -1 and not is_reentrant(autograd.current_node())
     if running is not None and is_recomputing and not partitioning.is_in_module_backward:
         # A non-reentrant checkpoint around the whole engine saves frozen parameters themselves, and ZeRO-3
         # keeps those gathered only for a checkpoint inside the model.

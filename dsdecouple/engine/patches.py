@@ -13,6 +13,7 @@ from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
 from dsdecouple.backprop import backward, hooks, scalars, zero3
+from dsdecouple.callers import as_deepspeed
 from dsdecouple.devices import collectives
 from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
@@ -81,6 +82,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.GATHER_MODEL, weight_calls.save),
     (of_engine("save_checkpoint"), checkpoint_calls.save_checkpoint),
     (of_engine("load_checkpoint"), checkpoint_calls.load_checkpoint),
+    (of_engine("load_module_state_dict"), as_deepspeed),
     (of_engine("save_16bit_model"), checkpoint_calls.save_16bit_model),
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),

@@ -40,7 +40,7 @@ def test_a_micro_batch_inside_a_window_has_no_collective():
 
 
 class SkippingUnseen(Regression):
-    """The None does not show in the code of `training_step`."""
+    """It passes on a helper's None."""
 
     def __init__(self, *skips):
         super().__init__()
@@ -63,44 +63,20 @@ def test_a_none_from_a_helper_skips_the_batch_and_is_then_checked_on_all_ranks()
     assert_close(state_of(actual), state_of(expected), 1e-5)
 
 
-def test_a_first_none_from_a_helper_on_one_rank_raises_there():
-    class Alone(SkippingUnseen):
-        def on_before_backward(self, _loss):
-            raise DecoupleError("This rank would wait until the launcher ends it.")
+@pytest.mark.parametrize(("setup", "accumulate"), [("z0", 1), ("z1", 1), ("z2", 2), ("z3", 2)])
+def test_a_first_none_from_a_helper_on_one_rank_raises_on_all(setup, accumulate):
+    dsdecouple.enable("lightning")
+    with pytest.raises(DecoupleError, match="returned None on 1 of 2 ranks"):
+        trainer_for(setup, accumulate_grad_batches=accumulate).fit(SkippingUnseen((0, 1)), loader(2))
 
+
+def test_ranks_that_skip_different_batches_inside_a_window_raise():
     dsdecouple.enable("lightning")
     with (
-        mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=0.1)),
-        pytest.raises(DecoupleError, match="None on this rank" if dist.get_rank() else "would wait"),
+        mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=1)),
+        pytest.raises(DecoupleError, match="None on this rank"),
     ):
-        trainer_for("z2").fit(Alone((0, 1)), loader(1))
-
-
-def test_a_none_is_found_however_the_step_spells_it():
-    from dsdecouple.integrations.lightning.skipping import _spells_out_none
-
-    def bare(_self, x):
-        if x:
-            return  # noqa: RET502
-        return x
-
-    def by_falling_off(_self, x):  # noqa: RET503
-        if x:
-            return x
-
-    def by_name(_self, x):
-        if x:
-            x = None
-        return x
-
-    def never(_self, x, mask=None):
-        return x[:, None] if mask is None else max(x, key=None)
-
-    def found(step):
-        parent = type("Parent", (Regression,), {"training_step": torch.enable_grad()(step)})
-        return _spells_out_none(type("Child", (parent,), {"training_step": never})())
-
-    assert [found(step) for step in (bare, by_falling_off, by_name, never)] == [True, True, True, False]
+        trainer_for("z1", accumulate_grad_batches=3).fit(SkippingUnseen((0, 1), (1, 0)), loader(3))
 
 
 def test_buffers_go_in_buckets():

@@ -21,4 +21,4 @@ def adopt(accelerator: Any) -> None:
                 [model], [engine], []
             )
             model.announce(accelerator)
-            tensor_backward.PATCH.apply()
+            tensor_backward.switch_on()

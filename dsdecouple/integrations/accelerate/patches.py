@@ -42,9 +42,9 @@ PATCHES = methods(
 def started() -> None:
     for model in Prepared.alive():
         model.windows_without_step = 0
-        tensor_backward.PATCH.apply()
+        tensor_backward.switch_on()
 
 
 def stopping() -> None:
-    tensor_backward.PATCH.remove()
+    tensor_backward.switch_off()
     unprepared.switch_off()

@@ -123,7 +123,7 @@ class _Call:
         unprepared.watch(accelerator)
         for training in trainings:
             for model in () if training.joins else training.models:
-                tensor_backward.PATCH.apply()
+                tensor_backward.switch_on()
                 model.announce(accelerator)
         return tuple(self._results.get(id(item), item) for item in self._args)
 

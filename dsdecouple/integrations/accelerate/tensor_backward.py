@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from dsdecouple.activation.patches import method
+from dsdecouple.backend.patch_points import OTHER_BACKWARDS
 from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import Graph
-from dsdecouple.callers import calling_package
+from dsdecouple.callers import as_deepspeed, is_deepspeeds_call
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.integrations.core.backward import AutogradCall
 from dsdecouple.overrides import Stock
@@ -16,7 +17,7 @@ from dsdecouple.state.registry import controller_of
 
 def _autograd_backward(stock: Stock, _instance: None, *args: Any, **kwargs: Any) -> None:
     call = AutogradCall(*args, **kwargs)
-    if calling_package(past={"torch"}) == "deepspeed" or not _reaches_a_prepared_engine(call.roots):
+    if is_deepspeeds_call() or not _reaches_a_prepared_engine(call.roots):
         stock(*args, **kwargs)
     else:
         call.run(Prepared)
@@ -34,4 +35,17 @@ def _reaches_a_prepared_engine(roots: list[Any]) -> bool:
 
 
 # Applied only once there is an engine, so that every other program with Accelerate keeps torch's function.
-PATCH = method("torch.autograd", "backward", _autograd_backward)
+_PATCHES = [
+    *(method(*point, as_deepspeed) for point in OTHER_BACKWARDS),
+    method("torch.autograd", "backward", _autograd_backward),
+]
+
+
+def switch_on() -> None:
+    for patch in _PATCHES:
+        patch.apply()
+
+
+def switch_off() -> None:
+    for patch in _PATCHES:
+        patch.remove()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dsdecouple import activation
 from dsdecouple.backend.checkpoint_files import copied, is_lazy, materialized
 from dsdecouple.backend.params import full_shape, has_partition, write_full
-from dsdecouple.callers import calling_package
+from dsdecouple.callers import is_deepspeeds_call
 from dsdecouple.errors import DecoupleError, UnsupportedError
 from dsdecouple.integrations.core.mapped_weights import keeping_no_file
 
@@ -77,7 +77,7 @@ def refuse_empty_parameters(engine: Any) -> None:
 def _check_none_empty(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: object) -> None:
     if prefix or not activation.is_integrating():
         return
-    if calling_package(past={"torch"}) == "deepspeed":  # It loads the partitions in another way.
+    if is_deepspeeds_call():  # It loads the partitions in another way.
         return
     for name, param in module.named_parameters():
         value = state_dict.get(name)

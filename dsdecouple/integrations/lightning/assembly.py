@@ -13,8 +13,8 @@ class Assembly(ManagedModel):
     def __init__(self, front: Any, engines: Sequence[Any]) -> None:
         super().__init__(front, engines)
         self.buffers_are_due = True
-        self.may_skip: bool | None = None
-        """Whether `training_step` is known to return None at times. The first batch settles it."""
+        self.has_skipped = False
+        """`training_step` has returned None on this rank."""
 
     @property
     def is_as_stock(self) -> bool:

@@ -1,12 +1,9 @@
 """Lets `training_step` return None if it does on every rank. Lightning refuses that, as it cannot tell.
 
-A rank that skips alone leaves the others waiting in their backward. To raise on all of them, the ranks have
-to agree before each backward, so they do that only for a `training_step` that is known to skip.
+A rank that skips alone would leave the others waiting in their backward. So the ranks compare before each
+backward that communicates anyway, and before every backward once a batch has been skipped.
 """
 
-import dis
-import inspect
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,22 +22,18 @@ def training_step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
     assembly = Assembly.find(strategy.model)
     if assembly is None or strategy.world_size == 1:
         return stock(*args, **kwargs)
-    if assembly.may_skip is None:
-        assembly.may_skip = bool(_count(strategy, _spells_out_none(strategy.lightning_module)))
     step, skipped = strategy.training_step, False
 
     def agreeing(*args: Any, **kwargs: Any) -> Any:
         nonlocal skipped
         output = step(*args, **kwargs)
         skipped = output is None
-        if assembly.may_skip:
-            if 0 < (ranks := _count(strategy, skipped)) < strategy.world_size:
-                raise RankMismatchError(
-                    f"training_step returned None on {ranks} of {strategy.world_size} ranks, and {_REMEDY}"
-                )
+        assembly.has_skipped |= skipped and _communicates(assembly)
+        if assembly.has_skipped or _communicates(assembly):
+            _compare(strategy, skipped=skipped, waits=assembly.has_skipped)
         elif skipped:
-            _await_the_others()
-            assembly.may_skip = True
+            _await_the_others(loop.trainer.fit_loop.total_batch_idx)
+            assembly.has_skipped = True
         return torch.zeros(()) if skipped else output
 
     with overridden(strategy, training_step=agreeing):
@@ -48,33 +41,26 @@ def training_step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
     return loop.output_result_cls(None) if skipped else result
 
 
-def _count(strategy: Any, holds: bool) -> int:
-    ranks = torch.full((), int(holds), device=strategy.root_device)
-    dist.all_reduce(ranks)
-    return int(ranks)
+def _communicates(assembly: Assembly) -> bool:
+    """Whether this batch's backward does."""
+    return assembly.syncs or bool(assembly.front.zero_optimization_partition_gradients())
 
 
-def _await_the_others() -> None:
-    if not meeting.all_arrive("skips"):
-        meeting.leave("skips")
+def _compare(strategy: Any, *, skipped: bool, waits: bool) -> None:
+    """Raise if only some ranks have skipped. A rank that never `waits` for the device is spared a sync."""
+    count = torch.full((), int(skipped), device=strategy.root_device)
+    dist.all_reduce(count)
+    if (waits or count.is_cpu) and 0 < (ranks := int(count)) < strategy.world_size:
         raise RankMismatchError(
-            f"training_step returned None on this rank, but not on all within {meeting.PATIENCE.seconds} s, "
-            f"and {_REMEDY} If they are only slower, write `return None` in training_step itself."
+            f"training_step returned None on {ranks} of {strategy.world_size} ranks, and {_REMEDY}"
         )
 
 
-def _spells_out_none(module: Any) -> bool:
-    """Whether the code of `training_step`, or of one that it overrides, returns or assigns a literal None."""
-    owners = [each for each in type(module).__mro__ if each.__name__ != "LightningModule"]
-    for step in filter(None, (vars(owner).get("training_step") for owner in (module, *owners))):
-        code = getattr(inspect.unwrap(step), "__code__", None)
-        if code is None:
-            return True
-        operations = list(dis.get_instructions(code))
-        for first, then in pairwise([*operations, operations[-1]]):
-            is_none = first.opcode in dis.hasconst and first.argval is None
-            if is_none and (
-                first.opname == "RETURN_CONST" or then.opname.startswith(("RETURN", "STORE", "JUMP"))
-            ):
-                return True
-    return False
+def _await_the_others(batch: int) -> None:
+    name = f"skips/{batch}"  # Another rank may be about to skip a later batch.
+    if not meeting.all_arrive(name):
+        meeting.leave(name)
+        raise RankMismatchError(
+            f"training_step returned None on this rank, but not on all within {meeting.PATIENCE.seconds} s, "
+            f"and {_REMEDY}"
+        )
