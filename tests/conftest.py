@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import cores, simulated  # noqa: E402
 from tests.harness.ranks import Pools, importing  # noqa: E402
-from tests.harness.selections import NOT_SIMULATED, SELECTIONS, chosen  # noqa: E402
+from tests.harness.selections import NOT_SIMULATED, SELECTIONS, chosen, left_to_matrices  # noqa: E402
 
 _pools = Pools()
 
@@ -46,8 +46,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item for item in items if _runs_on_ranks(item) and not item.nodeid.startswith(NOT_SIMULATED)
         ]
-    for name, selection in SELECTIONS.items():
-        test_ids = chosen(selection, [item.nodeid for item in items])
+    collected = [item.nodeid for item in items]
+    marked = {name: chosen(selection, collected) for name, selection in SELECTIONS.items()}
+    for name, test_ids in {**marked, "matrix": left_to_matrices(collected)}.items():
         for item in items:
             if item.nodeid in test_ids:
                 item.add_marker(name)

@@ -1,15 +1,20 @@
-"""The lists behind `make quick`, `make oldest` and `make simulated` keep up with the tests."""
+"""The lists behind the Makefile's samples of the suite keep up with the tests."""
+
+import configparser
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.activation.processes import CHECKOUT
-from tests.harness.selections import NOT_SIMULATED, SELECTIONS
+from tests.harness.selections import MATRICES, NOT_SIMULATED, SELECTIONS
 
 pytestmark = pytest.mark.quick
 
 
 LISTS = {name: selection.always + selection.never for name, selection in SELECTIONS.items()}
 LISTS["not simulated"] = NOT_SIMULATED
+LISTS["matrices"] = MATRICES
 
 
 @pytest.mark.parametrize("name", LISTS)
@@ -26,3 +31,13 @@ def test_a_file_that_asks_for_the_release_runs_on_the_oldest():
         if any(f"{package}.__version__" in text for package in ("deepspeed", "accelerate", "lightning")):
             listed = file.relative_to(CHECKOUT).as_posix() in SELECTIONS["oldest"].always
             assert listed or "pytest.mark.oldest" in text, file
+
+
+@pytest.mark.parametrize("file", ["constraints.txt", "constraints-oldest.txt"])
+def test_every_requirement_is_pinned(file):
+    config = configparser.ConfigParser()
+    config.read(CHECKOUT / "setup.cfg")
+    lines = "\n".join([config["options"]["install_requires"], *config["options.extras_require"].values()])
+    pins = [line for line in (CHECKOUT / file).read_text().splitlines() if not line.startswith("#")]
+    pinned = {canonicalize_name(line.partition("==")[0]) for line in pins if "==" in line}
+    assert {canonicalize_name(Requirement(line).name) for line in lines.split()} - pinned == set()

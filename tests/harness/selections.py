@@ -1,4 +1,4 @@
-"""The tests of `make quick`, `make oldest` and `make simulated`.
+"""The tests of `make quick`, `make oldest`, `make simulated` and `make matrices`.
 
 Each takes a fixed sample, so new tests join by themselves. The lists hold the beginnings of test ids.
 A test can also carry the marker `quick`, `oldest` or `device` itself.
@@ -111,6 +111,17 @@ SELECTIONS = {
     ),
 }
 
+# Long tests of many configurations. `make test` takes a sample of their cases, and `make matrices` the rest.
+MATRICES = (
+    "tests/branches/test_frameworks.py::test_the_trainer[",
+    "tests/checkpoints/test_kills.py::test_a_kill_at_every_file[",
+    "tests/gradients/test_configurations.py::test_orders[",
+    "tests/gradients/test_configurations.py::test_reads_and_edits[",
+    "tests/gradients/test_piecewise.py::test_orders_reads_and_edits[",
+    "tests/gradients/test_random_orders.py::test_random_orders[",
+    "tests/optimizers/test_kinds.py::test_each_optimizer[",
+)
+
 # What the simulated device cannot run: compiled optimizers, quantized tensors and sparse ones.
 NOT_SIMULATED = (
     "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
@@ -124,6 +135,11 @@ NOT_SIMULATED = (
     "tests/accelerate_opt_in/test_outside_tensors.py::test_sentence_transformers_softmax_loss[z2-bf16",
     "tests/accelerate_opt_in/test_trl.py::test_a_job_and_its_resume_equal_ddp[GRPO",
 )
+
+
+def left_to_matrices(test_ids):
+    cases = [test_id for test_id in test_ids if test_id.startswith(MATRICES)]
+    return set(cases) - chosen(Selection(one_in=5, of_each="function", always=(), never=()), cases)
 
 
 def chosen(selection, test_ids):
