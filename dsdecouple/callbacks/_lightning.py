@@ -1,4 +1,4 @@
-"""For both spellings of Lightning, of which this imports neither."""
+"""The gradient norm logger that `lightning` and `pytorch_lightning` share. It imports neither."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from dsdecouple.callbacks import _norms
 
 
 class LightningNormLogger(_norms.NormLogger):
+    """The Lightning hooks of `GradNormLogger`, which measure after the backward and log after the batch."""
+
     def on_train_start(self, trainer: Any, _module: Any) -> None:
         if isinstance(trainer.strategy.model, FullyShardedDataParallel):
             raise _norms.sharded_otherwise()
@@ -22,7 +24,7 @@ class LightningNormLogger(_norms.NormLogger):
         self._applied: dict[str, float] = {}
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        """This comes ahead of any hook in which the module could clip."""
+        """Measure the norms that are due, ahead of any hook in which the module could clip."""
         if not (module.automatic_optimization and trainer.fit_loop._should_accumulate()):
             for optimizer in filter(self._is_due, trainer.optimizers):
                 self._measure(trainer, optimizer)
@@ -34,7 +36,7 @@ class LightningNormLogger(_norms.NormLogger):
         self._updates[optimizer] += 1
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """Not before, since two optimizers may share a layer."""
+        """Log the norms of this batch's updates. Not before, since two optimizers may share a layer."""
         metrics, self._applied = self._metrics(self._applied), {}
         for logger in trainer.loggers if metrics else ():
             logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -1,4 +1,4 @@
-"""What the callbacks share. It imports no DeepSpeed, so that a script on DDP needs none."""
+"""Measures and groups gradient norms for the callbacks. It imports no DeepSpeed, so DDP scripts need none."""
 
 import math
 from collections import defaultdict
@@ -14,6 +14,8 @@ from dsdecouple.errors import UnsupportedError
 
 
 class NormLogger:
+    """The base of each `GradNormLogger`: its settings, and the grouping of norms into metrics."""
+
     def __init__(self, every: int = 10, per: Literal["layer", "tensor"] = "layer") -> None:
         """Log the 2-norms of the gradient as `grad_norm/<name>`.
 
@@ -41,7 +43,10 @@ class NormLogger:
 def measure(
     named: Iterable[tuple[str, Tensor]], engines: Iterable[Any], scaler: torch.amp.GradScaler | None
 ) -> dict[str, float]:
-    """One collective for each engine. What none of them trains has been averaged into `.grad` already."""
+    """Each trained parameter's gradient norm by name, in one collective for each engine.
+
+    What none of them trains has been averaged into `.grad` already.
+    """
     params = {name: param for name, param in named if param.requires_grad}
     found: dict[Tensor, float] = {}
     for engine in engines:
@@ -85,7 +90,7 @@ def _norm(grad: Tensor) -> Tensor:
 
 
 def _on_host(norms: Mapping[Tensor, Tensor]) -> dict[Tensor, float]:
-    """With one wait for the device."""
+    """The norms as Python floats, with one host sync."""
     if not norms:
         return {}
     device = next(iter(norms.values())).device

@@ -1,4 +1,4 @@
-"""For the Trainer of `lightning.pytorch`."""
+"""The gradient norm logger for the Trainer of `lightning.pytorch`."""
 
 from lightning.pytorch import Callback
 

@@ -1,4 +1,4 @@
-"""For the Trainer of `pytorch_lightning`."""
+"""The gradient norm logger for the Trainer of `pytorch_lightning`."""
 
 from pytorch_lightning import Callback
 

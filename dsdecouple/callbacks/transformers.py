@@ -1,4 +1,4 @@
-"""For the Hugging Face Trainer."""
+"""The gradient norm logger for the Hugging Face Trainer."""
 
 import inspect
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class GradNormLogger(_norms.NormLogger, TrainerCallback):
         self._stop_watching = intercept(trainer, "training_step", partial(self._training_step, trainer))
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        """The Trainer has counted the update now, so the norms go beside its loss."""
+        """Log the measured norms. The Trainer has counted the update now, so they go beside its loss."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending()
@@ -52,7 +52,7 @@ class GradNormLogger(_norms.NormLogger, TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """It passes neither itself nor its loggers to a callback."""
+    """Find the Trainer on the call stack. It passes neither itself nor its loggers to a callback."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):

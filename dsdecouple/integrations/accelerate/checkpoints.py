@@ -1,4 +1,7 @@
-"""Saving, loading and freeing. Stock's loops over the engines are right, but miss what no engine trains."""
+"""The Accelerator's methods that save, load and free.
+
+Stock's loops over the engines are right, but miss what no engine trains.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -70,7 +73,7 @@ def load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: Any
 
 
 def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock goes by the stage of the last model that was prepared."""
+    """A model's state dict, by its own ZeRO stage. Stock goes by that of the last prepared model."""
     for engine in filter(is_engine, accelerator._models):
         if engine.module is model and engine.zero_optimization_partition_weights():  # As a hook is given it.
             if all(is_gathered(param) for param in model.parameters() if has_partition(param)):
@@ -84,7 +87,7 @@ def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwa
 
 
 def free_memory(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock destroys only one engine."""
+    """Destroy the Accelerator's engines, except one that a Trainer keeps. Stock destroys only one."""
     if hasattr(accelerator, "deepspeed_engine_wrapped"):
         unprepared.forget(accelerator)
         for engine in filter(is_engine, accelerator._models):
@@ -97,7 +100,7 @@ def free_memory(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> An
 
 @contextmanager
 def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
-    """Give the two methods that stock calls to each model that DeepSpeed cannot checkpoint."""
+    """Give `save_checkpoint` and `load_checkpoint` to each model that DeepSpeed cannot checkpoint."""
     with ExitStack() as stack:
         for model in accelerator._models:
             if not is_engine(model):
@@ -113,7 +116,10 @@ def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
 
 @contextmanager
 def _mapping_weights(accelerator: Any) -> Iterator[None]:
-    """Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank."""
+    """Have the engines memory-map the weights that they load.
+
+    Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank.
+    """
 
     def load(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with mapped_weights.loading(module, files.WEIGHT_KEYS, files.MODEL_FILES):

@@ -34,7 +34,10 @@ Path = tuple[str, ...]
 def own_config(
     accelerator: Any, loaders: Sequence[DataLoader[Any]], module: nn.Module | None, optimizer: object
 ) -> Iterator[Config]:
-    """Have Accelerate work on a copy. What it fills in for "auto" shows in the plugin's config afterwards."""
+    """Have Accelerate work on a copy of the plugin's config, and give that copy.
+
+    What it fills in for "auto" shows in the plugin's config afterwards.
+    """
     plugin = accelerator.deepspeed_plugin
     shared = plugin.deepspeed_config
     filled: dict[Path, object] = vars(plugin).setdefault(_FILLED, {})
@@ -80,7 +83,10 @@ def own_config(
 
 
 def forget_unwritten_clipping(accelerator: Any, config: Config) -> None:
-    """For an engine that stock has prepared. Only the plugin still knows that its 1.0 was "auto"."""
+    """Drop a default `gradient_clipping` from the config of an engine that stock has prepared.
+
+    Only the plugin still knows that its 1.0 was "auto".
+    """
     if config.get(_CLIPPING) == 1.0 and accelerator.deepspeed_plugin.gradient_clipping == _AUTO:
         del config[_CLIPPING]
 
@@ -100,7 +106,10 @@ def _keep_only_written_clipping(accelerator: Any, config: Config) -> None:
 
 
 def _settle_accumulation(accelerator: Any, config: Config) -> None:
-    """The Accelerator's steps count, as on DDP. Where it has none, Accelerate takes the config's."""
+    """Put the Accelerator's accumulation steps in the config, since they count, as on DDP.
+
+    Where it has none, Accelerate takes the config's.
+    """
     steps, configured = accelerator.gradient_accumulation_steps, config.get(_STEPS)
     if steps == 1 or configured in (steps, _AUTO):
         return
@@ -118,7 +127,10 @@ def _settle_accumulation(accelerator: Any, config: Config) -> None:
 
 
 def _guess_micro_batch(accelerator: Any, config: Config, loaders: Sequence[DataLoader[Any]]) -> bool:
-    """Stand in where Accelerate would find no batch size. DeepSpeed only counts samples with it."""
+    """Guess a micro-batch size where Accelerate would find none, and return whether that was needed.
+
+    DeepSpeed only counts samples with it.
+    """
     if config.get(_MICRO_BATCH) != _AUTO or (loaders and all(loader.batch_size for loader in loaders)):
         return False
     if isinstance(config.get(_BATCH), int):

@@ -23,7 +23,7 @@ def save(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The first engine goes last, since it marks the checkpoint as the latest."""
+    """Save all engines of a model. The first goes last, since it marks the checkpoint as the latest."""
 
     def write(save_dir: Any, tag: object, save_latest: bool) -> Any:
         for number, engine in enumerate(others, 1):

@@ -1,4 +1,4 @@
-"""The Accelerator's methods that make, hold back and clip gradients."""
+"""The Accelerator's methods for gradients: backward, `no_sync`, clipping and unscaling."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""A prepared model is its first optimizer's engine. With further ones, its methods have to cover them all."""
+"""Makes a prepared model's methods cover the engines of all its optimizers, though it is the first's."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from dsdecouple.state.registry import controller_of
 
 
 class JointMethods:
-    """Each method stands in for the engine's of that name."""
+    """The engine's public methods over several engines. Each replaces the first engine's of that name."""
 
     def __init__(self, engines: Sequence[Any]) -> None:
         self._engines, self._front = engines, engines[0]
@@ -100,7 +100,7 @@ class JointMethods:
         return gradient_access.parameters(controller_of(self._front), params)
 
     def _split(self, params: Tensors | None) -> dict[Any, list[Tensor]]:
-        """The engines that train some of these."""
+        """These parameters, by the engine that trains them. An engine that trains none is left out."""
         listed = self._listed(params)
         by_engine = {
             each: [p for p in listed if id(p) in controller_of(each).trained] for each in self._engines

@@ -27,7 +27,7 @@ from dsdecouple.state.registry import controller_of, trainers_of
 
 
 class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
-    """Steps and zeroes when Accelerate's optimizer on DDP would.
+    """A prepared optimizer that steps and zeroes when Accelerate's optimizer on DDP would.
 
     It is a subclass because a torch scheduler takes `step` apart, and would drop a patch on stock's.
     """
@@ -36,11 +36,11 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
     """What the program passed to `prepare()`."""
     params: list[Tensor]
     models: list[Prepared]
-    """It has none while no prepared model has its parameters."""
+    """The prepared models that have its parameters, which may be none."""
     engines: list[Any]
-    """Its own, one in each model."""
+    """This optimizer's engine in each of `models`."""
     parts: list[Part]
-    """One for each engine, if there are several."""
+    """The optimizer's part for each engine, if there are several."""
 
     @classmethod
     def take_over(cls, wrapper: Any, source: object, params: Iterable[Tensor]) -> PhasedOptimizer:
@@ -66,7 +66,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     @property
     def param_groups(self) -> Any:
-        """The program's optimizer keeps the groups that DeepSpeed drops."""
+        """The parameter groups of the program's optimizer, which keeps those that DeepSpeed drops."""
         given = self._given()
         return (given.source if given else self.optimizer).param_groups
 
@@ -90,7 +90,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
 
     @property
     def defaults(self) -> Any:
-        """DeepSpeed's wrappers have none, and `OneCycleLR` looks there."""
+        """The inner optimizer's defaults. DeepSpeed's wrappers have none, and `OneCycleLR` looks there."""
         return (self.engines[0].basic_optimizer if self.engines else self.optimizer).defaults
 
     @defaults.setter
@@ -154,7 +154,10 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
             model.broadcast_due_buffers()
 
     def _update(self) -> bool:
-        """False for a gradient that is not finite. A step with no gradient is not a skipped one on DDP."""
+        """Update the weights, and return False if the gradient was not finite.
+
+        A step with no gradient is not a skipped one on DDP.
+        """
         first, engines = self.models[0], self.engines
         skipped_before = [engine.skipped_steps for engine in engines]
         if self.parts:
@@ -166,7 +169,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         return skipped_before == [engine.skipped_steps for engine in engines]
 
     def _update_parts(self) -> None:
-        """One optimizer makes one decision: the clip, the skip and the hooks are for all of its models."""
+        """Update every engine of an optimizer over several models, with one clip, skip and set of hooks."""
         threshold, engines = self.models[0].threshold, self.engines
         if threshold is not None and not any(engine.was_clipped() for engine in engines):
             dsdecouple.clip_grad_norm_([param for param in self.params if trainers_of(param)], threshold)

@@ -11,7 +11,7 @@ from dsdecouple.integrations.core.skeletons import check_skeletons_suffice
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
-    """Ask before DeepSpeed has put its partitions in their place."""
+    """An optimizer's parameters. Ask before DeepSpeed has put its partitions in their place."""
     if not isinstance(optimizer, DummyOptim):
         return [param for group in optimizer.param_groups for param in group["params"]]
     if optimizer.params is None:
@@ -48,13 +48,16 @@ def models_of(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[nn
 
 
 def _trains_only_outside(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> bool:
-    """As a probe does, whose optimizer also lists the frozen model."""
+    """Whether all that an optimizer trains is outside these modules.
+
+    A linear probe does that, whose optimizer also lists the frozen model.
+    """
     trained = {id(param) for param in params if param.requires_grad}
     return bool(trained) and all(trained.isdisjoint(ids_in(module)) for module in modules)
 
 
 def check_can_join(params: Sequence[Tensor], module: nn.Module, taken: Container[Tensor]) -> None:
-    """For a further optimizer of a model."""
+    """Refuse a further optimizer that shares a parameter with another, or whose model allows only one."""
     wanted = set(params)
     for name, param in module.named_parameters():
         if param in wanted and param in taken:

@@ -45,12 +45,15 @@ def prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def prepare_one(_stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    """`prepare_optimizer()` and `prepare_scheduler()`, which by themselves know nothing of engines."""
+    """Send `prepare_optimizer()` and `prepare_scheduler()`, which know nothing of engines, to `prepare()`."""
     return accelerator.prepare(args[0] if args else kwargs.get("optimizer", kwargs.get("scheduler")))
 
 
 def prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    """This makes no engine, so nothing would average the model's gradients."""
+    """Run stock's `prepare_model()`, and refuse to step the model until it has an engine.
+
+    This makes no engine, so nothing would average the model's gradients.
+    """
     outside.check_model(args[0] if args else kwargs["model"])
     model = stock(*args, **kwargs)
     unprepared.watch(accelerator)
@@ -66,16 +69,16 @@ class _Training:
     wrapper: PhasedOptimizer | None = None
     modules: list[nn.Module] = field(default_factory=list)
     scheduler: Any = None
-    """One that the engine is to own."""
+    """The scheduler that the engine is to own, if any."""
     parts: list[Part] = field(default_factory=list)
     joins: bool = False
-    """Its model has another optimizer before it."""
+    """Whether its model already has another optimizer."""
     models: list[Prepared] = field(default_factory=list)
     engines: list[Any] = field(default_factory=list)
 
 
 class _Call:
-    """Checks all that it can before it makes the first engine."""
+    """One call of `prepare()`. It checks all that it can before it makes the first engine."""
 
     def __init__(self, stock: Stock, accelerator: Any, args: tuple[Any, ...]) -> None:
         self._stock, self._accelerator, self._args = stock, accelerator, args
@@ -262,7 +265,7 @@ class _Call:
         training.models, training.engines = [model], [engine]
 
     def _call_stock(self, *items: object) -> list[Any]:
-        """The dataloaders go with the first call, which takes the batch size from them."""
+        """Call stock's `prepare()`. The first call also gets the dataloaders, for their batch size."""
         loaders, self._loaders = self._loaders, []
         returned = self._stock(*items, *loaders)
         results = list(returned) if len(items) + len(loaders) > 1 else [returned]
@@ -289,7 +292,7 @@ def _extend(items: list[Any], more: list[Any]) -> None:
 
 
 def _point_stock_at_an_engine(accelerator: Any) -> None:
-    """Other libraries read `deepspeed_engine_wrapped`, and stock needs it after `dsdecouple.disable()`."""
+    """Set `deepspeed_engine_wrapped`, which other libraries read, and stock needs after `disable()`."""
     if prepared := models_of(accelerator):
         engine = next((model for model in prepared if model.engines), prepared[0]).front
         if getattr(accelerator.deepspeed_engine_wrapped, "engine", None) is not engine:

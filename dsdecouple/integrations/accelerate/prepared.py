@@ -18,12 +18,14 @@ from dsdecouple.state import registry
 
 
 class Prepared(ManagedModel):
+    """A prepared model, with an engine for each of its optimizers."""
+
     opt_in = "accelerate"
 
     def __init__(self, accelerator: Any, engine: Any) -> None:
         super().__init__(engine, [] if engine.basic_optimizer is None else [engine])
         self.has_lost_optimizer = False
-        """The config names an optimizer, but no `DummyOptim` stands for it."""
+        """Whether the config names an optimizer for which no `DummyOptim` stands."""
         self.windows_without_step = 0
         self.training_arguments = training_arguments.of(accelerator)
         self._trainer_fills_clipping = training_arguments.has_filled_clipping(accelerator)
@@ -68,7 +70,7 @@ class Prepared(ManagedModel):
         super().add_engine(engine, optimizer)
 
     def update(self, engine: Any, **options: Any) -> None:
-        """A written threshold is for the whole model, as it would be with one optimizer."""
+        """Clip and step one engine. The config's threshold is for the whole model, as with one optimizer."""
         if self.threshold is not None and len(self.engines) > 1 and not engine.was_clipped():
             waiting = [each for each in self.engines if each is engine or _awaits_clip(each)]
             dsdecouple.clip_grad_norm_(
@@ -89,7 +91,7 @@ class Prepared(ManagedModel):
         self.log_start(clipping=clipping, loss=loss, scheduler=scheduler)
 
     def _set_mode(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """The engine's `train()` and `eval()` return None, and leave its `training` as it is."""
+        """Run `train()` or `eval()` as a module's. The engine's return None, and leave its `training`."""
         stock(*args, **kwargs)
         self.front.training = self.module.training
         return self.front

@@ -1,4 +1,7 @@
-"""A torch scheduler is the loop's, as on DDP. One of DeepSpeed's, or from a callable, is the engine's."""
+"""Decides who steps a scheduler: the loop or the engine.
+
+A torch scheduler is the loop's, as on DDP. One of DeepSpeed's, or from a callable, is the engine's.
+"""
 
 from typing import Any
 
@@ -44,7 +47,7 @@ def give_to_engine(wrapper: PhasedOptimizer, scheduler: Any) -> Any:
 
 
 def wrap(accelerator: Any, scheduler: Any) -> Any:
-    """For a scheduler that has not gone into the making of an engine."""
+    """Prepare a scheduler that has not gone into the making of an engine."""
     scheduled = getattr(scheduler, "optimizer", None)
     owner = next(
         (each for each in optimizer.of(accelerator) if any(scheduled is it for it in (each, each.source))),

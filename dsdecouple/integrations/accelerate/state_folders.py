@@ -71,7 +71,7 @@ def replacing(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
 
 
 def to_load(accelerator: Any, input_dir: Any) -> Any:
-    """What `load_state()` gets for `input_dir`, once that is known to be whole."""
+    """The folder for `load_state()` to read, once that is known to be complete."""
     if input_dir is not None:
         checks.prepare_to_read(Path(input_dir).expanduser(), _check)
         return input_dir
@@ -94,7 +94,7 @@ def _replacing(folder: Path) -> AbstractContextManager[Path]:
 
 
 def _numbered(parent: Path) -> list[Path]:
-    """Oldest first. Like Accelerate, it goes by the first number in a name."""
+    """The checkpoint folders, oldest first. Like Accelerate, it goes by the first number in a name."""
     numbers = {
         each: re.search(r"\d+", each.name) for each in parent.glob("*/") if not staging.is_staged(each)
     }
@@ -108,7 +108,10 @@ def _check(folder: Path) -> None:
 
 
 def _check_every_part(accelerator: Any, folder: Path) -> None:
-    """For a folder that the program has not named, and so cannot know to hold only a part."""
+    """Refuse a folder that lacks any part of a checkpoint.
+
+    This is for a folder that the program has not named, and so cannot know to hold only a part.
+    """
     _check(folder)
     if not (folder / _LAST_WRITTEN).exists():
         raise incomplete_checkpoint(folder, [f"{_LAST_WRITTEN} is missing"])

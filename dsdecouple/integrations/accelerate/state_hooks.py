@@ -26,7 +26,7 @@ from dsdecouple.overrides import Stock, overridden
 
 @contextmanager
 def saving(accelerator: Any, folder: Path, staged: Path) -> Iterator[None]:
-    """Call the hooks, and keep stock from calling them again."""
+    """Call the save hooks, and keep stock from calling them again."""
     hooks = list(accelerator._save_model_state_pre_hook.values())
     if any(gather_object([bool(hooks)])):
         link = partial(staging.link_neighbours, folder, staged)
@@ -42,7 +42,10 @@ def saving(accelerator: Any, folder: Path, staged: Path) -> Iterator[None]:
 
 @contextmanager
 def loading(accelerator: Any, folder: str) -> Iterator[None]:
-    """As `saving`. A model that a hook takes off the list keeps the weights that the hook has left it."""
+    """Call the load hooks, and keep stock from calling them again.
+
+    A model that a hook takes off the list keeps the weights that the hook has left it.
+    """
     hooks = list(accelerator._load_model_state_pre_hook.values())
     kept: dict[Any, dict[str, Any]] = {}
     if any(gather_object([bool(hooks)])):
@@ -76,7 +79,10 @@ def loading(accelerator: Any, folder: str) -> Iterator[None]:
 
 @contextmanager
 def _whole(models: Sequence[Any]) -> Iterator[bool]:
-    """A model that is too large for DDP stays partitioned, since a hook may need only the folder."""
+    """Gather the models' ZeRO-3 weights if they fit, and give whether they do.
+
+    A model that is too large for DDP stays partitioned, since a hook may need only the folder.
+    """
     partitioned = {param for model in models for param in model.parameters() if has_partition(param)}
     size = sum(full_shape(param).numel() * param.element_size() for param in partitioned)
     fits = not partitioned or all(gather_object([size < _free_memory()]))

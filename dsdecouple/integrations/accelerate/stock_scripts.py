@@ -1,4 +1,4 @@
-"""Scripts that were written for stock, and leave the step to DeepSpeed, or step the engine themselves."""
+"""Handles scripts written for stock, which leave the step to DeepSpeed or step the engine themselves."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _PATIENCE = 3  # Windows.
 
 @contextmanager
 def watching_for_a_step(models: Sequence[Prepared]) -> Iterator[None]:
-    """Around a backward after which stock would have stepped."""
+    """Warn if several windows pass with no update. It wraps a backward after which stock would step."""
     controllers = {model: controller_of(model.front) for model in models if model.engines}
     waiting = {model: each.window.backwards for model, each in controllers.items() if not each.updates}
     yield

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer. It gets its phases from Accelerate, and needs its set-up and saves mended.
+"""The patches on the Hugging Face Trainer's set-up and saves. It gets its phases from Accelerate.
 
 transformers can be installed without Accelerate, so this module does not import it.
 """
@@ -45,7 +45,10 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
 
 
 def _replace_earlier_trainers(trainer: Any) -> None:
-    """Training a model in stages takes a Trainer for each, and nothing ends the engine of the one before."""
+    """Release the engines of earlier Trainers that hold this model's parameters.
+
+    Training a model in stages takes a Trainer for each, and nothing ends the engine of the one before.
+    """
     params = set(trainer.model.parameters())
     for model in Prepared.alive():
         if model.training_arguments is not None and model.front not in trainer.accelerator._models:
@@ -56,7 +59,10 @@ def _replace_earlier_trainers(trainer: Any) -> None:
 
 
 def _can_go_on(trainer: Any, engine: Any) -> bool:
-    """On DDP a second `train()` keeps the optimizer's moments, and starts a new schedule."""
+    """Whether a second `train()` can reuse this engine.
+
+    On DDP a second `train()` keeps the optimizer's moments, and starts a new schedule.
+    """
     model = Prepared.find(engine)
     if model is None or not model.engines:
         return False
@@ -66,7 +72,7 @@ def _can_go_on(trainer: Any, engine: Any) -> bool:
 
 
 def _deepspeed_init(stock: Stock, _instance: None, *args: Any, **kwargs: Any) -> Any:
-    """Stock drops the optimizer and the scheduler that the Trainer was given."""
+    """Run the Trainer's `deepspeed_init`, but keep the optimizer and scheduler given, which stock drops."""
     trainer = args[0] if args else kwargs["trainer"]
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
     if kwargs.get("inference"):
@@ -86,7 +92,10 @@ def _deepspeed_init(stock: Stock, _instance: None, *args: Any, **kwargs: Any) ->
 
 
 def _init_for_evaluation(trainer: Any, stock: Stock) -> Any:
-    """Stock refuses this below ZeRO-3, and spoils the config's optimizer and scheduler for a `train()`."""
+    """Run `deepspeed_init` for evaluation, on any ZeRO stage.
+
+    Stock refuses this below ZeRO-3, and spoils the config's optimizer and scheduler for a `train()`.
+    """
     config = trainer.accelerator.deepspeed_plugin.hf_ds_config
     for_training = {key: config.config.pop(key) for key in ("optimizer", "scheduler") if key in config.config}
     try:

@@ -38,7 +38,7 @@ _WEIGHTS = (
 
 
 def save(stock: Stock, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-    """Stock writes to the staging folder. What it then does with the finished checkpoint is put off."""
+    """Have stock write a checkpoint to the staging folder, and push and rotate once it is in place."""
     if not trainer.is_deepspeed_enabled:
         stock(model, trial, *args, **kwargs)
         return
@@ -94,7 +94,7 @@ def save(stock: Stock, trainer: Any, model: Any, trial: Any, *args: Any, **kwarg
 
 
 def to_resume(trainer: Any, given: Any) -> Any:
-    """What `train()` gets for `resume_from_checkpoint`, once that is known to be whole."""
+    """The `resume_from_checkpoint` to pass to `train()`, once that is known to be complete."""
     check = partial(_check, trainer.accelerator.deepspeed_plugin.deepspeed_config)
     if given is True:
         newest = checks.newest_whole(partial(_numbered, Path(trainer.args.output_dir)), check)

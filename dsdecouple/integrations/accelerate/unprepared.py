@@ -1,4 +1,4 @@
-"""Refuses the step of an optimizer that went past `prepare()`. DDP would have averaged its gradients."""
+"""Refuses the step of an optimizer that was not given to `prepare()`. DDP would average its gradients."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.state.registry import trainers_of
 
 _model_names = WeakIdKeyDictionary()
-"""By each parameter of a prepared model that no engine trains."""
+"""The model's name, for each parameter of a prepared model that no engine trains."""
 _hooks: list[RemovableHandle] = []
 
 

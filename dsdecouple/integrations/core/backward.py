@@ -21,7 +21,7 @@ def backward(
     *,
     scale_wrt_gas: bool = False,
 ) -> None:
-    """It has the arguments of `Tensor.backward`."""
+    """Backpropagate through the engines, given the arguments of `Tensor.backward`."""
     if create_graph:
         raise kind.refusal(
             "A backward cannot take create_graph=True under DeepSpeed, whose gradients keep no graph. Use "

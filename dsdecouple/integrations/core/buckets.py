@@ -1,4 +1,4 @@
-"""Many tensors in few collectives, with no more memory than a bucket's."""
+"""Runs a collective over many tensors in flat buckets, with no more extra memory than a bucket's."""
 
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Rank 0's buffers, which DDP gives every rank and DeepSpeed does not."""
+"""Broadcasts rank 0's buffers to every rank, which DDP does and DeepSpeed does not."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ def broadcast_buffers(module: nn.Module, device: torch.device) -> None:
 
 
 def _shared_buffers(module: nn.Module) -> Iterator[Tensor]:
-    """Buffers outside the state dict are caches, whose size may differ between ranks."""
+    """The buffers to broadcast. Those outside the state dict are caches, whose size may differ by rank."""
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     for prefix, owner in module.named_modules():
         for name, buffer in owner.named_buffers(recurse=False):

@@ -39,7 +39,10 @@ def loading(module: nn.Module, keys: Collection[str | None], pattern: str = "*")
 
 @contextmanager
 def keeping_no_file(module: nn.Module) -> Iterator[None]:
-    """A module may take a loaded tensor for its buffer, and a later save may overwrite that tensor's file."""
+    """Copy any host buffer that a load inside has replaced, so that it maps no file.
+
+    A module may take a loaded tensor for its buffer, and a later save may overwrite that tensor's file.
+    """
     before = {buffer: buffer.data_ptr() for buffer in _on_host(module.buffers())}
     yield
     for buffer in _on_host(module.buffers()):
@@ -48,7 +51,10 @@ def keeping_no_file(module: nn.Module) -> Iterator[None]:
 
 
 def gathered(tensors: Mapping[str, Tensor], folder: Path, *, keep: bool) -> dict[str, Tensor]:
-    """Whole copies, in a nameless file in `folder`. All ranks call this, and those that `keep` get them."""
+    """Gather whole copies of tensors into a nameless mapped file in `folder`.
+
+    All ranks call this, and those that `keep` get them.
+    """
     wholes = ((name, read_full(tensor, keep=keep)) for name, tensor in tensors.items())
     kept: dict[str, Tensor] = {}
 
@@ -83,7 +89,10 @@ def _through_file(tensors: Iterable[tuple[str, Any]], folder: Path) -> dict[str,
 
 
 def _local_path(source: Any) -> Path | None:
-    """Lightning passes an open file, and torch maps only what it is given by name."""
+    """The path behind `torch.load`'s argument, or None.
+
+    Lightning passes an open file, and torch maps only what it is given by name.
+    """
     file = getattr(source, "f", source)  # Inside fsspec's.
     if isinstance(file, io.BufferedReader) and file.tell() == 0:
         source = file.name

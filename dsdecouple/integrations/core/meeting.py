@@ -8,7 +8,10 @@ PATIENCE = timedelta(minutes=2)
 
 
 def all_arrive(name: str) -> bool:
-    """Through the store, since a collective would be paired with whichever one the others make."""
+    """Wait for all ranks to reach this call, and return False on a timeout.
+
+    It goes through the store, since a collective would be paired with whichever one the others make.
+    """
     store, key, ranks = (
         dist.distributed_c10d._get_default_store(),
         f"dsdecouple/{name}",
@@ -25,5 +28,5 @@ def all_arrive(name: str) -> bool:
 
 
 def leave(name: str) -> None:
-    """For a rank that has given up waiting, and does not make the call."""
+    """Withdraw this rank's arrival, when it has given up waiting and does not make the call."""
     dist.distributed_c10d._get_default_store().add(f"dsdecouple/{name}", -1)

@@ -39,10 +39,10 @@ class ManagedModel:
         self.front, self.engines = front, list(engines)
         self.module: nn.Module = front.module
         self.optimizers: dict[Any, UserOptimizer] = {}
-        """By engine, where the program has passed one."""
+        """The program's optimizer for each engine, where it has passed one."""
         self.buffers_are_due = False
         self.is_reached = False
-        """The running backward goes through this module."""
+        """Whether the running backward goes through this module."""
         self._no_sync_depth = 0
         self._untrained: list[nn.Parameter] = []
         self.find_untrained(trained_ids())
@@ -58,7 +58,7 @@ class ManagedModel:
 
     @classmethod
     def alive(cls: type[_Kind]) -> list[_Kind]:
-        """In the order of their creation. One that the program has dropped may linger on some ranks only."""
+        """The live models of this class, oldest first. A dropped one may linger on some ranks only."""
         return [found for model in list(_models.values()) if (found := cls.find(model.front)) is model]
 
     @classmethod
@@ -69,7 +69,10 @@ class ManagedModel:
         )
 
     def start_phases(self) -> None:
-        """Engines that stock has set up, before the opt-in was on, may get here only at a backward."""
+        """Switch this model's engines from stock's loop to the phases.
+
+        Engines that stock has set up, before the opt-in was on, may get here only at a backward.
+        """
         controllers = list(filter(None, map(registry.find, self.engines)))
         for controller in controllers:
             if controller.stock_loop is not None:
@@ -79,7 +82,7 @@ class ManagedModel:
             controller.model_shared(controllers)
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
-        """For new engines, which are destroyed if the opt-in cannot drive them."""
+        """Start the phases on new engines, and destroy them if the opt-in cannot drive them."""
         self.optimizers.update(optimizers)
         try:
             self.start_phases()
@@ -90,7 +93,7 @@ class ManagedModel:
             raise
 
     def add_engine(self, engine: Any, optimizer: UserOptimizer) -> None:
-        """Around a skeleton of the module."""
+        """Add and start a further optimizer's engine, which wraps a skeleton of the module."""
         self.engines.append(engine)
         self._trained[engine] = registry.controller_of(engine).named_trained()
         self.find_untrained(trained_ids())
@@ -107,7 +110,10 @@ class ManagedModel:
             _log.warning(line, self.opt_in, type(self.module).__name__, clipping, loss, scheduler)
 
     def trained_by(self, engine: Any) -> dict[str, nn.Parameter]:
-        """By name. Only an unwrapped optimizer follows `add_param_group()` and later unfreezing."""
+        """The parameters that an engine trains, by name.
+
+        Only an unwrapped optimizer follows `add_param_group()` and later unfreezing.
+        """
         controller = registry.controller_of(engine)
         return self._trained[engine] if lifetime.has_wrapper(engine) else controller.named_trained()
 
@@ -121,12 +127,15 @@ class ManagedModel:
 
     @property
     def averages_untrained(self) -> bool:
-        """On ZeRO-0, an engine with an optimizer averages all of its module's gradients itself."""
+        """Whether the layer has to average the gradients that no optimizer has.
+
+        On ZeRO-0, an engine with an optimizer averages all of its module's gradients itself.
+        """
         is_left_to_us = self.front.zero_optimization() or self.front not in self.engines
         return bool(is_left_to_us and self.front.world_size > 1)
 
     def find_untrained(self, trained: Container[int]) -> None:
-        """`trained` has the ids of what any engine trains."""
+        """Record the parameters that no engine trains. `trained` has the ids of what any engine trains."""
         if self.averages_untrained:
             self._untrained = [param for param in self.module.parameters() if id(param) not in trained]
 
@@ -147,7 +156,10 @@ class ManagedModel:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The engine's own refuses ZeRO-2 and 3, nesting, and any look at the gradient."""
+        """Put off the gradient's reduction, as DDP's `no_sync()` does.
+
+        The engine's own refuses ZeRO-2 and 3, nesting, and any look at the gradient.
+        """
         self._no_sync_depth += 1
         try:
             yield
@@ -161,7 +173,7 @@ class ManagedModel:
                 engine.set_gradient_accumulation_boundary(self.syncs)
 
     def update(self, engine: Any, **options: Any) -> None:
-        """A written threshold applies, unless the loop's own clip has won."""
+        """Clip to the config's threshold, unless the loop has clipped, and step the engine's optimizer."""
         if self.threshold is not None and not engine.was_clipped():
             Engine.clip_grad_norm_(engine, self.threshold)
         Engine.optimizer_step(engine, **options)
@@ -202,6 +214,9 @@ def destroy(front: Any, others: Sequence[Any] = ()) -> None:
 
 
 def written_threshold(config: Mapping[str, object]) -> float | None:
-    """A `gradient_clipping` above 0. The opt-ins keep frameworks from filling in one that nobody wrote."""
+    """The config's `gradient_clipping` if it is above 0, or None.
+
+    The opt-ins keep frameworks from filling in one that nobody wrote.
+    """
     value = config.get("gradient_clipping")
     return None if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 else float(value)

@@ -23,7 +23,10 @@ def check_optimizer(
     *,
     engine_schedules: bool,
 ) -> None:
-    """It is to train `modules`. `others` are the models that the framework has besides."""
+    """Refuse an optimizer of `modules` whose tensors outside them cannot step beside the engine.
+
+    `others` are the models that the framework has besides.
+    """
     inside = {param for module in modules for param in module.parameters()}
     groups = [set[Tensor](group["params"]) for group in optimizer.param_groups]
     outside = set[Tensor]().union(*groups) - inside
@@ -51,7 +54,10 @@ def unscheduled_group() -> UnsupportedError:
 
 
 def check_model(module: nn.Module) -> None:
-    """Before a framework takes on another model, whose gradients DDP would average from then on."""
+    """Refuse a new model with a parameter that another model's optimizer already steps.
+
+    Call it before a framework takes the model on, whose gradients DDP would average from then on.
+    """
     for controller in registry.controllers():
         if controller.outside is not None:
             _refuse_shared(set(controller.outside.params), module)

@@ -1,6 +1,7 @@
-"""An engine has one optimizer. Each further one gets an engine around a skeleton of its parameters.
+"""Skeletons: modules that only hold the parameters of a further optimizer, for an engine of its own.
 
-A skeleton is never called, so no submodule is hooked twice, and optimizers need not line up with submodules.
+An engine has one optimizer. A skeleton is never called, so no submodule is hooked twice, and optimizers need
+not line up with submodules.
 """
 
 from collections.abc import Container
@@ -15,7 +16,7 @@ MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor")
 
 
 def skeleton_of(module: nn.Module, params: Container[Tensor]) -> nn.Module:
-    """These parameters of the module, under the same names."""
+    """Build a module that holds only these parameters of `module`, under the same names."""
     root = nn.Module()
     for name, param in module.named_parameters():
         if param in params:
@@ -31,7 +32,10 @@ def skeleton_of(module: nn.Module, params: Container[Tensor]) -> nn.Module:
 
 
 def check_skeletons_suffice(module: nn.Module, opt_in: str) -> None:
-    """An engine knows these two by their modules, and would treat their bare parameters as any other."""
+    """Refuse MoE layers and sparse embeddings in a module with several optimizers.
+
+    An engine knows these two by their modules, and would treat their bare parameters as any other.
+    """
     from deepspeed.moe.layer import MoE
 
     for name, part in module.named_modules():

@@ -8,7 +8,7 @@ from dsdecouple.optimizers.outside import OutsideTensors
 
 
 class Group(MutableMapping[str, Any]):
-    """It has the live settings of `optimizer`'s group, and the parameters that `original` has now."""
+    """A parameter group with the live settings of `optimizer`'s, and the parameters `original` has now."""
 
     def __init__(self, optimizer: Any, position: int, original: Mapping[str, Any]) -> None:
         self._optimizer = optimizer
@@ -40,7 +40,7 @@ class Group(MutableMapping[str, Any]):
 
 
 class JointState(MutableMapping[Any, Any]):
-    """That of an engine's optimizer, and that of the tensors outside its model."""
+    """One `optimizer.state` over an engine's optimizer and that of the tensors outside its model."""
 
     def __init__(self, inside: Any, outside: OutsideTensors) -> None:
         self._inside, self._outside = inside, outside

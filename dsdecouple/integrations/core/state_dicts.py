@@ -37,7 +37,7 @@ def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def on_host(module: nn.Module) -> dict[str, Any]:
-    """A copy of its state dict."""
+    """A copy of a module's state dict on the CPU."""
     state = module.state_dict()
     state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
     return state
@@ -66,7 +66,10 @@ def shapes_of(weights: Mapping[str, Any]) -> dict[str, list[int] | None]:
 
 
 def refuse_empty_parameters(engine: Any) -> None:
-    """On ZeRO-3, `target.load_state_dict(online.state_dict())` would copy nothing, with no error."""
+    """Make `load_state_dict()` refuse the empty tensors of a partitioned model.
+
+    On ZeRO-3, `target.load_state_dict(online.state_dict())` would copy nothing, with no error.
+    """
     if engine.zero_optimization_partition_weights():
         for module in engine.modules():
             if not vars(module).get(_CHECKED):

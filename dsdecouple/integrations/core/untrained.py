@@ -19,7 +19,10 @@ from dsdecouple.state import registry
 
 @contextmanager
 def averaging(models: Sequence[ManagedModel]) -> Iterator[None]:
-    """Only of the models that the backward reaches, since one that was dropped may linger on some ranks."""
+    """After the backward inside, average the gradients that no optimizer has.
+
+    Only those of the models that it reaches, since one that was dropped may linger on some ranks.
+    """
 
     def count_backwards(model: ManagedModel) -> int:
         return sum(registry.controller_of(engine).window.backwards for engine in model.engines)
@@ -47,7 +50,10 @@ def averaging(models: Sequence[ManagedModel]) -> Iterator[None]:
 
 
 def _scale_experts(model: ManagedModel, stack: ExitStack) -> None:
-    """An expert gets the tokens of several ranks, but is averaged over its own replicas only."""
+    """Divide the gradients of experts that no optimizer has by the expert-parallel size.
+
+    An expert gets the tokens of several ranks, but is averaged over its own replicas only.
+    """
 
     def scale(factor: float, grad: Tensor | None) -> Tensor | None:
         return None if grad is None else grad * factor
@@ -58,7 +64,7 @@ def _scale_experts(model: ManagedModel, stack: ExitStack) -> None:
 
 
 def _average(params: Sequence[nn.Parameter], group: Any, device: torch.device) -> None:
-    """What is averaged already stays as it is."""
+    """Average these parameters' gradients over `group`. What is averaged already stays as it is."""
 
     def average(tensor: Tensor) -> None:
         dist.all_reduce(tensor.div_(dist.get_world_size(group)), group=group)

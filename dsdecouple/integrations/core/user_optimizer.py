@@ -24,11 +24,12 @@ _IS_SPENT = "_dsdecouple_is_spent"
 
 
 class UserOptimizer:
-    """Pass `optimizer` to DeepSpeed, and call `finish()` after the engine's first phase call.
+    """The program's optimizer, `source`, and the `optimizer` that DeepSpeed gets in its place.
 
-    DeepSpeed deletes empty groups, which shifts those that loops and schedulers know by position, and
-    ZeRO-1 and 2 fail on a frozen one. It then gets a copy that shares the other groups with `source`.
-    It gets no tensor outside the module either. `source` keeps those, in groups that stand in for the copy's.
+    Call `finish()` after the engine's first phase call. DeepSpeed deletes empty groups, which shifts those
+    that loops and schedulers know by position, and ZeRO-1 and 2 fail on a frozen one. It then gets a copy
+    that shares the other groups with `source`. It gets no tensor outside the module either. `source` keeps
+    those, in groups that stand in for the copy's.
     """
 
     def __init__(self, source: Optimizer, module: nn.Module, config: Mapping[str, Any]) -> None:
@@ -91,7 +92,10 @@ class UserOptimizer:
 
     @property
     def has_groups_outside(self) -> bool:
-        """Those that DeepSpeed's optimizer lacks, and so does a scheduler that is made for that."""
+        """Whether DeepSpeed's optimizer lacks a group with tensors outside the model.
+
+        A scheduler that is made for that optimizer lacks it too.
+        """
         return self.outside is not None and not set(self.positions).issuperset(self.outside.positions)
 
 
@@ -104,7 +108,10 @@ def check_is_unused(optimizer: object) -> None:
 
 
 def check_can_load(engine: Any, state_dict: object, remedy: str) -> None:
-    """ZeRO's optimizers take a list with every rank's shard, and fail on anything else with a KeyError."""
+    """Refuse a state dict that this engine's optimizer cannot load.
+
+    ZeRO's optimizers take a list with every rank's shard, and fail on anything else with a KeyError.
+    """
     if (controller := registry.find(engine)) is not None and controller.outside is not None:
         _refuse_state_dict("load_state_dict")
     if (

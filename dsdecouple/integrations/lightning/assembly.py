@@ -8,6 +8,8 @@ from dsdecouple.integrations.core.model import ManagedModel, written_threshold
 
 
 class Assembly(ManagedModel):
+    """A module that Lightning or Fabric has set up, with its engines."""
+
     opt_in = "lightning"
 
     def __init__(self, front: Any, engines: Sequence[Any]) -> None:
@@ -22,7 +24,7 @@ class Assembly(ManagedModel):
 
 
 def forget_dropped() -> None:
-    """After this, all ranks have the same assemblies."""
+    """Garbage-collect the assemblies that the program has dropped, so that all ranks have the same ones."""
     if Assembly.alive():
         gc.collect()
 
@@ -47,7 +49,7 @@ def engine_behind(optimizer: object) -> Any:
 
 
 def with_written_threshold(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which neither Lightning nor DeepSpeed will fill in a threshold."""
+    """A copy of the config in which neither Lightning nor DeepSpeed will fill in a clipping threshold."""
     return {**config, "gradient_clipping": written_threshold(config) or 0.0}
 
 

@@ -1,4 +1,4 @@
-"""The `WeightAveraging` callback. It reads and writes whole weights, and edits the checkpoint's."""
+"""Patches the `WeightAveraging` callback, which reads and writes whole weights and edits the checkpoint's."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -29,7 +29,10 @@ def patches(package: str) -> list[Patch]:
 
 
 def for_saving(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The callback has put the average under "state_dict", in whose place the engines save their own."""
+    """The checkpoint with the averaged weights under a key of their own.
+
+    The callback has put the average under "state_dict", in whose place the engines save their own.
+    """
     if CURRENT not in checkpoint:
         return checkpoint
     return {**checkpoint, AVERAGED: checkpoint["state_dict"], CURRENT: {}}
@@ -40,7 +43,10 @@ def has_average(state: Mapping[str, Any]) -> bool:
 
 
 def restored(state: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
-    """As the callback wrote it. `current` is empty where the engines have loaded those weights."""
+    """Put a loaded state back as the callback wrote it.
+
+    `current` is empty where the engines have loaded those weights.
+    """
     if has_average(state):
         state.update({"state_dict": state.pop(AVERAGED), CURRENT: current})
     return state
@@ -79,7 +85,7 @@ def _exchange(stock: Any, callback: Any, pl_module: Any) -> None:
 
 
 def _in_buckets(assembly: Assembly, average: Any, work: Callable[[], None]) -> None:
-    """Show `work` the module and its average as one bucket of parameters at a time, the last with buffers."""
+    """Run `work` on the module and its average, one gathered bucket at a time, the last with the buffers."""
     module = assembly.module
     twins: dict[Any, Any] = dict(zip(module.parameters(), average.module.parameters(), strict=False))
     parts = list(buckets(twins))

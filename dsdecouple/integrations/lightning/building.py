@@ -25,7 +25,7 @@ def assemble(
     optimizers: Sequence[Any],
     initialize: Callable[[nn.Module, UserOptimizer], Any],
 ) -> Assembly:
-    """`initialize` is the strategy's own way of making an engine."""
+    """Make and start a module's engines. `initialize` is the strategy's own way of making one."""
     for optimizer in optimizers:
         check_is_unused(optimizer)
     _check_ownership(module, optimizers)
@@ -62,7 +62,7 @@ def sharing_parameters_with(module: nn.Module) -> list[Assembly]:
 
 
 def parameters_of(optimizer: Any) -> list[nn.Parameter]:
-    """Ask before `deepspeed.initialize`, which replaces them with flat partitions."""
+    """An optimizer's parameters. Ask before `deepspeed.initialize` replaces them with flat partitions."""
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 

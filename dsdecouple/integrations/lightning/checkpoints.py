@@ -95,13 +95,19 @@ def resume_as_stock(folder: Path, assembly: Assembly, stock: Stock) -> Any:
 
 
 def kept(state: dict[str, Any]) -> dict[str, Any]:
-    """A mapped state as the program may keep it. An average of the weights is only read."""
+    """Copy a memory-mapped state so that the program may keep it.
+
+    An average of the weights is only read, and stays mapped.
+    """
     copy: dict[str, Any] = files.copied(state, but=[averaging.AVERAGED])
     return copy
 
 
 def _mapping_weights(assembly: Assembly) -> AbstractContextManager[None]:
-    """Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank."""
+    """Have the engines memory-map the weights that they load.
+
+    Below ZeRO-3, DeepSpeed would read a whole model into the memory of each rank.
+    """
     keys = (*files.WEIGHT_KEYS, averaging.AVERAGED)
     return mapped_weights.loading(assembly.module, keys, files.MODEL_FILES)
 

@@ -1,4 +1,4 @@
-"""Fabric under `DeepSpeedStrategy`: any number of models and optimizers, as on DDP."""
+"""The patches that let Fabric's `DeepSpeedStrategy` train any number of models and optimizers, as on DDP."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -88,7 +88,7 @@ def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
 
 
 def _make_room(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> None:
-    """Setting a module up again replaces its engines. Different modules have to get along."""
+    """Release the engines of an earlier setup of this module, and refuse a clash with another module's."""
     wanted = {param for optimizer in optimizers for param in building.parameters_of(optimizer)}
     if building.sharing_parameters_with(module):
         forget_dropped()
@@ -130,7 +130,10 @@ def _install(strategy: Any, assembly: Assembly) -> None:
 
 
 def _backward_of_any(stock: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
-    """Stock demands `model=` once there are several. As on DDP, the loss decides who gets a gradient."""
+    """Run `fabric.backward()` without `model=`, which stock demands once there are several.
+
+    As on DDP, the loss decides who gets a gradient.
+    """
     is_ours = Assembly.find(vars(fabric.strategy).get("_deepspeed_engine")) is not None
     with overridden(fabric, _models_setup=1) if is_ours else nullcontext():
         stock(*args, **kwargs)

@@ -25,11 +25,13 @@ _MODELS = "dsdecouple-models"
 
 @dataclass
 class SavedEngine:
+    """The manifest's entry for one engine."""
+
     folder: str
-    """What `engine.save_checkpoint` wrote."""
+    """The subfolder that `engine.save_checkpoint` wrote."""
     zero_stage: int
     parameters: dict[str, list[int]]
-    """The shape of each that it trains."""
+    """The shape of each parameter that it trains, by name."""
     groups: list[list[str]]
     """The optimizer's parameter groups, in whose order its state is. Empty if DeepSpeed made it."""
     master_groups: list[list[str]]
@@ -38,6 +40,8 @@ class SavedEngine:
 
 @dataclass
 class SavedModel:
+    """The manifest's entry for one model."""
+
     rest: str
     """The file with all of the state dict that no engine trains."""
     aliases: dict[str, str]
@@ -47,6 +51,8 @@ class SavedModel:
 
 @dataclass
 class Manifest:
+    """The index of a checkpoint: how many ranks saved it, and its models by key."""
+
     world_size: int
     models: dict[str, SavedModel]
 
@@ -65,7 +71,7 @@ def prepare_to_read(folder: Path) -> None:
 
 
 def prepare_to_read_alone(folder: Path) -> None:
-    """As `prepare_to_read`, for a reader that other ranks need not join, such as a converter."""
+    """Refuse an incomplete checkpoint without a collective, for a lone reader such as a converter."""
     staging.finish_move(folder)
     _check(folder)
 

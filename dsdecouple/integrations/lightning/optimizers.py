@@ -9,7 +9,10 @@ from dsdecouple.integrations.lightning.assembly import assembly_with, engine_beh
 
 
 def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    """Around the constructor of `LightningOptimizer` and of Fabric's, which make a class for each object."""
+    """Construct Lightning's or Fabric's optimizer wrapper, and route its methods through the engine.
+
+    Both make a class for each object.
+    """
     stock(*args, **kwargs)
     engine = engine_behind(wrapper)
     if engine is None:

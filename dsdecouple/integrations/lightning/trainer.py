@@ -82,19 +82,25 @@ def stopping() -> None:
 
 
 def _handles_accumulation(stock_value: bool, strategy: Any) -> bool:
-    """With False, Lightning ends each window itself, and runs the optimizer's hooks once for each."""
+    """Whether DeepSpeed handles gradient accumulation, which it does not under the opt-in.
+
+    Lightning then ends each window itself, and runs the optimizer's hooks once for each.
+    """
     return stock_value and Assembly.find(strategy.model) is None
 
 
 def _allow_changing_steps(stock: Any, _callback: Any, trainer: Any, pl_module: Any) -> None:
-    """Stock refuses DeepSpeed by the strategy's class, but here Lightning ends each window."""
+    """Let `GradientAccumulationScheduler` run under DeepSpeed.
+
+    Stock refuses DeepSpeed by the strategy's class, but here Lightning ends each window.
+    """
     if Assembly.find(trainer.strategy.model) is not None:
         trainer = SimpleNamespace(strategy=None, accumulate_grad_batches=trainer.accumulate_grad_batches)
     stock(trainer, pl_module)
 
 
 def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
-    """The learning-rate finder makes a torch scheduler, which refuses DeepSpeed's optimizers."""
+    """Give the learning-rate finder the inner optimizers, since its torch scheduler refuses DeepSpeed's."""
     strategy = trainer.strategy
     assembly, optimizers = Assembly.find(strategy.model), strategy.optimizers
     if assembly is None or not assembly.engines:
@@ -108,7 +114,7 @@ def _exchange_scheduler(stock: Any, _finder: Any, trainer: Any) -> None:
 
 
 def _optimizer_state(stock: Any, _strategy: Any, optimizer: Any) -> Any:
-    """For the Trainer's dictionary, from which a save drops it again."""
+    """The state of the engine's optimizer, for the Trainer's dictionary, from which a save drops it again."""
     engine = engine_behind(optimizer)
     return stock(optimizer if engine is None else engine.optimizer)
 
@@ -183,14 +189,17 @@ def _optimizer_step(stock: Any, plugin: Any, optimizer: Any, model: Any, closure
 
 
 def _optimizers(stock: Any, _module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock leaves a single optimizer in its list if DeepSpeed has wrapped it."""
+    """Return a single optimizer bare. Stock leaves it in its list if DeepSpeed has wrapped it."""
     found = stock(*args, **kwargs)
     is_single = isinstance(found, list) and len(found) == 1 and engine_behind(found[0]) is not None
     return found[0] if is_single else found
 
 
 def _toggle_optimizer(stock: Any, module: Any, optimizer: Any) -> None:
-    """Stock's freezes what is in `param_groups`, which under ZeRO is flat partitions."""
+    """Freeze what only the other optimizers train.
+
+    Stock's freezes what is in `param_groups`, which under ZeRO is flat partitions.
+    """
     assembly, engine = assembly_training(module), engine_behind(optimizer)
     if assembly is None or engine is None:
         stock(optimizer)

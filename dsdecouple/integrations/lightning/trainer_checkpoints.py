@@ -1,4 +1,4 @@
-"""The Trainer's checkpoints."""
+"""Saves, loads and converts the Lightning Trainer's checkpoints."""
 
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,7 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
 
 
 def restore_full_weights(stock: Any, strategy: Any, ckpt: Any, *args: Any, **kwargs: Any) -> None:
-    """For `load_full_weights=True`. From a folder, `load` has loaded the weights already."""
+    """Load the weights for `load_full_weights=True`. From a folder, `load` has loaded them already."""
     assembly = Assembly.find(strategy.model)
     if assembly is None or _MODEL in ckpt:
         stock(ckpt, *args, **kwargs)

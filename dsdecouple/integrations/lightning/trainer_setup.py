@@ -1,4 +1,4 @@
-"""How the Trainer's `DeepSpeedStrategy` gets its engines, for `fit` and for the other three."""
+"""Makes the engines of the Trainer's `DeepSpeedStrategy`, for `fit`, `validate`, `test` and `predict`."""
 
 import importlib
 from typing import Any
@@ -21,7 +21,7 @@ def format_config(stock: Any, strategy: Any) -> None:
 
 
 def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
-    """Stock's adds only a warning and an error, about clips that now work."""
+    """Set up the strategy's engines. Stock's adds only a warning and an error, about clips that now work."""
     plugins = importlib.import_module(f"{package}.plugins")
     if not isinstance(strategy.precision_plugin, plugins.DeepSpeedPrecision):
         raise UnsupportedError(
@@ -74,7 +74,10 @@ def initialize_train(package: str, stock: Any, strategy: Any, model: nn.Module) 
 
 
 def initialize_inference(_stock: Any, strategy: Any, model: nn.Module) -> None:
-    """Stock's strips the module of all hooks, the user's too, and drops the optimizers of a `fit`."""
+    """Set up for evaluation, and reuse the module's engines if it has any.
+
+    Stock's strips the module of all hooks, the user's too, and drops the optimizers of a `fit`.
+    """
     last: Assembly | None = vars(strategy).get(_LAST)
     if last is not None and Assembly.find(last.front) is last and last.module is model:
         model.to(strategy.root_device)  # The end of each run moves it to the CPU.

@@ -1,4 +1,4 @@
-"""Full weights out of a checkpoint of either layout, and whether they fit a module."""
+"""Reads full weights out of a checkpoint of either layout."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -27,7 +27,7 @@ def fp32_state_dict(checkpoint: str | PathLike[str]) -> dict[str, Any]:
 
 
 def in_fp32(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """As copies, so that none keeps a flat buffer or a mapped file alive. Tied weights stay tied."""
+    """Copy weights, with floats in fp32. None keeps a flat buffer or a mapped file alive, and ties stay."""
     copies: dict[int, Any] = {}
     for value in weights.values():
         if id(value) not in copies:
