@@ -37,7 +37,7 @@ _NOWHERE = object()
 
 
 class Buckets(Protocol):
-    """One engine's."""
+    """One engine's gradient buckets, as a `Stream` uses them."""
 
     number: int
     params: Sequence[Tensor]
@@ -63,28 +63,28 @@ class Buckets(Protocol):
 
 @dataclass
 class Schedule:
-    """What the backwards of one combination of engines have taught."""
+    """The order of gradients and pauses that has been learned for one combination of engines."""
 
     order: list[Entry]
     pauses: list[int] = field(default_factory=list)
-    """For each, how much of the order comes before it."""
+    """For each pause, how many entries of the order come before it."""
     negotiations_due: int = 1
     _surprises: int = 0
     # These are this rank's own. They decide when it hands a gradient over, never in which order.
     optional: set[Entry] = field(default_factory=set)
-    """They have failed to come in some backward."""
+    """The parameters whose gradient has failed to come in some backward."""
     visible: set[Entry] = field(default_factory=set)
-    """The graph has shown them, so no reentrant checkpoint is likely to hide them."""
+    """The parameters that the graph has shown, so no reentrant checkpoint is likely to hide them."""
     repeating: set[Entry] = field(default_factory=set)
-    """They have come more than once in a backward, as from two reentrant checkpoints."""
+    """The parameters whose gradient has come twice in a backward, as from two reentrant checkpoints."""
 
     def proved_wrong(self) -> None:
-        """Negotiate for longer each time, since the branch that was late may be a rare one."""
+        """Negotiate the order again, for longer each time, since the late branch may be a rare one."""
         self._surprises += 1
         self.negotiations_due = 2**self._surprises
 
     def learn(self, places: dict[Entry, int], pauses: Sequence[int]) -> None:
-        """A parameter that did not come stays behind the one before it."""
+        """Adopt a negotiated order. A parameter that did not come stays behind the one before it."""
         keys, place = {}, -1
         for entry in self.order:
             keys[entry] = place = places.get(entry, place)
@@ -94,7 +94,7 @@ class Schedule:
 
 
 def begin(engines: Sequence[Buckets], is_coming: IsComing) -> "Stream":
-    """One stream for all engines of a backward, since their collectives share a process group."""
+    """Start one stream for all engines of a backward, since their collectives share a process group."""
     key = tuple(engine.number for engine in engines)
     if key not in engines[0].schedules:
         order = [(at, index) for at, engine in enumerate(engines) for index in engine.backward_order()]
@@ -106,7 +106,7 @@ def begin(engines: Sequence[Buckets], is_coming: IsComing) -> "Stream":
 
 
 class Stream(ABC):
-    """One backward."""
+    """Hands the gradients of one backward to the engines' buckets, in the same order on every rank."""
 
     def __init__(self, engines: Sequence[Buckets], schedule: Schedule, is_coming: IsComing) -> None:
         self._engines, self._schedule, self._is_coming = engines, schedule, is_coming
@@ -119,17 +119,20 @@ class Stream(ABC):
         self._backlog = 0
         self._paused_at: object = _NOWHERE
         self.is_reducing = False
-        """The collectives that are made now are the buckets' own."""
+        """Whether the collectives that are made now are the buckets' own."""
         self.cleanup = ExitStack()
         for engine in engines:
             engine.stream = self
 
     def takes(self, engine: Buckets, index: int) -> bool:
-        """If so, the caller hands it over itself. This is all that a model without branches needs."""
+        """Claim this gradient's turn if it is next, and return whether the caller is to hand it over.
+
+        This is all that a model without branches needs.
+        """
         return False
 
     def arrived(self, engine: Buckets, index: int) -> None:
-        """The engine holds this gradient."""
+        """Record that the engine holds this gradient, and hand over whatever is now due."""
         entry = self._position_of[engine], index
         if entry in self._arrived:
             self._schedule.repeating.add(entry)
@@ -145,10 +148,11 @@ class Stream(ABC):
             self.is_reducing = False
 
     def pause_at(self, node: object) -> None:
-        """Before a collective of this node of the graph, or with None of a callback at the end.
+        """Bring all ranks to the same point in the order, before a collective of this node of the graph.
 
-        One pause serves an inner node until a gradient comes, since ranks can differ in their number of
-        sends. Elsewhere each collective has its own, since ranks start DDP's buckets from different hooks.
+        None stands for a callback at the end. One pause serves an inner node until a gradient comes, since
+        ranks can differ in their number of sends. Elsewhere each collective has its own, since ranks start
+        DDP's buckets from different hooks.
         """
         is_inner = bool(getattr(node, "next_functions", ()))
         if self.is_reducing or (is_inner and node is self._paused_at):
@@ -208,6 +212,8 @@ class _State(IntEnum):
 
 
 class _Negotiated(Stream):
+    """A stream in which the ranks agree on the order through collectives, and so learn it."""
+
     def __init__(self, engines: Sequence[Buckets], schedule: Schedule, is_coming: IsComing) -> None:
         super().__init__(engines, schedule, is_coming)
         self._places: dict[Entry, int] = {}
@@ -251,6 +257,8 @@ class _Negotiated(Stream):
 
 
 class _Fixed(Stream):
+    """A stream that follows the learned order, with no collective of its own."""
+
     def __init__(self, engines: Sequence[Buckets], schedule: Schedule, is_coming: IsComing) -> None:
         super().__init__(engines, schedule, is_coming)
         self._next = 0

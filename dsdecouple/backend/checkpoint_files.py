@@ -18,24 +18,27 @@ from dsdecouple.subclasses import deep_copy
 
 MODEL_FILES = "*_model_states.pt"
 WEIGHT_KEYS = ("module", "frozen_param_fragments")
-"""The state dicts in those."""
+"""The keys of the state dicts in a model file."""
 RECORD = "dsdecouple_state"
-"""The layer's key in what a wrapper saves."""
+"""The layer's key in the state dict that DeepSpeed's optimizer wrapper saves."""
 LATEST = "latest"
 UNIVERSAL = "zero"
 """The subfolder in which a universal checkpoint has its tensors."""
 FURTHER_TAG = "dsdecouple_optimizer_{}"
-"""Of a model's further engines, inside the first one's folder. Users keep these."""
+"""The tag of each of a model's further engines, inside the first one's folder. Users keep these."""
 STATE_FILES = ("*mp_rank_*_states.pt", f"{FURTHER_TAG.format('*')}/*mp_rank_*_states.pt")
 """Patterns for what a save writes to a tag's folder."""
 TAG_FILES = (*STATE_FILES, f"{UNIVERSAL}/**/*.pt")
-"""And for all that a save over it outdates."""
+"""Patterns for all the files that a save over a tag outdates."""
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
 
 def read(file: Path) -> dict[str, Any]:
-    """Mapped, unless it has torch's older format. What the program keeps must be `copied`."""
+    """Load a file, memory-mapped unless it has torch's older format.
+
+    What the program keeps must be `copied`.
+    """
     # DeepSpeed's files hold its own classes, and it reads them in the same way.
     mapped = zipfile.is_zipfile(file)
     content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False, mmap=mapped)
@@ -43,7 +46,10 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def copied(content: Any, *, but: Iterable[str | None] = ()) -> Any:
-    """Free of its file, which a later save may overwrite, `but` for the weights under these keys."""
+    """Deep-copy loaded content, `but` for the weights under these keys.
+
+    The copy is free of its file, which a later save may overwrite.
+    """
     state_dicts = [
         content if key is None else content.get(key) for key in but if isinstance(content, Mapping)
     ]
@@ -80,7 +86,7 @@ def model_file(folder: Path, rank: int = 0) -> Path:
 
 
 def optimizer_file(folder: Path, rank: int) -> Path:
-    """Which need not exist."""
+    """The path of a rank's optimizer file, which need not exist."""
     in_bf16 = folder / f"bf16_{_OPTIMIZER.format(rank)}"
     return in_bf16 if in_bf16.exists() else folder / _OPTIMIZER.format(rank)
 
@@ -133,7 +139,7 @@ def check_partitions(folder: Path) -> None:
 
 
 def stumbling_blocks(names: Iterable[Path]) -> list[Path]:
-    """For each tag among these files, the name of one more, at which DeepSpeed and its converters fail."""
+    """For each tag among these files, an extra file name that makes DeepSpeed and its converters fail."""
     firsts = (name for name in names if name.name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"))
     return [name.with_name(name.name.replace("mp_rank_00", "mp_rank_unfinished")) for name in firsts]
 
@@ -167,7 +173,7 @@ def zero0_masters(folder: Path, groups: list[list[str]], shapes: Mapping[str, li
 
 
 def zero_masters(folder: Path, moment: str | None = None) -> dict[str, Any]:
-    """Or, in their place, the optimizer's moment with this key."""
+    """Lazy whole weights by name from ZeRO's master partitions, or the optimizer's moment with this key."""
     from deepspeed.utils import zero_to_fp32
 
     first = folder / f"bf16_{_OPTIMIZER.format(0)}"
@@ -197,7 +203,7 @@ def materialized(value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Joined:
-    """Stands for a view of `torch.cat(parts)`, and reads it in `contiguous()`."""
+    """A lazy view of `torch.cat(parts)`, which is read in `contiguous()`."""
 
     parts: Sequence[Tensor]
     starts: Sequence[int]
@@ -239,7 +245,10 @@ class _LazyTorch:
 
 
 def _read_as_masters(file: Path, moment: str | None) -> dict[str, Any]:
-    """A moment is laid out as its master is, so what joins the masters can join it."""
+    """Read a file, with this optimizer moment in place of the master weights.
+
+    A moment is laid out as its master is, so what joins the masters can join it.
+    """
     content = read(file)
     if moment is not None and (saved := content.get("optimizer_state_dict")) is not None:
         masters = saved.get("single_partition_of_fp32_groups") or saved["fp32_flat_groups"]
@@ -250,7 +259,10 @@ def _read_as_masters(file: Path, moment: str | None) -> dict[str, Any]:
 
 
 def _bf16_masters(folder: Path, moment: str | None) -> dict[str, Any]:
-    """DeepSpeed's converter refuses ZeRO-1 in bf16 with fp32 accumulation, which has its own wrapper."""
+    """Join the master weights of ZeRO-1 in bf16 with fp32 accumulation.
+
+    That has its own wrapper, and DeepSpeed's converter refuses it.
+    """
     state = model_state(folder)
     files = [folder / f"bf16_{_OPTIMIZER.format(rank)}" for rank in range(state["dp_world_size"])]
     saved = (_read_as_masters(file, moment)["optimizer_state_dict"] for file in files)

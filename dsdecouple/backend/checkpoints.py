@@ -1,4 +1,4 @@
-"""What DeepSpeed does as it saves and loads. Importing this does not import DeepSpeed."""
+"""Adjusts the steps of DeepSpeed's saves and loads. Importing this does not import DeepSpeed."""
 
 import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -45,7 +45,10 @@ def saving_untrained(
 
 
 def _frozen_list(engine: Any, trained: Container[Tensor]) -> dict[str, Any]:
-    """As ZeRO-2 has it, but of aliases of the state dict's tensors, which take no room in the file."""
+    """Client state that lists the untrained parameters as frozen, as ZeRO-2 does.
+
+    Its tensors are aliases of the state dict's, which take no room in the file.
+    """
     untrained = {name: param for name, param in engine.module.named_parameters() if param not in trained}
     saved = engine.module_state_dict(keep_vars=True).values() if untrained else ()
     if set(map(id, saved)).isdisjoint(map(id, untrained.values())):
@@ -58,7 +61,10 @@ def _frozen_list(engine: Any, trained: Container[Tensor]) -> dict[str, Any]:
 
 
 def ignoring_frozen_list(engine: Any) -> AbstractContextManager[None]:
-    """Around a load. Given ZeRO-1's list, DeepSpeed would demand that the same parameters are frozen."""
+    """Have a load ignore the list of frozen parameters that the layer saves on ZeRO-1.
+
+    Given that list, DeepSpeed would demand that the same parameters are frozen.
+    """
     stock = engine.load_module_state_dict
 
     def load(checkpoint: dict[str, Any], **options: Any) -> None:
@@ -85,7 +91,7 @@ def restore_untrained(engine: Any, trained: Container[int], loaded: Mapping[str,
 
 @contextmanager
 def passing_turn(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
-    """Inside a wrapper's `load_state_dict()` with these options. Gives what lets the next rank begin.
+    """Give what lets the next rank begin, inside a wrapper's `load_state_dict()` with these options.
 
     With `pipeline_loading_checkpoint`, that rank waits for word from this one, and so can join no collective.
     DeepSpeed sends none after an exception, or a universal checkpoint.
@@ -100,7 +106,7 @@ def passing_turn(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
 
 
 def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-    """From the arguments of a wrapper's `load_state_dict()`: this rank's, and whether moments are loaded."""
+    """This rank's state dict and whether moments load, from a wrapper's `load_state_dict()` arguments."""
     given = inspect.signature(type(wrapper).load_state_dict).bind(wrapper, *args, **kwargs).arguments
     takes_states, by_rank = given.get("load_optimizer_states", True), given.get("state_dict_list")
     if by_rank is None:
@@ -111,7 +117,10 @@ def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def refresh_masters(engines: Iterable[Any]) -> None:
-    """After weights were loaded past the engines, whose next update would bring the old ones back."""
+    """Copy the models' weights to their master weights, after a load that went past the engines.
+
+    Their next update would otherwise bring the old ones back.
+    """
     for engine in filter(has_wrapper, engines):
         engine.optimizer.refresh_fp32_params()
 
@@ -132,14 +141,17 @@ def writers(engine: Any) -> list[tuple[object, str]]:
 
 @contextmanager
 def putting_off_scripts(engine: Any) -> Iterator[Callable[[Path], None]]:
-    """Around a save. Gives what copies `zero_to_fp32.py` to a folder, if that save would have."""
+    """Put off a save's copy of `zero_to_fp32.py`.
+
+    Gives what copies it to a folder, if that save would have.
+    """
     copy, calls = engine._copy_recovery_script, list[object]()
     with overridden(engine, _copy_recovery_script=calls.append):
         yield lambda folder: copy(folder) if calls else None
 
 
 def writes_in_background(engine: Any) -> bool:
-    """DeepSpeed's decoupled writer goes on until the next update."""
+    """Whether the engine has DeepSpeed's decoupled writer, which goes on until the next update."""
     return engine.checkpoint_engine is not None and bool(engine.checkpoint_engine.is_decoupled())
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's MoE layer, in which one name stands for a different expert on each rank.
+"""The process groups of DeepSpeed's MoE layer, in which one name is a different expert on each rank.
 
 Importing this does not import DeepSpeed.
 """

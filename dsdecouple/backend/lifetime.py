@@ -32,14 +32,14 @@ def is_deepspeeds_scheduler(scheduler: object) -> bool:
 
 
 def existing_engines() -> list[Any]:
-    """Those whose constructor has finished, and that have not been destroyed."""
+    """Every engine in this process whose constructor has finished, and that has not been destroyed."""
     engine_class = sys.modules["deepspeed"].DeepSpeedEngine
     engines = [found for found in gc.get_objects() if issubclass(type(found), engine_class)]
     return [engine for engine in engines if "_compile_kwargs" in vars(engine) and not is_destroyed(engine)]
 
 
 def module_of(model: Any) -> nn.Module:
-    """Inside the engine, if this is one."""
+    """The module inside an engine, or `model` itself if it is not one."""
     module: nn.Module = model.module if is_engine(model) else model
     return module
 
@@ -53,7 +53,10 @@ def mark_destroyed(engine: object) -> None:
 
 
 def release_gathered(engine: Any) -> None:
-    """`empty_partition_cache()`, which by itself fails once the module has new parameters, such as LoRA's."""
+    """Release an engine's gathered ZeRO-3 parameters.
+
+    `empty_partition_cache()` by itself fails once the module has new parameters, such as LoRA's.
+    """
     offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
     if hasattr(offload, "partition_all_parameters"):
         partitioned = nn.ParameterList(filter(has_partition, engine.param_names))
@@ -63,7 +66,10 @@ def release_gathered(engine: Any) -> None:
 
 
 def forget_module_hooks(engine: Any, *, but: Container[nn.Module]) -> None:
-    """A new ZeRO-3 engine keeps these if it finds them, and they would go on calling the destroyed one."""
+    """Remove ZeRO-3's backward hook functions from a destroyed engine's modules, `but` for these.
+
+    A new ZeRO-3 engine keeps them if it finds them, and they would go on calling the destroyed one.
+    """
     for module in engine.module.modules():
         if module not in but:
             vars(module).pop("pre_bwd_fn", None)
@@ -94,7 +100,7 @@ def reinitializing(engine: Any, destroy: Callable[[], None]) -> Iterator[None]:
 
 
 def prepare_cpu() -> None:
-    """Skip a compilation that training has no use for, and allow fp16, which works, only slowly."""
+    """Set DeepSpeed up for a CPU: skip a compilation that training does not need, and allow its slow fp16."""
     deepspeed = sys.modules["deepspeed"]
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.get_accelerator().is_fp16_supported = lambda: True

@@ -1,4 +1,4 @@
-"""One view of the three loss scalers that an engine may have."""
+"""One interface to the three loss scalers that an engine may have."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,10 +17,10 @@ from dsdecouple.requirements import require
 
 
 class LossScale:
-    """No loss scale: fp32 and bf16, in the wrappers that never multiply the loss."""
+    """The base class, with no loss scale: fp32 and bf16, in the wrappers that never multiply the loss."""
 
     stock_clips_scaled = False
-    """Stock's step would compare the threshold with a norm that still carries the scale."""
+    """Whether stock's step would compare the threshold with a norm that still carries the scale."""
 
     @property
     def active(self) -> bool:
@@ -28,14 +28,14 @@ class LossScale:
 
     @property
     def can_be_lowered(self) -> bool:
-        """If so, an overflow now and then is how the scale is found."""
+        """Whether an overflow lowers the scale. If so, one now and then is how the scale is found."""
         return False
 
     def value(self) -> float:
         return 1.0
 
     def lower(self) -> None:
-        """Note an overflow."""
+        """Report an overflow to the scaler, which may lower the scale."""
 
     def in_stock_backward(self) -> AbstractContextManager[None]:
         """Make stock's backward multiply the loss by `value()`."""
@@ -49,7 +49,7 @@ class LossScale:
         return nullcontext()
 
     def in_unscaled_update(self) -> AbstractContextManager[None]:
-        """Around an update whose gradients are already unscaled. It counts toward the scale's growth."""
+        """Keep an update from unscaling gradients that already are. It counts toward the scale's growth."""
         return nullcontext()
 
 
@@ -95,7 +95,7 @@ class _WrapperScale(LossScale):
 
 
 class _Zero0Scale(_WrapperScale):
-    """The fp16 wrappers of ZeRO-0, whose scale stock's backward never applies."""
+    """The loss scale of ZeRO-0's fp16 wrappers, which stock's backward never applies."""
 
     @contextmanager
     def in_stock_update(self, on_overflow: Callable[[], None]) -> Iterator[None]:

@@ -20,11 +20,13 @@ uses("engine", "_get_all_ckpt_names _load_zero_checkpoint load_module_state_dict
 
 
 class OtherRanks:
+    """The files of a checkpoint that another number of ranks has saved, for one engine to load."""
+
     def __init__(self, store: Store, folder: Path) -> None:
         self._store, self.folder = store, folder
         self._model = files.model_state(folder)
         self.moments = functools.cache(functools.partial(files.zero_masters, folder))
-        """Lazy whole tensors by name, given the moment's key."""
+        """Given a moment's key, returns its lazy whole tensors by name."""
 
     @classmethod
     def find(cls, store: Store, folder: Path) -> "OtherRanks | None":
@@ -43,7 +45,7 @@ class OtherRanks:
 
     @functools.cached_property
     def by_rank(self) -> list[dict[str, Any]]:
-        """What each one's wrapper has saved."""
+        """The state that each saved rank's optimizer wrapper has written."""
         files.check_partitions(self.folder)
         return [files.optimizer_state(self.folder, rank) for rank in range(self._model["dp_world_size"])]
 

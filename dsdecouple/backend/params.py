@@ -1,4 +1,7 @@
-"""Single parameters, which ZeRO-3 may have partitioned. Importing this does not import DeepSpeed."""
+"""Helpers for single parameters, which ZeRO-3 may have partitioned.
+
+Importing this does not import DeepSpeed.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,7 +24,7 @@ def has_partition(tensor: object) -> bool:
 
 
 def hide_partitions(params: Iterable[Tensor]) -> Callable[[], None]:
-    """Have whatever would gather or release these take them for plain ones. Returns what undoes that."""
+    """Make ZeRO-3 take these for plain parameters, never gathered or released. Returns what undoes that."""
     hidden = [(param, vars(param).pop("ds_id")) for param in params if has_partition(param)]
 
     def restore() -> None:
@@ -40,7 +43,7 @@ def full_shape(param: Tensor) -> torch.Size:
 
 
 def read_full(param: Tensor, *, keep: bool) -> Tensor | None:
-    """A copy on the CPU. Every rank calls this, and only those that `keep` it get one."""
+    """Gather a parameter to a copy on the CPU. Every rank calls this, and only those that `keep` get one."""
     with _gathered(param, modifier_rank=None):
         return param.detach().to("cpu", copy=True) if keep else None
 
@@ -61,7 +64,10 @@ def _gathered(param: Tensor, modifier_rank: int | None) -> AbstractContextManage
 
 
 def forget_second_copies(params: Iterable[Any]) -> None:
-    """Hierarchical partitioning (hpZ) gathers from a second copy, and makes a missing one at a release."""
+    """Drop these parameters' secondary partitions.
+
+    Hierarchical partitioning (hpZ) gathers from a second copy, and makes a missing one at a release.
+    """
     for param in params:
         param.ds_secondary_tensor = None
 
@@ -78,14 +84,17 @@ def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 
 def set_grad_dtype(param: Tensor, dtype: torch.dtype | None) -> None:
-    """Whatever its `.grad` is."""
+    """Set `grad_dtype`, and keep the existing `.grad`."""
     grad, param.grad = param.grad, None
     param.grad_dtype, _pinned[param] = dtype, None
     assign_grad(param, grad)
 
 
 def follow_dtypes(params: Iterable[Tensor]) -> None:
-    """Once a `grad_dtype` has been set, torch no longer changes it with the parameter's type."""
+    """Set `grad_dtype` to each parameter's dtype, where the layer has set it before.
+
+    Once it has been set, torch no longer changes it with the parameter's type.
+    """
     for param in params:
         if param in _pinned:
             set_grad_dtype(param, param.dtype)
@@ -108,7 +117,10 @@ def fill_missing_grads(params: Iterable[Tensor]) -> None:
 
 @contextmanager
 def requires_grad_flipped(params: Sequence[Tensor]) -> Iterator[None]:
-    """DeepSpeed goes by `requires_grad` as it is now, and PyTorch by what it was in the backward."""
+    """Invert these parameters' `requires_grad` for the block.
+
+    DeepSpeed goes by `requires_grad` as it is now, and PyTorch by what it was in the backward.
+    """
     for param in params:
         param.requires_grad_(not param.requires_grad)
     try:
@@ -119,5 +131,8 @@ def requires_grad_flipped(params: Sequence[Tensor]) -> Iterator[None]:
 
 
 def trainable_only(module: torch.nn.Module, params: Container[Tensor]) -> AbstractContextManager[None]:
-    """DeepSpeed's checkpoints go by `requires_grad` too, which the loop may have toggled."""
+    """Have only these parameters require a gradient for the block.
+
+    DeepSpeed's checkpoints go by `requires_grad`, which the loop may have toggled.
+    """
     return requires_grad_flipped([p for p in module.parameters() if p.requires_grad != (p in params)])

@@ -1,4 +1,4 @@
-"""When ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
+"""Controls when ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
 
 import functools
 import weakref
@@ -25,13 +25,13 @@ from dsdecouple.requirements import require, require_in_code
 from dsdecouple.shards import Run
 
 ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
-"""`(stock, module)`"""
+"""A handler for one of ZeRO-3's module hooks, called with `(stock, module)`."""
 
 _all: weakref.WeakValueDictionary[int, DeepSpeedZeRoOffload] = weakref.WeakValueDictionary()
 
 
 class Partitioning:
-    """One ZeRO-3 engine's parameters."""
+    """Gathers, holds and releases one ZeRO-3 engine's parameters."""
 
     def __init__(self, offload: DeepSpeedZeRoOffload) -> None:
         require(
@@ -64,7 +64,10 @@ class Partitioning:
         self._persistent = {id(param): param for param in offload.persistent_parameters}
         self._holds: Counter[Any] = Counter()
         self._before_holds: dict[Any, tuple[bool, bool]] = {}
-        """Whether each was external, and gathered. Holds need not end in the order in which they began."""
+        """Whether each held parameter was external, and gathered, before its first hold.
+
+        Holds need not end in the order in which they began.
+        """
         self._before_change: Callable[[], None] = do_nothing
         self.scalars = [
             param
@@ -124,7 +127,7 @@ class Partitioning:
 
     @staticmethod
     def own_parts(params: Mapping[int, Any]) -> dict[int, Run]:
-        """This rank's part of each, without padding: of the gathered tensor, where that is there."""
+        """This rank's unpadded part of each parameter, taken from the gathered tensor where that is there."""
         rank_in, parts = functools.cache(dist.get_rank), {}
         for key, param in params.items():
             size = param.ds_tensor.ds_numel
@@ -148,8 +151,9 @@ class Partitioning:
         after_leaf_forward: Callable[..., Any],
         on_no_gradient: Callable[[], Callable[[Any], None] | None],
     ) -> None:
-        """`on_no_gradient` gives, at each forward, what is to hear of an output that gets no gradient.
+        """Intercept ZeRO-3's module hooks until `cleanup` closes.
 
+        `on_no_gradient` gives, at each forward, what to call for an output that gets no gradient.
         `before_change` is called before a module's gather, and before a hold begins or ends.
         """
         self._before_change = before_change
@@ -171,7 +175,7 @@ class Partitioning:
                     cleanup.callback(handle.remove)
 
     def is_entered_leaf(self, module: Any) -> bool:
-        """The backward has come to another of its outputs before."""
+        """Whether this is a leaf module that the backward has already entered through another output."""
         entered = self._coordinator._PartitionedParameterCoordinator__active_backward_submodules
         return (
             module.ds_id in entered and z3_leaf_module(module) and all(map(is_gathered, module.parameters()))
@@ -185,7 +189,7 @@ class Partitioning:
         return not all(map(_stays, module.parameters()))
 
     def save_release_counts(self) -> Callable[[], None]:
-        """Each module awaits some input gradients before its release. Returns what restores those counts."""
+        """Save how many input gradients each module awaits before its release. Returns what restores them."""
         modules = self._offload.module.modules()
         return partial(_restore_counts, [(each, vars(each).get("ds_grads_remaining", 0)) for each in modules])
 
@@ -212,7 +216,10 @@ class Partitioning:
 
 
 def wait_for_prefetches(params: list[Any], *, but: DeepSpeedZeRoOffload | None = None) -> None:
-    """A parameter in flight can be neither gathered nor released. Any engine may have asked for it."""
+    """Wait for every engine's prefetches if one of these parameters is in flight.
+
+    A parameter in flight can be neither gathered nor released. Any engine may have asked for it.
+    """
     if any(getattr(param, "ds_status", None) == ZeroParamStatus.INFLIGHT for param in params):
         for offload in list(_all.values()):
             if offload is not but:
@@ -220,14 +227,17 @@ def wait_for_prefetches(params: list[Any], *, but: DeepSpeedZeRoOffload | None =
 
 
 def order_gathers_after_writes() -> None:
-    """ZeRO-3 gathers on a stream of its own, which would not wait for a write to a partition."""
+    """Make ZeRO-3's gathers wait for the writes on the current stream.
+
+    ZeRO-3 gathers on a stream of its own, which would not wait for a write to a partition.
+    """
     for offload in list(_all.values()):  # Engines can share a module.
         if (stream := offload._DeepSpeedZeRoOffload__allgather_stream) is not None:
             stream.wait_stream(get_accelerator().current_stream())
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], output: object) -> object:
-    """Those of a module's outputs that ZeRO-3 puts its hooks on."""
+    """Apply `function` to those of a module's outputs that ZeRO-3 puts its hooks on."""
     return apply_to_tensors_only(function, output)
 
 
@@ -237,13 +247,16 @@ def is_zero3_function(node: object) -> bool:
 
 
 def numbers_of(module: nn.Module) -> tuple[int, ...]:
-    """Of what is gathered with it."""
+    """ZeRO-3's ids of the parameters that are gathered with this module."""
     params: Iterable[Any] = module.parameters(recurse=z3_leaf_module(module))
     return tuple(param.ds_id for param in params if has_partition(param))
 
 
 def gathered_by_lookup(parameters: Any, name: str) -> Tensor | None:
-    """In a forward, a module's dict of parameters gathers one that is asked for by name."""
+    """The parameter that a lookup of this name will gather, or None.
+
+    In a forward, a module's dict of parameters gathers one that is asked for by name.
+    """
     param: Tensor | None = parameters.get(name)
     return param if parameters._in_forward and param is not None and not is_gathered(param) else None
 
@@ -257,7 +270,10 @@ def _stays(param: Any) -> bool:
 
 
 def _always_gathering(stock: Any, on_no_gradient: Callable[[], Callable[[Any], None] | None]) -> type:
-    """ZeRO-3 gathers for a module's backward only as often as it has seen its forward."""
+    """A subclass of ZeRO-3's pre-backward function that gathers in every backward.
+
+    ZeRO-3 gathers for a module's backward only as often as it has seen its forward.
+    """
 
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
         stock.setup_context(context, inputs, output)

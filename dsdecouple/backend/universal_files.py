@@ -20,6 +20,8 @@ _SHARED = f"{files.UNIVERSAL}/optimizer_state.pt"
 
 
 class UniversalFiles:
+    """The files of a universal checkpoint, for one engine to load."""
+
     def __init__(self, store: Store, folder: Path) -> None:
         self._store, self.folder = store, folder
         self._model = files.model_state(folder)
@@ -48,7 +50,7 @@ class UniversalFiles:
 
     @contextmanager
     def loading(self, *, takes_states: bool) -> Iterator[None]:
-        """Around DeepSpeed's own load."""
+        """Wrap DeepSpeed's own load, to add what is untrained and mend what old releases get wrong."""
         is_old = is_before("0.20.4")
         with self._mending_old_release(takes_states=takes_states) if is_old else nullcontext():
             yield
@@ -77,7 +79,7 @@ class UniversalFiles:
             group.update(settings)
 
     def _load_untrained(self) -> None:
-        """Buffers, and parameters that the optimizer does not have. Those of a split model stay out."""
+        """Load buffers, and parameters that the optimizer does not have. Those of a split model stay out."""
         if self._model["mp_world_size"] > 1 or not self._model["module"]:
             return
         trained_then = {name for names, _ in self.flat_states() for name in names}

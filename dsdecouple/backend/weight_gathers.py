@@ -17,14 +17,20 @@ from dsdecouple.requirements import is_before
 def waiting_for_each(
     stock: Stock, _init: Any, param_list: Sequence[Tensor], *args: Any, **kwargs: Any
 ) -> None:
-    """Before 0.19.8, stock waits only for the last of these gathers, and gloo ends them in any order."""
+    """Gather these parameters, and wait for each.
+
+    Before 0.19.8, stock waits only for the last of these gathers, and gloo ends them in any order.
+    """
     is_in_order = not is_before("0.19.8") or torch.distributed.get_backend() == "nccl"
     for params in [param_list] if is_in_order else ([param] for param in param_list):
         stock(params, *args, **kwargs)
 
 
 class Bucket:
-    """Parameters that are `alike()`, and for each a flat tensor of its `padded_size()` to become its data."""
+    """Parameters that are `alike()` and gathered in one collective.
+
+    Each has a flat tensor of its `padded_size()` to become its data.
+    """
 
     def __init__(self, params: list[Any], flats: Sequence[Tensor]) -> None:
         self._params, self._group = params, params[0].ds_process_group
@@ -58,12 +64,15 @@ def padded_size(param: Any) -> int:
 
 
 def has_plain_partition(param: Any) -> bool:
-    """A frozen one may be quantized, and one of an engine without an optimizer swapped out."""
+    """Whether a parameter's partition is in memory and has its dtype.
+
+    A frozen one may be quantized, and one of an engine without an optimizer swapped out.
+    """
     return bool(param.ds_tensor.dtype == param.dtype and param.ds_tensor.final_location != "nvme")
 
 
 def gather_weights(params: Sequence[Any], device: torch.device) -> None:
-    """Each into memory of its own, so that it can be saved or released alone."""
+    """Gather parameters in buckets, each into its own memory, so that it can be saved or released alone."""
     plain = []
     for param in params:
         if has_plain_partition(param):

@@ -35,7 +35,7 @@ def current_node() -> Node | None:
 
 
 def next_sequence_number() -> int:
-    """Of the next node that this thread makes."""
+    """The sequence number of the next autograd node that this thread makes."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -74,7 +74,7 @@ def accumulates_into(leaf: Tensor) -> bool:
 
 @contextmanager
 def in_pass(value: object) -> Iterator[None]:
-    """Make `current_pass()` give this here and on the device threads of a backward started within."""
+    """Make `current_pass()` give `value` here and on the device threads of a backward started within."""
     outer = current_pass()
     _stash(value)
     try:

@@ -72,7 +72,7 @@ class _Anchor(torch.autograd.Function):
 
 
 def _unless_none(hook: Callable[[Tensor], Tensor | None], grad: Tensor | None) -> Tensor | None:
-    """PyTorch does not call the hooks of a parameter that was not used."""
+    """Call a gradient hook only if there is a gradient, as PyTorch calls none for an unused parameter."""
     return None if grad is None else hook(grad)
 
 

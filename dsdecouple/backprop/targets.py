@@ -17,6 +17,8 @@ from dsdecouple.state.controller import Controller
 
 @dataclass
 class Targets:
+    """The engines, parameters and other tensors that get a gradient from one backward."""
+
     named: dict[Controller, set[int]] = field(default_factory=dict)
     """Engines that take part whatever the loss reaches, with the parameters that do."""
     optional: list[Controller] = field(default_factory=list)
@@ -24,7 +26,7 @@ class Targets:
     tensors: list[Tensor] = field(default_factory=list)
     """Tensors that no engine trains."""
     any_tensor: bool = False
-    """Every leaf that no engine trains is a target."""
+    """Whether every leaf that no engine trains is a target."""
 
     @classmethod
     def from_inputs(cls, inputs: object) -> "Targets":
@@ -91,7 +93,7 @@ class Targets:
         return ids.union(*(controller.trained for controller in self.optional))
 
     def check_ranks_agree(self) -> None:
-        """Ranks that reduce different parameters would corrupt each other's gradients."""
+        """Raise if `inputs` differs between ranks, whose reductions would corrupt the gradients."""
         parts = [(each, part) for each, part in self.named.items() if set(each.store.trainable()) - part]
         if not parts:
             return
@@ -107,7 +109,10 @@ class Targets:
             )
 
     def check_shared_parameters(self) -> None:
-        """One `.grad` cannot be divided by two engines' accumulation steps."""
+        """Refuse a parameter of two engines with different accumulation steps.
+
+        One `.grad` cannot take both.
+        """
         for first, second in itertools.combinations(self.engines, 2):
             shared = first.trained.keys() & second.trained.keys()
             if shared and first.backend.accumulation_steps != second.backend.accumulation_steps:
@@ -119,7 +124,10 @@ class Targets:
 
 
 def _follows_a_sibling(controller: Controller, reached: set[Controller]) -> bool:
-    """Another rank may have used this engine's part of the model."""
+    """Whether an engine must join because another engine of its model is reached.
+
+    Another rank may have used this engine's part of the model.
+    """
     if reached.isdisjoint(controller.siblings) or not controller.is_driven:
         return False
     store = controller.store

@@ -1,4 +1,4 @@
-"""How to notice a collective of the program's own.
+"""Calls listeners before each collective that the program makes.
 
 Every call of a process group goes through one of the dispatcher's `c10d` operators, whether it comes from
 Python, a functional collective, compiled code or C++. A kernel in front of each costs a collective about 10
@@ -97,7 +97,10 @@ def _announce() -> None:
 
 
 def _start_coalescing(stock: Stock, _group: object, args: Any, kwargs: Any) -> Any:
-    """NCCL holds back whatever is issued within a batch, so that would be too late for a listener's own."""
+    """Call the listeners before a batch of coalesced collectives begins.
+
+    NCCL holds back whatever is issued within a batch, so that would be too late for a listener's own.
+    """
     _announce()
     result = stock(*args, **kwargs)
     _is_in_batch.set(True)

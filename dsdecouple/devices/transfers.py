@@ -1,4 +1,4 @@
-"""Small values between the host and a device, with as few waits of the host as can be."""
+"""Moves small values between the host and a device, with as few host syncs as can be."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 def upload(values: float | Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.tensor(..., device=device)` would wait for all that the device has yet to do."""
+    """Put numbers on a device without a host sync, which `torch.tensor(..., device=device)` would take."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 @dataclass
 class Readout:
-    """A number that the host will need. Whoever waits for the device before then can fill in its `value`."""
+    """A scalar on a device that the host will need. Whoever syncs before then can fill in its `value`."""
 
     tensor: Tensor
     value: float | None = None

@@ -79,7 +79,7 @@ class Engine(_Base):  # type: ignore[misc]
     # The phases.
 
     def start_phases(self) -> None:
-        """Make a phase call that does nothing else, so that the first backward is already PyTorch's."""
+        """Switch the engine to the phases and do nothing else, so that the first backward is PyTorch's."""
         _ready(self, "start_phases()", is_phase=True).phase_called()
 
     def accumulation_boundary(self, force: bool = False) -> bool:
@@ -96,7 +96,7 @@ class Engine(_Base):  # type: ignore[misc]
     def clip_grad_norm_(
         self, max_norm: float | Tensor | None = None, norm_type: float = 2.0, *, params: Tensors | None = None
     ) -> Tensor:
-        """Clip as torch does, and return the norm before clipping.
+        """Clip the gradient by its norm, as torch does, and return the norm before clipping.
 
         Args:
             max_norm: Above 0. None takes a `gradient_clipping` that is written in the config, and otherwise
@@ -130,7 +130,7 @@ class Engine(_Base):  # type: ignore[misc]
         return registry.controller_of(self).window.is_clipped
 
     def optimizer_step(self, *, step_scheduler: bool = True, lr_kwargs: dict[str, Any] | None = None) -> bool:
-        """Apply all that has accumulated, and start a new window. This neither clips nor zeroes.
+        """Apply the accumulated gradient, and start a new window. This neither clips nor zeroes.
 
         Args:
             step_scheduler: Advance the engine's scheduler too.
@@ -235,7 +235,7 @@ class Engine(_Base):  # type: ignore[misc]
 
     @contextmanager
     def gathered_grads(self, params: Tensors | None = None) -> Iterator[None]:
-        """Inside, `p` is whole and `p.grad` is whole and fp32. A clean exit writes edits of `p.grad` back.
+        """Gather each `p` and its fp32 `p.grad` whole. A clean exit writes edits of `p.grad` back.
 
         Args:
             params: The parameters or modules to gather, if not all.
@@ -245,7 +245,7 @@ class Engine(_Base):  # type: ignore[misc]
 
     @contextmanager
     def gathered_optimizer_state(self, params: Tensors | None = None) -> Iterator[None]:
-        """Inside, `optimizer.state[p]` is whole, as in PyTorch. Edits and deletions are kept.
+        """Gather each `optimizer.state[p]` whole, as in PyTorch. Edits and deletions are kept.
 
         Args:
             params: The parameters or modules whose state to gather, if not all.

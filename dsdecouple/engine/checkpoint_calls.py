@@ -62,7 +62,10 @@ def save_16bit_model(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Below ZeRO-3, rank 0 may call this alone."""
+    """Save the 16-bit weights, through a staged file after a phase call.
+
+    Below ZeRO-3, rank 0 may call this alone.
+    """
 
     def write(file: Path) -> Any:
         return weight_calls.save(stock, engine, str(file.parent), file.name, *args, **kwargs)

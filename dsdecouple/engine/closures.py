@@ -1,4 +1,7 @@
-"""Optimizers that need more of their closure than a gradient. Importing this does not import DeepSpeed."""
+"""Refuses optimizers that need more of a closure than a gradient.
+
+Importing this does not import DeepSpeed.
+"""
 
 from typing import Any
 
@@ -10,7 +13,10 @@ from dsdecouple.state import registry
 
 
 def check_closure(engine: Any) -> None:
-    """The layer evaluates a closure once, before the update, and the optimizer never gets it."""
+    """Refuse an optimizer whose step does more with its closure than call it first.
+
+    The layer evaluates a closure once, before the update, and the optimizer never gets it.
+    """
     controller, optimizer = registry.controller_of(engine), engine.basic_optimizer
     store = controller.store
 

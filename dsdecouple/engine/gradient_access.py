@@ -1,4 +1,4 @@
-"""From the user's parameters to the ledger's indices, and whole gradients in and out."""
+"""Maps the user's parameters to the ledger's indices, and reads and writes whole gradients."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

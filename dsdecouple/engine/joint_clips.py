@@ -1,4 +1,4 @@
-"""Clips with the arguments of torch's, over parameters of any number of engines, and of none."""
+"""torch's gradient clipping functions, over parameters of any number of engines, and of none."""
 
 import math
 from collections import defaultdict
@@ -81,7 +81,7 @@ def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | Non
 
 
 def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
-    """Those that stand for another expert on each rank of a group."""
+    """The MoE expert parameters among these, by the group on whose ranks each is a different expert."""
     engines = [each.engine for each in registry.controllers() if each.engine.has_moe_layers]
     by_group = defaultdict(list)
     for tensor in tensors if engines else ():
@@ -137,7 +137,10 @@ def _among(controller: Controller, ids: Collection[int]) -> list[Tensor]:
 
 
 def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Patch:
-    """torch's function of this name finds no `.grad` under ZeRO. It clips through the engines, or warns."""
+    """A patch that makes torch's function of this name clip through the engines, or warn.
+
+    By itself it finds no `.grad` under ZeRO.
+    """
     name = through_engines.__name__
 
     def wrapper(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:

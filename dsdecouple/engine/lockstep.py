@@ -29,9 +29,9 @@ class _Step(NamedTuple):
     inside: list[str] | None = None
     """The modules whose forward has decided on it, outermost first."""
     params: dict[str, list[str]] | None = None
-    """What it gathers or reduces, and the modules that hold each."""
+    """The parameters that it gathers or reduces, and the modules that hold each."""
     numbers: tuple[int, ...] = ()
-    """ZeRO-3's, of the parameters that it gathers. They tell two models of one architecture apart."""
+    """ZeRO-3's ids of the parameters that it gathers. They tell two models of one architecture apart."""
 
 
 _paths: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
@@ -93,7 +93,7 @@ def _compare(step: _Step) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _side_channel(_world: object) -> Any:
-    """A group of its own, so that a comparison never meets another collective."""
+    """A gloo group for the comparisons alone, so that they never meet another collective."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 

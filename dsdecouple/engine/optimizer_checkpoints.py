@@ -53,7 +53,7 @@ def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: 
 
 
 def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """It makes no collective before it has called `stock`."""
+    """Load a wrapper's state and the layer's record. It makes no collective before it has called `stock`."""
     saved, takes_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
     record = saved.get(RECORD) if isinstance(saved, Mapping) and takes_states else None
     if isinstance(controller.view, CopiesView):
@@ -108,7 +108,7 @@ def cohorts_by_name(record: Record | None) -> dict[str, State]:
 def replacing_state(
     controller: Controller, record: Record | None, *, keeps_state: bool = False
 ) -> Iterator[None]:
-    """Inside, the optimizer is as DeepSpeed has it. Afterwards its view suits the state of this record."""
+    """Put the optimizer as DeepSpeed has it for a load inside, and then reopen its view for `record`."""
     store, was_open = controller.store, controller.view is not None
     controller.close_view()
     states = [(each, each.state) for each in store.inner_optimizers if "state" in vars(each)]

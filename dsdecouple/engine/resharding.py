@@ -19,7 +19,10 @@ from dsdecouple.state.controller import Controller
 
 
 def if_needed(controller: Controller, folder: Path) -> AbstractContextManager[None]:
-    """Around `load_checkpoint()`. A model's only optimizer, if elementwise, keeps DeepSpeed's rules."""
+    """A context in which `load_checkpoint()` reshards a checkpoint from another number of ranks.
+
+    A model's only optimizer, if elementwise, keeps DeepSpeed's rules.
+    """
     saved = OtherRanks.find(controller.store, folder)
     if saved is None or not (saved.has_whole_states or controller.siblings):
         return nullcontext()

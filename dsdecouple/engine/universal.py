@@ -22,7 +22,7 @@ _KEPT = frozenset({"exp_avg", "exp_avg_sq", "step"})
 
 @contextmanager
 def if_needed(controller: Controller, folder: Path, *, takes_states: bool) -> Iterator[None]:
-    """Around `load_checkpoint()`."""
+    """Around `load_checkpoint()`, check a universal checkpoint and restore what DeepSpeed leaves out."""
     saved = UniversalFiles.find(controller.store, folder)
     if saved is None:
         yield

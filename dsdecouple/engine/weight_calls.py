@@ -1,4 +1,4 @@
-"""DeepSpeed's calls that gather, release or move weights, and would lose what the loop has done."""
+"""Wraps DeepSpeed's calls that gather, release or move weights, which would lose the loop's edits."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
-    """At the end of `deepspeed.zero.GatheredParameters`."""
+    """Leave `deepspeed.zero.GatheredParameters`, keeping edits of weights and what is held gathered."""
     alive = registry.controllers() if block.enabled else []
     for controller in alive:
         controller.weight_edits.write_back_gathered(block.params)

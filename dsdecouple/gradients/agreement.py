@@ -1,4 +1,4 @@
-"""Whether the ranks have made the same edits to their whole gradients, of which each applies only a part."""
+"""Checks that the ranks have made the same edits to their whole gradients, of which each applies a part."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _NOT_FINITE, _ABSENT = -1.0, -2.0  # In place of a norm.
 
 @torch.no_grad()
 def require_same_on_all_ranks(store: WholeStore, grads: Mapping[int, Tensor]) -> None:
-    """By the norm and the sum of each, in one collective for each group of replicas."""
+    """Raise if a gradient's norm or sum differs between ranks, in one collective for each replica group."""
     if store.engine.seq_dp_world_size == 1:
         return
     by_group = defaultdict(list)
@@ -43,7 +43,7 @@ def require_same_on_all_ranks(store: WholeStore, grads: Mapping[int, Tensor]) ->
 
 
 def _signatures(grads: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """A row of norms and a row of sums."""
+    """A row of the gradients' norms and a row of their sums."""
     signatures = upload([_ABSENT] * len(grads) + [0.0] * len(grads), torch.float32, device).view(2, -1)
     if present := {at: grad for at, grad in enumerate(grads) if grad is not None}:
         norms = torch.stack(two_norms(list(present.values())))

@@ -18,13 +18,15 @@ _FP32_MAX = torch.finfo(torch.float32).max
 
 @dataclass(frozen=True)
 class Measurement:
+    """The norms that one collective has given, and the flags that went with them."""
+
     norms: list[float]
     finite: bool
     """Whether every shard that was looked at is finite, on every rank."""
     agreed: list[bool]
     """For each checksum, whether all ranks gave the same."""
     flags: list[float]
-    """The store's, from all ranks, if it was not settled."""
+    """The store's `flags()`, reduced over all ranks. Empty if it was settled."""
 
 
 @torch.no_grad()
@@ -138,7 +140,7 @@ def _local_norms(
 
 
 def two_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """In one pass over each tensor, and in at least fp32."""
+    """Each tensor's 2-norm, in one pass over it and in at least fp32."""
     kinds = [(tensor.is_cpu, tensor.dtype) for tensor in tensors]
     batches: dict[tuple[bool, torch.dtype], list[Tensor]] = {}
     for kind, tensor in zip(kinds, tensors, strict=True):

@@ -1,1 +1,1 @@
-"""What the user's optimizer is shown under DeepSpeed."""
+"""Runs the user's optimizer under DeepSpeed, on flat shards or on whole tensors as it needs."""

@@ -22,10 +22,12 @@ Indices = tuple[int, ...]
 _COUNTS = ("step", "mu_product", "mu", "eta")
 _SPARE = slice(0, 0)
 LONGEST_RUN = (1 << 31) - (1 << 20)
-"""apex's launcher, as FusedLion has it, keeps sizes and offsets in an int."""
+"""The most elements in a run. apex's launcher, as FusedLion has it, keeps sizes and offsets in an int."""
 
 
 class Cohort(NamedTuple):
+    """Parameters of one master that have had the same updates, and their step counts."""
+
     indices: Indices
     counts: State
 
@@ -35,7 +37,7 @@ def is_moment(key: str, value: object, shape: torch.Size) -> bool:
 
 
 def is_marker(value: object) -> bool:
-    """Whether this stands for a moment in a cohort's counts."""
+    """Whether this is the empty tensor that stands for a moment in a cohort's counts."""
     return isinstance(value, Tensor) and not value.numel()
 
 
@@ -55,7 +57,7 @@ def entries_in(optimizer: Any) -> list[Indices]:
 
 
 class Cohorts:
-    """Those of one master. `keys` are its entries. Changes take effect in `store()`."""
+    """The cohorts of one master. `keys` are its entries in the state. Changes take effect in `store()`."""
 
     def __init__(self, optimizer: Any, master: Master, keys: Iterable[Indices]) -> None:
         self.optimizer, self.master, self._keys = optimizer, master, sorted(keys)
@@ -72,7 +74,7 @@ class Cohorts:
                 self.all.append(Cohort(rest, {}))
 
     def split_off(self, chosen: Collection[int]) -> list[Cohort]:
-        """Returns the cohorts that these parameters then make up."""
+        """Split these parameters off from their cohorts, and return the cohorts that they then make up."""
         inside, outside = [], []
         for indices, counts in self.all:
             if own := tuple(index for index in indices if index in chosen):
@@ -84,7 +86,7 @@ class Cohorts:
 
     @contextmanager
     def runs_of(self, cohort: Cohort, gradient: Tensor | None) -> Iterator[list[Tensor]]:
-        """Inside, each run has its gradient and its state.
+        """Give a cohort's views of the master, each with its gradient and its optimizer state.
 
         A rank that has no part of the cohort gets a spare run of zeros, so that all ranks know all counts.
         It is not empty, since apex's launcher then drops the other tensors or writes past its table.
@@ -183,7 +185,7 @@ def steps_of(counts: State) -> float:
 
 
 def _signature(counts: State) -> object:
-    """Equal for cohorts that can be one. The host does not wait for a count on a device."""
+    """A key that is equal for cohorts that can be merged. It takes no host sync for a count on a device."""
     if any(isinstance(value, Tensor) and value.numel() and not value.is_cpu for value in counts.values()):
         return id(counts)
     plain = {key: value.tolist() if isinstance(value, Tensor) else value for key, value in counts.items()}
@@ -200,7 +202,7 @@ def _copied(value: Any) -> Any:
 
 
 def _write_back(targets: list[Tensor], values: list[Tensor]) -> None:
-    """Where the optimizer has put other tensors in their place, which may be each other, as in a swap."""
+    """Copy back values that the optimizer has put in other tensors, which may be each other, as in a swap."""
     pairs = zip(targets, values, strict=True)
     for target, copy in [(a, b.detach().clone()) for a, b in pairs if a.data_ptr() != b.data_ptr()]:
         target.copy_(copy)
@@ -208,7 +210,7 @@ def _write_back(targets: list[Tensor], values: list[Tensor]) -> None:
 
 @contextmanager
 def staying_in_place(master: Tensor, optimizer: Any) -> Iterator[None]:
-    """DeepSpeed has views of a master, so an optimizer must not give it new memory."""
+    """Keep a master in its memory even if the optimizer replaces it, since DeepSpeed has views of it."""
     data = master.data
     yield
     if master.data_ptr() != data.data_ptr():

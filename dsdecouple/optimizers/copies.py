@@ -18,11 +18,11 @@ from dsdecouple.optimizers.states import has_stepped
 from dsdecouple.overrides import do_nothing
 
 SHARED = (nn.Parameter, nn.Module, type, FunctionType, ModuleType, CDLL, Enum, Logger)
-"""A copy has the same ones: the model, and code."""
+"""The types that a copy shares with the original: the model, and code."""
 
 
 def copy_of(groups: Groups, shapes: Container[torch.Size], shrink: Callable[[Tensor], Tensor]) -> Groups:
-    """It has the model's own parameters and no hooks. Tensors of these shapes are shrunk."""
+    """Copy an optimizer, with the model's own parameters and no hooks. Tensors of these shapes are shrunk."""
     optimizers = nested(groups.optimizer)
     memo: dict[int, Any] = {id(each): _blank(type(each)) for each in optimizers}
     params = [param for own in groups.params for param in own]
@@ -56,7 +56,7 @@ def copy_of(groups: Groups, shapes: Container[torch.Size], shrink: Callable[[Ten
 
 
 def _blank(cls: type) -> object:
-    """Without a finalizer, which would free what compiled code keeps for the original."""
+    """An empty instance with no finalizer, which would free what compiled code keeps for the original."""
     if hasattr(cls, "__del__"):
         cls = type(cls.__name__, (cls,), {"__del__": do_nothing, "__module__": cls.__module__})
     return object.__new__(cls)

@@ -1,4 +1,4 @@
-"""What a step changes beside each parameter's state: counts and flags in the groups and the attributes."""
+"""Tracks what a step changes beside each parameter's state: counts and flags in groups and attributes."""
 
 import copy
 from collections import deque
@@ -12,18 +12,18 @@ from torch import Tensor
 from dsdecouple.optimizers.groups import nested
 
 Table: TypeAlias = dict[str, Any]
-"""A group, or the attributes of an optimizer."""
+"""A parameter group, or the attributes of an optimizer."""
 Report: TypeAlias = list[tuple[int, Table]]
 """For each table, how much a call had to do with it, and the scalars that it changed there."""
 
 TRUST_RATIOS = "lamb_coeffs"
-"""FusedLamb's list of them, which each step fills anew with one for each tensor, and never reads."""
+"""FusedLamb's list of trust ratios, which each step fills anew with one for each tensor, and never reads."""
 _NOT_COUNTS = frozenset({"params", "param_names", "param_groups", "state", "defaults", TRUST_RATIOS})
 _ABSENT: Any = object()
 
 
 def tables_of(optimizer: Any) -> list[tuple[Table, Sequence[Table]]]:
-    """Each with the groups that it is about."""
+    """The attributes and groups of an optimizer and those that it wraps, each with the groups it is about."""
     found: dict[int, tuple[Table, Sequence[Table]]] = {}
     for each in nested(optimizer):
         found[id(each)] = vars(each), each.param_groups
@@ -49,7 +49,7 @@ def is_scalar(value: object) -> bool:
 
 
 def scalars_of(optimizer: Any) -> list[Table]:
-    """Copies on the host, of each table's."""
+    """Copies on the host of the scalar counts and settings in each of an optimizer's tables."""
     return [
         {key: _on_host(value) for key, value in entries_of(table) if _is_setting(value)}
         for table, _ in tables_of(optimizer)
@@ -63,6 +63,8 @@ def set_scalars(optimizer: Any, scalars: Sequence[Table]) -> None:
 
 
 class Snapshot:
+    """The values in an optimizer's groups and attributes at one moment, to compare with or to restore."""
+
     def __init__(self, optimizer: Any) -> None:
         self.tables = tables_of(optimizer)
         self._saved = [
@@ -70,7 +72,7 @@ class Snapshot:
         ]
 
     def changed(self) -> list[list[str]]:
-        """The keys in each table."""
+        """The keys in each table whose values have changed since the snapshot."""
         return [
             [
                 key
@@ -82,7 +84,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self, keys: Sequence[Sequence[str]]) -> None:
-        """In place, since schedulers and the program may hold these objects."""
+        """Restore these keys of each table in place, since schedulers and the program may hold the values."""
         for (table, _), saved, own in zip(self.tables, self._saved, keys, strict=True):
             for key in own:
                 if key not in saved:
@@ -97,13 +99,13 @@ class Snapshot:
 
 
 class OneStep:
-    """Calls on parts of the parameters that count as one: each starts from the same counts."""
+    """Makes several calls on parts of the parameters count as one step: each starts from the same counts."""
 
     def __init__(self, optimizer: Any) -> None:
         self._before = Snapshot(optimizer)
         self.report: Report = [(-1, {}) for _ in self._before.tables]
         self.is_consistent = True
-        """No count has come out differently for different parameters."""
+        """Whether every count has come out the same for different parameters."""
 
     def call(self, work: Callable[[], Any]) -> Any:
         tables = self._before.tables
@@ -119,7 +121,7 @@ class OneStep:
         return result
 
     def hear(self, report: Report) -> None:
-        """Also of the calls on another rank."""
+        """Merge in the report of a call, on this rank or another."""
         for position, (theirs, ours) in enumerate(zip(report, self.report, strict=True)):
             if theirs[0] > ours[0]:
                 self.report[position] = theirs

@@ -1,4 +1,4 @@
-"""On ZeRO-0 in 16 bits, DeepSpeed steps the optimizer with zeros as it makes the engine.
+"""Undoes the step with zero gradients that DeepSpeed takes as it makes a 16-bit ZeRO-0 engine.
 
 A stock loop keeps that step. For the phases, the store undoes what it has done to the masters and their
 state, and this undoes what it has done to the optimizer's counts.

@@ -1,4 +1,4 @@
-"""What an optimizer finds in its groups and in its parameters. It may wrap other optimizers."""
+"""Controls which tensors an optimizer, and any that it wraps, finds in its groups and its parameters."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,10 @@ def nested(optimizer: Any) -> list[Any]:
 
 
 class Groups:
-    """`params` is what each of the optimizer's groups had before DeepSpeed put master weights there."""
+    """An optimizer's parameter groups, which can be filled with all or some of the model's parameters.
+
+    `params` is what each group had before DeepSpeed put master weights there.
+    """
 
     def __init__(self, optimizer: Any, params: Sequence[Sequence[Tensor]]) -> None:
         self.optimizer, self.params = optimizer, params
@@ -74,7 +77,7 @@ def _fill(group: dict[str, Any], params: list[Tensor], names: list[str] | None) 
 
 @contextmanager
 def borrowed(params: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, these are empty but for what `lend()` gives them.
+    """Empty these parameters for the block, so that `lend()` can give them other data, and then restore them.
 
     An optimizer gets the model's own `Parameter` objects, since it may go by their identity or attributes.
     """
@@ -108,7 +111,7 @@ def lend_each(params: Iterable[Tensor], tensors: Iterable[tuple[Tensor, Tensor |
 
 
 def take_back(param: Tensor) -> Tensor:
-    """Returns what the optimizer has left in it."""
+    """Empty a parameter, and return the data that the optimizer has left in it."""
     data = param.data
     lend(param, data.new_empty(0), None)
     return data

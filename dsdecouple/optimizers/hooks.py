@@ -16,7 +16,7 @@ _OURS = ("torch.optim.", "dsdecouple.")
 
 
 def registered(optimizer: Any, when: When) -> list[tuple[Any, Callable[..., Any]]]:
-    """Each with the optimizer that it is called for, in torch's order."""
+    """The step hooks in torch's order, each with the optimizer that it is called for."""
     everywhere = list(getattr(torch_optimizer, f"_global_optimizer_{when}_hooks").values())
     found = []
     for each in nested(optimizer)[:: 1 if when == "pre" else -1]:

@@ -1,4 +1,4 @@
-"""What an optimizer has to be shown. Importing this does not import DeepSpeed."""
+"""Decides an optimizer's kind: which tensors its step needs. Importing this does not import DeepSpeed."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -23,7 +23,10 @@ SPARED = "_dsdecouple_takes_no_dummy_step"
 
 
 class Kind(Enum):
-    """Each is right for the optimizers of those before it too."""
+    """What an optimizer's step needs: flat shards, whole tensors one at a time, or all tensors at once.
+
+    Each is right for the optimizers of those before it too.
+    """
 
     ELEMENTWISE = "elementwise"
     PER_TENSOR = "per_tensor"
@@ -35,14 +38,18 @@ class Kind(Enum):
 
 
 class Source(Enum):
+    """How an optimizer's kind was found."""
+
     KNOWN, DECLARED, PROBED = range(3)
 
 
 class Choice(NamedTuple):
+    """An optimizer's kind, with how and why it was chosen."""
+
     kind: Kind
     source: Source
     reason: str
-    """Completes "because ..."."""
+    """Why it has this kind, in words that complete "because ..."."""
 
 
 # By exact type, because a subclass may do anything.
@@ -79,7 +86,7 @@ def known_kind(cls: type) -> Kind | None:
 
 
 def stated(optimizer: Any) -> Choice | None:
-    """Unless it takes a probe."""
+    """The declared or known kind, or None if it has to be probed."""
     if CHOSEN in vars(optimizer):
         chosen: Choice = vars(optimizer)[CHOSEN]
         return chosen
@@ -92,7 +99,10 @@ def stated(optimizer: Any) -> Choice | None:
 
 
 def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks: torch.device) -> Choice:
-    """All ranks call this. The trial runs on `device`, and the ranks agree through `of_ranks`."""
+    """Find an optimizer's kind by trial steps.
+
+    All ranks call this. The trial runs on `device`, and the ranks agree through `of_ranks`.
+    """
     probes = probes_for(groups, trained, device)
 
     failure_of = partial(_failure_of, probes)
@@ -112,7 +122,7 @@ def probed(groups: Groups, trained: list[Tensor], device: torch.device, of_ranks
 
 
 def fails_on(device: torch.device, groups: Groups, trained: list[Tensor]) -> str | None:
-    """Why the optimizer cannot step there, if so."""
+    """Why the optimizer cannot step on this device, or None if it can."""
     return _failure_of(probes_for(groups, trained, device)[:1], Probe.check_steps)
 
 

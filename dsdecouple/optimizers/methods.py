@@ -1,4 +1,4 @@
-"""An optimizer's own methods, such as a schedule-free one's `train()` and `eval()`, may write weights."""
+"""Finds an optimizer's own methods, which may write weights, as schedule-free `train()` and `eval()` do."""
 
 import inspect
 from typing import Any
@@ -9,7 +9,7 @@ from dsdecouple.optimizers.kinds import known_kind
 
 
 def own_methods(optimizer: Any) -> list[str]:
-    """The public ones that neither torch's base class nor a known optimizer has."""
+    """The names of an optimizer's public methods that torch's base class and the known optimizers lack."""
     known = [cls for cls in type(optimizer).__mro__ if cls is Optimizer or known_kind(cls)]
     return [
         name

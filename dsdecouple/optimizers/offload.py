@@ -18,7 +18,7 @@ _BITSANDBYTES = ("Adam", "AdamW", "Adam32bit", "AdamW32bit")
 
 
 def has_stand_in(optimizer: Any) -> bool:
-    """Whether DeepSpeedCPUAdam can take its place."""
+    """Whether DeepSpeedCPUAdam can take this optimizer's place."""
     if _decouples_decay(optimizer) is None or hooks.has_foreign_wrapper(optimizer):
         return False
     choice = kinds.stated(optimizer)
@@ -27,7 +27,7 @@ def has_stand_in(optimizer: Any) -> bool:
 
 
 def stand_in_for(optimizer: Any) -> Any:
-    """It has the same groups, so schedulers go on working."""
+    """Make a DeepSpeedCPUAdam to step in its place. It has the same groups, so schedulers go on working."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     decouples = _decouples_decay(optimizer)
@@ -38,7 +38,7 @@ def stand_in_for(optimizer: Any) -> Any:
 
 
 def require_still_same(optimizer: Any) -> None:
-    """Before an update. The program may have changed a setting since."""
+    """Before an update, raise if the program has since changed a setting that DeepSpeedCPUAdam lacks."""
     if _IS_STILL_SAME in vars(optimizer) and not vars(optimizer)[_IS_STILL_SAME]():
         raise UnsupportedError(
             "Under offload, DeepSpeedCPUAdam steps in place of this optimizer, and it lacks a setting that "
@@ -48,7 +48,7 @@ def require_still_same(optimizer: Any) -> None:
 
 
 def check_config(optimizer: Any, config: Mapping[str, Any]) -> None:
-    """For an optimizer that DeepSpeed gets as it is."""
+    """Refuse a partial offload unless the optimizer, which DeepSpeed gets as it is, is DeepSpeedCPUAdam."""
     zero = config.get("zero_optimization", {})
     offload = zero.get("offload_optimizer") or {}
     is_partial = zero.get("stage") == 3 and offload.get("device") == "cpu" and offload.get("ratio", 1) != 1
@@ -76,7 +76,7 @@ def require_host_step(store: "Store", groups: Groups) -> None:
 
 
 def require_own_state(store: "Store") -> None:
-    """Of an optimizer that goes on from a flat state."""
+    """Refuse to resume another optimizer from the flat state of DeepSpeedCPUAdam."""
     optimizer = store.inner_optimizer
     foreign = optimizer.param_groups[0].keys() - getattr(optimizer, "defaults", {}).keys()
     if foreign >= {"bias_correction", "amsgrad"} and not isinstance(optimizer, Adam):

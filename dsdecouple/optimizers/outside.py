@@ -30,7 +30,7 @@ class OutsideTensors(Part):
         self._is_called = False
 
     def are_finite(self, device: torch.device) -> bool:
-        """Whether their gradients are, on every rank. All ranks call this."""
+        """Whether these tensors' gradients are finite on every rank. All ranks call this."""
         grads = [param.grad for param in self.params if param.grad is not None]
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         largest = torch.nn.utils.get_total_norm([grad for grad in dense if grad.numel()], math.inf)
@@ -40,7 +40,10 @@ class OutsideTensors(Part):
 
     @contextmanager
     def beside(self, method: str, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """Around the same call on the engine's part, which may advance the settings that both start from."""
+        """Call `method` on this part after the block, which makes the same call on the engine's part.
+
+        That call may advance the settings that both start from.
+        """
         if self._is_called:  # One of the optimizer's methods calls another.
             yield
             return
@@ -58,7 +61,7 @@ class OutsideTensors(Part):
         Optimizer.zero_grad(self.optimizer, set_to_none)  # FusedAdam's own takes no argument.
 
     def state_dict(self) -> dict[str, Any]:
-        """Rank 0's, on all ranks."""
+        """Rank 0's state dict, on all ranks."""
         self.push_settings()
         saved = self.optimizer.state_dict()
         saved["state"] = {at: _on_host(state) for at, state in saved["state"].items()}

@@ -21,7 +21,7 @@ _BUCKET = 1 << 23  # Elements that an owner gets at once, unless one tensor has 
 
 
 class Round(NamedTuple):
-    """One bucket for each rank of a group."""
+    """One exchange of whole tensors: a bucket of parameter indices for each rank of a group."""
 
     group: ProcessGroup
     buckets: list[list[int]]
@@ -32,7 +32,7 @@ class Round(NamedTuple):
 
 
 class Owners:
-    """All ranks make this together."""
+    """Which rank owns each whole tensor, and the rounds that move them. All ranks make this together."""
 
     def __init__(self, store: Store) -> None:
         self._device, self._like = store.engine.device, store.masters[0].tensor
@@ -61,7 +61,7 @@ class Owners:
     def fetch(
         self, round_: Round, weights: Mapping[int, Tensor], shards: Shards, used: Container[int]
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """The whole weight and gradient of each tensor in this rank's bucket."""
+        """Gather the whole weight and gradient of each tensor in this rank's bucket."""
         sources, factors, sizes = [], [], []
         for bucket in round_.buckets:
             held = [index for index in bucket if self._held.get(index)]
@@ -105,9 +105,10 @@ class Owners:
         return received.to(sent.device)
 
     def _share_out(self, group: ProcessGroup, masters: Sequence[Master]) -> list[list[int]]:
-        """Each rank's tensors, the largest first. An owner holds a part, so below ZeRO-3 little has to move.
+        """Assign the owners, and return each rank's tensors, by group and the largest first.
 
-        Each parameter group is balanced by itself, since groups differ in the work that an element takes.
+        An owner holds a part, so below ZeRO-3 little has to move. Each parameter group is balanced by itself,
+        since groups differ in the work that an element takes.
         """
         group_of = {index: master.group for master in masters for index in master.indices}
         ranks = dist.get_world_size(group)

@@ -34,7 +34,10 @@ class Part:
             theirs.update(settings_of(ours))
 
     def pull_settings(self) -> None:
-        """After a checkpoint is loaded. Counters that the engine's optimizer has added stay its own."""
+        """Copy this part's settings to `source`, after a checkpoint is loaded.
+
+        Counters that the engine's optimizer has added stay its own.
+        """
         for ours, theirs in self._pairs():
             ours.update({key: theirs[key] for key in settings_of(ours).keys() & theirs.keys()})
 
@@ -42,7 +45,10 @@ class Part:
         return [settings_of(theirs) for _, theirs in self._pairs()]
 
     def pull_changes(self, before: list[dict[str, Any]]) -> None:
-        """Since `settings()` gave these. A part without a gradient has counted nothing."""
+        """Copy to `source` the settings that have changed since `settings()` gave `before`.
+
+        A part without a gradient has counted nothing.
+        """
         for (ours, theirs), old in zip(self._pairs(), before, strict=True):
             ours.update(
                 {
@@ -59,7 +65,7 @@ class Part:
 
 @contextmanager
 def following(parts: Sequence[Part]) -> Iterator[None]:
-    """Around a call of each part. They start from the program's settings, and it sees what they count."""
+    """Give the parts the program's settings before the block, and copy back what they count in it."""
     for part in parts:
         part.push_settings()
     before = [part.settings() for part in parts]
@@ -69,7 +75,10 @@ def following(parts: Sequence[Part]) -> Iterator[None]:
 
 
 def split(source: Optimizer, modules: Sequence[Module], device: torch.device) -> list[Part]:
-    """A part for each module. A parameter that several have goes to the first, as does one that none has."""
+    """Split an optimizer into a part for each module.
+
+    A parameter that several have goes to the first, as does one that none has.
+    """
     check_can_split(source, device, "several models", "Put the models into one module, and prepare that.")
     owners = {id(param): module for module in reversed(modules) for param in module.parameters()}
     ids = [id(param) for group in source.param_groups for param in group["params"]]
@@ -99,6 +108,6 @@ def shallow_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimize
 
 
 def narrowed(group: Mapping[str, Any], param_ids: Container[int]) -> dict[str, list[Any]]:
-    """A group's lists, with only these parameters."""
+    """A group's `params` and `param_names`, with only these parameters."""
     kept = [id(param) in param_ids for param in group["params"]]
     return {key: list(compress(group[key], kept)) for key in ("params", "param_names") if key in group}

@@ -1,4 +1,4 @@
-"""bitsandbytes' overrides for single parameters, which it looks up by a position in the groups.
+"""Keeps bitsandbytes' overrides for single parameters right. It looks them up by position in the groups.
 
 DeepSpeed drops groups, and a bucket has only some tensors. So the lookup goes through the groups as the
 program has made them.
@@ -20,15 +20,15 @@ _GIVEN = "_dsdecouple_positions"
 
 @dataclass
 class _Given:
-    """The parts of an optimizer share it."""
+    """The groups as the program has made them. The parts of an optimizer share this."""
 
     groups: list[dict[str, list[Tensor]]]
     is_checked: bool = False
-    """The overrides for modules have been looked up, which bitsandbytes does at its first step."""
+    """Whether the overrides for modules have been looked up, which bitsandbytes does at its first step."""
 
 
 def note(optimizer: Any) -> None:
-    """Before anything changes its groups."""
+    """Record a bitsandbytes optimizer's groups. Call it before anything changes them."""
     for each in nested(optimizer):
         if _GIVEN not in vars(each) and hasattr(each, "check_overrides") and hasattr(each, "get_config"):
             groups = [{"params": list(group["params"])} for group in each.param_groups]
@@ -36,7 +36,7 @@ def note(optimizer: Any) -> None:
 
 
 def configure_optimizer(stock: Stock, _engine: object, optimizer: Any, parameters: object) -> None:
-    """DeepSpeed's method, which is given an optimizer, a function that makes one, or None."""
+    """Record the groups as DeepSpeed is given an optimizer, a function that makes one, or None."""
 
     def make(params: object) -> Any:
         note(made := optimizer(params))
@@ -48,7 +48,7 @@ def configure_optimizer(stock: Stock, _engine: object, optimizer: Any, parameter
 
 
 def has_overrides(optimizer: Any) -> bool:
-    """Whether any has been registered for one of a noted optimizer's parameters."""
+    """Whether an override has been registered for one of a noted optimizer's parameters."""
     manager, places = optimizer.mng, _places(vars(optimizer)[_GIVEN].groups)
     of_modules = (id(getattr(module, name)) for module, name, _ in manager.module_weight_config_triple)
     by_identity = any(key in places for key in (*manager.pid2config, *of_modules))
@@ -57,7 +57,7 @@ def has_overrides(optimizer: Any) -> bool:
 
 @contextmanager
 def as_given(optimizer: Any) -> Iterator[None]:
-    """Around steps on the model's own parameters."""
+    """Look up overrides by the original groups, during steps on the model's own parameters."""
     with ExitStack() as stack:
         for each in nested(optimizer):
             if (given := vars(each).get(_GIVEN)) is not None:

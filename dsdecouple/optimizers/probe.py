@@ -1,4 +1,4 @@
-"""Tells what an optimizer has to be shown, by stepping copies of it on small stand-ins for all parameters.
+"""Finds an optimizer's kind, by stepping copies of it on small stand-ins for all parameters.
 
 One copy sees everything, as in PyTorch. The others see flat shards, or a few tensors, and must agree.
 """
@@ -39,8 +39,10 @@ _KERNELS = {
 
 
 class Trial(NamedTuple):
+    """A sequence of trial steps."""
+
     sizes: tuple[tuple[float, ...], ...]
-    """For each step."""
+    """The magnitudes of the gradients at each step."""
     jump: int
     """What is added to every count after the second step."""
 
@@ -53,16 +55,19 @@ _SHORT_TRIAL = Trial((_SMALL, _LARGE, _HUGE), _LATE - 3)
 class _Shard(NamedTuple):
     group: int
     places: Tensor
-    """Of its elements among those of all stand-ins."""
+    """The positions of its elements among those of all stand-ins."""
     tensor: Tensor
 
 
 class ProbeError(Exception):
-    """Completes "because ..."."""
+    """Why an optimizer has failed a check, in words that complete "because ..."."""
 
 
 class Probe:
-    """Its checks raise if the optimizer does not pass them, with any exception that the optimizer raises."""
+    """Runs one trial on copies of an optimizer.
+
+    Its checks raise if the optimizer does not pass them, with any exception that the optimizer raises.
+    """
 
     def __init__(self, groups: Groups, trained: list[Tensor], device: torch.device, trial: Trial) -> None:
         self._groups, self._params, self._device, self._trial = groups, trained, device, trial
@@ -71,10 +76,10 @@ class Probe:
         self._sizes = [shape.numel() for shape in self._shapes]
         self._expected: tuple[Tensor, Tensor, list[Any]]
         self.state_keys: set[str] = set()
-        """What a parameter's state has after `run_whole()`."""
+        """The keys in a parameter's state after `run_whole()`."""
 
     def run_whole(self) -> None:
-        """What the other two compare with."""
+        """Step on all tensors at once, as the reference for `check_per_tensor` and `check_elementwise`."""
         groups = self._copy()
         held = [leaf.clone() for leaf in _leaves(groups.optimizer) if not is_scalar(leaf)]
 
@@ -203,7 +208,7 @@ class Probe:
             return with_it is not None
 
     def _check_rests(self, optimizer: Any, shards: list[_Shard]) -> None:
-        """The layer would not show it a parameter without a gradient."""
+        """Raise if the optimizer changes a parameter with no gradient, which the layer would not pass it."""
         _show_shards(optimizer, shards)
         idle = shards[-1].tensor
         idle.grad = None
@@ -214,7 +219,10 @@ class Probe:
             raise ProbeError("it also changes a parameter that has no gradient")
 
     def _check_is_watched(self, optimizer: Any, shards: list[_Shard]) -> None:
-        """A kernel may take a norm that has no effect on the stand-ins, as LAMB's does within its bounds."""
+        """Raise if the update happens in unknown compiled code.
+
+        A kernel may take a norm that has no effect on the stand-ins, as LAMB's does within its bounds.
+        """
         if not _KERNELS.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
             return
         tensors = [shard.tensor for shard in shards]
@@ -243,7 +251,10 @@ class Probe:
     def _run(
         self, optimizer: Any, step: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[Tensor, Tensor, list[Any]]:
-        """The weights before and after each step, and the optimizer's own values at the end."""
+        """Take the trial's steps.
+
+        Returns the weights before and after each, and the optimizer's last values.
+        """
         generator, starts, results, earlier = torch.Generator().manual_seed(0), [], [], {}
         for number, sizes in enumerate(self._trial.sizes):
             drawn = torch.randn(2, sum(self._sizes), generator=generator, dtype=torch.float32, device="cpu")
@@ -269,7 +280,7 @@ class Probe:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Around each check. It leaves the parameters and the random generators as they were."""
+        """Isolate a check, so that it leaves the parameters and the random generators as they were."""
         device, is_host = self._device, self._device.type == "cpu"
         python, of_numpy = random.getstate(), numpy.random.get_state()
         with (
@@ -289,14 +300,14 @@ class Probe:
 
 
 def probes_for(groups: Groups, trained: list[Tensor], device: torch.device) -> list[Probe]:
-    """The long trials on a sample of the tensors, and a short one on all of them."""
+    """The probes to run: the long trials on a sample of the tensors, and a short one on all of them."""
     sample = _sample(groups, trained)
     probes = [Probe(groups, sample, device, trial) for trial in _LONG_TRIALS]
     return probes if len(sample) == len(trained) else [*probes, Probe(groups, trained, device, _SHORT_TRIAL)]
 
 
 def _sample(groups: Groups, trained: list[Tensor]) -> list[Tensor]:
-    """Tensors of every sort: by their dimensions and attributes, and by the switches in their groups."""
+    """A sample with tensors of every sort: by dimensions, attributes and the switches in their groups."""
     switches = {}
     for group, own in zip(groups.optimizer.param_groups, groups.params, strict=True):
         flags = [(key, value) for key, value in group.items() if isinstance(value, bool | int | str | None)]
@@ -344,7 +355,10 @@ def _small(shape: torch.Size) -> torch.Size:
 
 @contextmanager
 def _refusing_collectives(*, of_any_kind: bool) -> Iterator[None]:
-    """Some are torch functions, depending on the release. To watch for those slows every operation down."""
+    """Make any collective inside raise a `ProbeError`.
+
+    Some are torch functions, depending on the release. To watch for those slows every operation down.
+    """
 
     def refuse(*_args: object, **_kwargs: object) -> None:
         raise ProbeError("it communicates")

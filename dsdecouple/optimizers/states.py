@@ -11,18 +11,18 @@ from torch.utils._pytree import tree_map_only
 from dsdecouple.subclasses import put_together, taken_apart
 
 State = dict[str, Any]
-"""Of one tensor."""
+"""The optimizer state of one tensor."""
 
 
 def has_stepped(state: object) -> bool:
-    """Some optimizers fill in a state when they are made."""
+    """Whether a tensor's state shows a step. Some optimizers fill in a state when they are made."""
     if not isinstance(state, Mapping):
         return False
     return bool(state["step"]) if "step" in state else any(map(torch.is_tensor, state.values()))
 
 
 def placed(state: Mapping[str, Any], device: torch.device, group: Mapping[str, Any]) -> State:
-    """Copies, on the devices where `load_state_dict()` would put them."""
+    """Copy a state to the devices where `load_state_dict()` would put it."""
     counts_on_host = not (group.get("fused") or group.get("capturable"))
 
     def place(value: Any, key: str) -> Any:
@@ -40,7 +40,10 @@ def placed(state: Mapping[str, Any], device: torch.device, group: Mapping[str, A
 
 
 class WatchedState(defaultdict[Any, State]):
-    """Calls `on_use(key)` before each use, with None for a look at all. A refused key is not stored."""
+    """An `optimizer.state` that calls `on_use(key)` before each use, with None for a look at all keys.
+
+    A refused key is not stored.
+    """
 
     def __init__(self, contents: Mapping[Any, State], on_use: Callable[[object], bool]) -> None:
         super().__init__(dict, contents)

@@ -1,4 +1,4 @@
-"""What FusedLamb's `get_lamb_coeffs()` reports, which each owner has only for its last bucket."""
+"""Collects the trust ratios for FusedLamb's `get_lamb_coeffs()`. An owner has only its last bucket's."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ from dsdecouple.overrides import Stock, overridden
 
 @contextmanager
 def collecting(store: Store, groups: Groups) -> Iterator[None]:
-    """Around an update on owners. Afterwards every rank has the ratio of each tensor with a gradient."""
+    """Collect the trust ratios of an update on owners.
+
+    Afterwards every rank has the ratio of each tensor with a gradient.
+    """
     with ExitStack() as stack:
         for each in nested(groups.optimizer):
             if TRUST_RATIOS in vars(each):

@@ -33,7 +33,7 @@ _WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itrue
 
 
 class Call(NamedTuple):
-    """Of a torch function, or of a tensor's attribute. The name of an assignment ends in `=`."""
+    """One call of a torch function, or use of a tensor's attribute. An assignment's name ends in `=`."""
 
     module: str
     name: str
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         return list(_tensors([self.kwargs.get("out"), *self.args[: int(is_in_place)]]))
 
     def is_the_programs(self) -> bool:
-        """While it is being made: whether the nearest caller is neither the layer's nor an optimizer's."""
+        """Whether the nearest caller is neither the layer's nor an optimizer's. Ask during the call."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         for frame in itertools.dropwhile(lambda frame: frame.f_code.co_name != "__torch_function__", frames):
             module = str(frame.f_globals.get("__name__"))
@@ -70,6 +70,8 @@ class Call(NamedTuple):
 
 
 class Watching(TorchFunctionMode):
+    """A torch function mode that calls `before` and `after` around each call on tensors."""
+
     def __init__(
         self,
         before: Callable[[Call], None] = lambda _call: None,
@@ -106,7 +108,7 @@ def following(tensors: Iterable[object], after: Callable[[Call, object], None]) 
 
 
 class Traces:
-    """The memory that torch's functions have filled from some tensors. Compiled code leaves no trace."""
+    """Tracks the memory that torch's functions fill from some tensors. Compiled code leaves no trace."""
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         self._reached = {storage_of(tensor): tensor for tensor in sources}  # So that no address is reused.

@@ -21,7 +21,7 @@ _BLOCK = 16  # Rows. A plain sum over each block is faster than adding rows one 
 
 
 def alignment_of(run: Run) -> int:
-    """The byte of a row at which it starts. Checksums compare only between runs that agree in this."""
+    """The byte of a row at which a run starts. Checksums compare only between runs that agree in this."""
     return _start_of(run) % _ROW
 
 
@@ -39,7 +39,7 @@ def _start_of(run: Run) -> int:
 
 
 class _Extent(NamedTuple):
-    """In bytes of a storage."""
+    """The range of bytes that one run takes in its storage."""
 
     start: int
     end: int
@@ -52,7 +52,10 @@ class _Extent(NamedTuple):
 
 
 class Checksums:
-    """A plan for runs of contiguous tensors on one device. It holds no view, so their memory can be freed."""
+    """A plan for taking the checksums of runs of contiguous tensors on one device.
+
+    It holds no view, so their memory can be freed.
+    """
 
     def __init__(self, runs: Mapping[int, Run], device: torch.device) -> None:
         self._device, self._stretches = device, []
@@ -72,7 +75,7 @@ class Checksums:
 
     @torch.no_grad()
     def take(self, runs: Mapping[int, Run], out: Tensor | None = None) -> Tensor:
-        """All of them, as words."""
+        """Compute the checksums of all runs, as one tensor of 8-byte words."""
         sums = torch.zeros(self._sums, _WORDS, dtype=torch.int64, device=self._device)
         edges = [edge for stretch in self._stretches for edge in stretch.read(runs[stretch.key].tensor, sums)]
         padding = sums[0].zero_().view(torch.uint8)[: -self._copied % 8]
@@ -80,7 +83,7 @@ class Checksums:
         return torch.cat(parts, out=None if out is None else out.view(torch.uint8)).view(torch.int64)
 
     def parts_of(self, key: int, taken: Tensor) -> list[Tensor]:
-        """One run's, as views of the bytes that `take()` has given."""
+        """One run's checksum, as views of the bytes that `take()` has given."""
         row, start, end = self._places[key]
         edges = taken[self._sums * _ROW + start : self._sums * _ROW + end]
         return [edges, taken[row * _ROW : (row + 1) * _ROW]] if row else [edges]
@@ -109,7 +112,7 @@ class _Stretch:
         self.key, self._owners = extents[0].key, owners
         self._start = at = extents[0].start
         self._sizes = [0]
-        """Of bytes to copy and bytes to pass over, in turn."""
+        """The numbers of bytes to copy and bytes to pass over, in turn."""
         for extent in extents:
             rows = extent.rows
             cuts = (extent.start, rows.start * _ROW, rows.stop * _ROW) if rows else (extent.start,)

@@ -18,7 +18,10 @@ class _Noted(NamedTuple):
 
 
 class Fingerprints:
-    """Remembers a checksum under each key. All is cheapest for the runs of the last `note()`, unmoved."""
+    """Remembers a checksum under each key, to detect edits.
+
+    All is cheapest for the runs of the last `note()`, unmoved.
+    """
 
     def __init__(self) -> None:
         self._noted: dict[int, _Noted] = {}
@@ -42,7 +45,7 @@ class Fingerprints:
             self._noted.update((key, _Noted(alignment_of(run), checksums, raw)) for key, run in batch.items())
 
     def any_changed(self, runs: Mapping[int, Run]) -> list[Tensor]:
-        """Flags, all false only if none has. The host does not wait for them."""
+        """Flags that are all false only if no run has changed. They take no host sync."""
         if not runs:
             return []
         runs = _contiguous(runs)
@@ -51,7 +54,7 @@ class Fingerprints:
         return [checksums.take(runs).sub_(taken).count_nonzero().bool() for checksums, taken in self._latest]
 
     def changed(self, runs: Mapping[int, Run]) -> list[int]:
-        """The keys of those that differ from what was noted under them."""
+        """The keys of the runs that differ from what was noted under them."""
         noted, keys = self._noted, []
         runs = {
             key: aligned(run, noted[key].alignment) for key, run in _contiguous(runs).items() if key in noted
