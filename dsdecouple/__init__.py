@@ -70,7 +70,7 @@ def backward(
 def clip_grad_norm_(
     parameters: Tensors, max_norm: float | Tensor, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """Clip by one norm, as torch does, and return the norm before clipping.
+    """Clip the gradients by their total norm, as torch does, and return the norm before clipping.
 
     Args:
         parameters: Parameters or modules, of any number of engines, and of none.
@@ -98,7 +98,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor) -> None:
 
 
 def engine_of(module_or_param: nn.Module | Tensor) -> Engine:
-    """Return the engine that trains something.
+    """Return the engine that trains a module or a parameter.
 
     Args:
         module_or_param: A model, a part of one, or a parameter.
@@ -113,7 +113,7 @@ def engine_of(module_or_param: nn.Module | Tensor) -> Engine:
 def set_optimizer_kind(
     optimizer: Optimizer | type[Optimizer], kind: Literal["elementwise", "per_tensor", "global"]
 ) -> None:
-    """Say what an optimizer has to be shown under ZeRO, so that the layer need not find out.
+    """Declare which tensors an optimizer's step needs under ZeRO, so that the layer need not probe it.
 
     Args:
         optimizer: One that no engine has stepped yet, or a class. A class's kind is not its subclasses'.

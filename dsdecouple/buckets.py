@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 def in_buckets(items: Iterable[_Item], size_of: Callable[[_Item], int], limit: int) -> Iterator[list[_Item]]:
-    """In their order. An item that is larger than the limit has a bucket to itself."""
+    """Yield the items in order, in buckets of at most `limit`. A larger item has a bucket to itself."""
     bucket: list[_Item] = []
     filled = 0
     for item in items:

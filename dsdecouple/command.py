@@ -85,7 +85,7 @@ def _check(path: Path | None, *, as_json: bool) -> int:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """DeepSpeed logs to standard output, which is for the report."""
+    """Silence standard output and most warnings. DeepSpeed logs there, and it is for the report."""
     sys.stdout.flush()
     saved = os.dup(1)
     with Path(os.devnull).open("w") as sink, warnings.catch_warnings():

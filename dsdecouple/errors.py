@@ -20,7 +20,7 @@ class RankMismatchError(DecoupleError, ValueError):
 
 
 def listing(names: Sequence[str]) -> str:
-    """For a message. Of a long list it keeps more of the end, since a backward starts there."""
+    """Join names for a message. A long list keeps more of its end, since a backward starts there."""
     return ", ".join(names if len(names) <= 8 else [*names[:2], "...", *names[-6:]])
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from dsdecouple.errors import DecoupleError
 
 Stock: TypeAlias = Callable[..., Any]
-"""What a patch stands in front of."""
+"""The original function that a patch wraps."""
 
 _ABSENT = object()
 
@@ -32,13 +32,16 @@ def overridden(target: object, **values: object) -> AbstractContextManager[None]
 
 
 def overridden_if_present(target: object, **values: object) -> AbstractContextManager[None]:
-    """For names that only some releases have, each of which is declared with its first release."""
+    """As `overridden`, but skip names that the object lacks.
+
+    It is for names that only some releases have, each of which is declared with its first release.
+    """
     return overridden(target, **{name: value for name, value in values.items() if hasattr(target, name)})
 
 
 @contextmanager
 def added(target: object, **values: object) -> Iterator[None]:
-    """As `overridden`, for names that the object need not have."""
+    """Set attributes of one object for the length of a block. Unlike in `overridden`, they may be new."""
     attributes = vars(target)
     saved = {name: attributes.get(name, _ABSENT) for name in values}
     attributes.update(values)

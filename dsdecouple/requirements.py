@@ -42,12 +42,12 @@ def require(owner: object, paths: str) -> None:
 
 
 def require_in_code(module: str, names: str) -> None:
-    """For attributes that DeepSpeed sets only later, as in a forward: its code has to mention them."""
+    """Raise unless a module's code mentions these attributes, which DeepSpeed sets late, as in a forward."""
     _check(module, names, _names_in(module).__contains__)
 
 
 def is_before(release: str) -> bool:
-    """Of DeepSpeed."""
+    """Whether the installed DeepSpeed is older than `release`."""
     return release_numbers(importlib.import_module("deepspeed").__version__) < release_numbers(release)
 
 

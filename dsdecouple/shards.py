@@ -22,7 +22,10 @@ _SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-64, 2.0**8
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Elements `start` to `start + numel` of a flattened parameter, at `offset` in a master tensor."""
+    """Where this rank's part of a parameter sits in the master weights.
+
+    Elements `start` to `start + numel` of the flattened parameter are at `offset` in a master tensor.
+    """
 
     index: int
     start: int
@@ -43,11 +46,11 @@ class Run(NamedTuple):
 
 @dataclass(eq=False)
 class Master:
-    """A tensor that the inner optimizer updates."""
+    """A tensor of master weights, which the inner optimizer updates."""
 
     tensor: Tensor
     indices: list[int]
-    """The parameters that it stands for, on this rank or another."""
+    """The indices of the parameters that it stands for, on this rank or another."""
     group: int
     """The position of its group in the optimizer."""
     sharded_over: ProcessGroup | None = None
@@ -66,14 +69,14 @@ class Placement:
     """How the ranks hold one parameter's reduced gradient."""
 
     sharded_over: ProcessGroup | None
-    """None where each rank holds it whole."""
+    """The process group over which it is sharded, or None where each rank holds it whole."""
     counted: bool = True
-    """False for a copy that another rank adds to norms."""
+    """Whether this rank adds it to norms. False for a copy that another rank adds."""
 
 
 @dataclass(eq=False)
 class Shard:
-    """A run of one gradient, worth `data * factor`.
+    """This rank's contiguous part of one gradient, whose true value is `data * factor`.
 
     The factor holds the inverse loss scale and any clip. It is applied when the gradient is cast for
     the optimizer, which saves a pass and keeps a clip from rounding or overflowing 16-bit data.
@@ -104,7 +107,7 @@ class Shard:
         self.factor, self.data_norm = factor, None
 
     def rebase(self, factor: float) -> None:
-        """Keep the value, but under another factor."""
+        """Switch to another factor, and rescale the data so that the true value stays."""
         if self.factor != factor:
             self.data.mul_(self.factor / factor)
             self.factor, self.data_norm = factor, None
@@ -125,11 +128,11 @@ class Shard:
 
 
 Shards: TypeAlias = dict[int, Shard]
-"""By the index of the parameter."""
+"""This rank's shards, by the index of the parameter."""
 
 
 def rebase_all(shards: Iterable[Shard], factor: float = 1.0) -> None:
-    """`Shard.rebase()`, in one operation for all that have the same factor now."""
+    """Rebase many shards, in one operation for all that have the same factor now."""
     by_ratio = defaultdict(list)
     for shard in shards:
         if shard.factor != factor:
@@ -139,7 +142,7 @@ def rebase_all(shards: Iterable[Shard], factor: float = 1.0) -> None:
 
 
 def write_all(shards: Sequence[Shard], values: Sequence[Tensor], factor: float) -> None:
-    """`Shard.write()`, with at most one wait of the host.
+    """Store true values in many shards as `Shard.write()` does, with at most one host sync.
 
     16-bit data stays under its own factor, so that what only a clip has changed is not rounded again.
     """
@@ -152,7 +155,7 @@ def write_all(shards: Sequence[Shard], values: Sequence[Tensor], factor: float) 
 
 
 def clamp_all(shards: Sequence[Shard], bound: float) -> None:
-    """The bound is for the data, whatever its factor."""
+    """Clamp the shards' data in place. The bound is for the data, whatever its factor."""
     if tensors := [shard.data for shard in shards]:
         torch._foreach_clamp_min_(tensors, -bound)
         torch._foreach_clamp_max_(tensors, bound)

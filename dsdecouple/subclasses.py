@@ -1,4 +1,7 @@
-"""Tensor subclasses that wrap other tensors, such as torchao's 8-bit moments. They support few operations."""
+"""Takes apart and copies tensor subclasses that wrap other tensors, such as torchao's 8-bit moments.
+
+They support few operations.
+"""
 
 import copy
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ class _Wrapper(NamedTuple):
     cls: Any
     inner: dict[str, Any]
     layout: Any
-    """What else it takes to put it together."""
+    """The context, shape and stride that it takes to rebuild the subclass."""
 
 
 def taken_apart(value: Any) -> Any:
@@ -38,7 +41,7 @@ def put_together(value: Any) -> Any:
 
 
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, which by itself needs a wrapper to have `clone()`."""
+    """Deep-copy a value that may hold wrapper subclasses. `copy.deepcopy` needs them to have `clone()`."""
     wrappers = (each for each in tree_leaves(value) if is_traceable_wrapper_subclass(each))
     copies = {
         id(each): put_together(copy.deepcopy(taken_apart(each))) for each in wrappers if id(each) not in memo

@@ -12,7 +12,7 @@ _switchboard = Switchboard(TARGETS)
 
 
 def start() -> None:
-    """Do what `import dsdecouple` promises: switch on the engine's methods and what DSDECOUPLE names."""
+    """Switch on the engine's methods and the opt-ins that DSDECOUPLE names, at `import dsdecouple`."""
     _switchboard.start()
 
 

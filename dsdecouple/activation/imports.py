@@ -13,7 +13,7 @@ from typing import Any
 
 
 class ImportWatcher:
-    """A finder that calls `before(name)` ahead of each watched import, and `after()` once none is running.
+    """An import finder that calls `before(name)` ahead of each watched import, and `after()` once none runs.
 
     An error from either fails the import. Merely looking for a module, with `find_spec`, calls neither.
     """

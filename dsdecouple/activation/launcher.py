@@ -1,4 +1,4 @@
-"""DeepSpeed's multi-node launcher passes on only the variables whose prefixes it lists."""
+"""Has DeepSpeed's multi-node launcher pass on DSDECOUPLE. It exports only the prefixes that it lists."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Changes to other libraries that can be taken back without disturbing anybody else's."""
+"""Reversible patches on other libraries, which can be removed without disturbing anybody else's."""
 
 import contextlib
 import inspect
@@ -90,7 +90,7 @@ def methods(module: str, owner: str, **handlers: Callable[..., Any]) -> list[Pat
 
 
 class Getter(wrapt.BaseObjectProxy[Any]):
-    """A `Wrap`'s proxy that sends reads of a property to `wrapper(stock_value, self)`."""
+    """A proxy for a `Wrap` of a property, which sends its reads to `wrapper(stock_value, self)`."""
 
     def __init__(self, stock: property, wrapper: Callable[[Any, Any], Any], enabled: _Installation) -> None:
         super().__init__(stock)
@@ -145,7 +145,7 @@ class WrapInside(Patch):
 
 @dataclass(frozen=True)
 class Add(Patch):
-    """Sets the new attribute to `value`."""
+    """Adds a new attribute, with this `value`."""
 
     value: object
     _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
@@ -179,7 +179,7 @@ class Add(Patch):
         return attribute is handle or getattr(attribute, "_self_parent", attribute) is handle
 
     def _guarded_value(self) -> object:
-        """Make a function refuse calls once it is removed, since others may still hold it."""
+        """The value to install. A function refuses calls once it is removed, since others may hold it."""
         if not inspect.isfunction(self.value):
             return self.value
 
@@ -208,7 +208,7 @@ class Describe(Patch):
 
 
 def apply_all(patches: Sequence[Patch]) -> None:
-    """Apply every patch, or leave none applied and raise an error that names each misfit."""
+    """Apply every patch, or leave none applied and raise an error that names each one that failed."""
     misfits = []
     with contextlib.ExitStack() as undo:
         for patch in patches:

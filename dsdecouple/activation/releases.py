@@ -11,6 +11,8 @@ from dsdecouple.errors import DecoupleError
 
 
 class Releases(NamedTuple):
+    """The range of a library's releases that has been tested."""
+
     oldest: str
     newest: str
 
@@ -52,6 +54,6 @@ def check(library: str) -> None:
 
 
 def release_numbers(version: str) -> tuple[int, ...]:
-    """Without a suffix such as a fork's "+abc123" or ".post0"."""
+    """A version's numbers, without a suffix such as a fork's "+abc123" or ".post0"."""
     release = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, release[0].split("."))) if release else ()

@@ -11,10 +11,10 @@ class Status:
     """The state of the layer in this process, at the moment it was asked for."""
 
     versions: dict[str, str | None]
-    """By package; None for one that is not installed."""
+    """Each package's version, or None for one that is not installed."""
 
     enabled: bool
-    """False under the kill switch and after `disable()`."""
+    """Whether the layer is on. False under the kill switch and after `disable()`."""
 
     opt_ins: tuple[str, ...]
     """The opt-ins that are on, whether or not their libraries are imported."""

@@ -90,7 +90,7 @@ class Switchboard:
         self._apply_due()
 
     def _apply_due(self) -> None:
-        """Apply all that is due, or nothing."""
+        """Apply the patches of every target that is enabled and imported, or none if one fails."""
         if self._applying or self._watcher.busy:
             return  # The call or import in progress comes back to this.
         already_applied = len(self._applied)

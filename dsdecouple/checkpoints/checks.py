@@ -1,4 +1,4 @@
-"""Whether a checkpoint is whole, before anything is loaded from it, and an engine fit to be saved."""
+"""Checks that a checkpoint is complete before anything is loaded, and that an engine is fit to be saved."""
 
 import warnings
 import zipfile
@@ -12,7 +12,7 @@ from dsdecouple.errors import DecoupleError, incomplete_checkpoint
 from dsdecouple.state import registry
 
 UNFINISHED = "dsdecouple_unfinished"
-"""An earlier release wrote in place, and kept this file in the folder meanwhile."""
+"""The file that marks an unfinished save of an earlier release, which wrote in place."""
 _ZIP = b"PK"
 
 
@@ -67,6 +67,9 @@ def check_none_cut_short(folder: Path, patterns: Iterable[str]) -> None:
 
 
 def _is_cut_short(file: Path) -> bool:
-    """`torch.save` writes a zip archive, which ends in its index. torch's older format cannot be told."""
+    """Whether a file of `torch.save` is truncated.
+
+    It writes a zip archive, which ends in its index. A file in torch's older format cannot be checked.
+    """
     with file.open("rb") as content:
         return _ZIP.startswith(content.read(len(_ZIP))) and not zipfile.is_zipfile(content)

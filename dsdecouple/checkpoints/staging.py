@@ -28,7 +28,7 @@ STAGING = "dsdecouple-staging"
 _BESIDE = f".{STAGING}-"
 _JOURNAL = "journal.json"
 _PREPARED = "prepared.json"
-"""The journal, until every disk has one."""
+"""The journal's name before the commit, which waits until every disk has one."""
 
 
 @contextmanager
@@ -49,7 +49,10 @@ def replacing(folder: Path, patterns: Iterable[str]) -> Iterator[Path]:
     leads = False
 
     def claim() -> None:
-        """Machines may have disks of their own. On each, the rank that makes the folder does the rest."""
+        """Try to make the staging folder. On each disk, the rank that makes it does the rest.
+
+        Machines may have disks of their own.
+        """
         nonlocal leads
         with suppress(FileExistsError):
             staged.mkdir(parents=True)
@@ -88,14 +91,17 @@ def replace_file(file: Path, write: Callable[[Path], _Result]) -> _Result:
 
 
 def written_before(last: Path, patterns: Iterable[str]) -> Iterator[str]:
-    """For `replacing()`: those beside a checkpoint's last file that a program has not put there since."""
+    """Patterns for `replacing()`: the matching files that are no newer than a checkpoint's `last` file.
+
+    A program has put any newer one there since.
+    """
     for path in (path for each in patterns for path in last.parent.glob(each)) if last.exists() else ():
         if path.lstat().st_mtime_ns <= last.stat().st_mtime_ns:
             yield glob.escape(path.name)
 
 
 def link_neighbours(folder: Path, staged: Path) -> None:
-    """Let a writer find beside `staged` what is beside `folder`, so that it can append to a file there."""
+    """Symlink what is beside `folder` to beside `staged`, so that a writer can append to a file there."""
     with suppress(OSError):  # Not every disk has links.
         for neighbour in folder.absolute().parent.iterdir():
             if not is_staged(neighbour) and not os.path.lexists(staged.with_name(neighbour.name)):
@@ -146,7 +152,7 @@ def discard_abandoned(parent: Path, pattern: str) -> None:
 
 
 def remove(folder: Path, first: str, rmtree: Callable[[Path], object]) -> None:
-    """Delete a checkpoint, and this file of it `first`, so that what a kill leaves cannot pass for whole."""
+    """Delete a checkpoint, starting with the file `first`, so that a kill leaves none that looks whole."""
     if not folder.is_symlink():  # It may lead to another run's.
         with suppress(OSError):
             (folder / first).unlink()
@@ -154,7 +160,7 @@ def remove(folder: Path, first: str, rmtree: Callable[[Path], object]) -> None:
 
 
 def _places(folder: Path) -> tuple[Path, Path]:
-    """Where a save is staged if the folder exists, and if it does not.
+    """The two staging paths: inside the folder for when it exists, and beside it for when it does not.
 
     The second goes without the folder's name, for which scripts search.
     """

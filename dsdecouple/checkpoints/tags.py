@@ -30,7 +30,10 @@ class Load(NamedTuple):
 def replace(
     engine: Any, write: Callable[[Any, str, bool], Any], save_dir: Any, tag: object, save_latest: bool
 ) -> Any:
-    """Call `write(save_dir, tag, save_latest)`. On a driven engine, those name a staging folder."""
+    """Save a tag through `write(save_dir, tag, save_latest)`.
+
+    Once the engine has had a phase call, those arguments name a staging folder.
+    """
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     root, folder = Path(save_dir), Path(save_dir, tag)
     if staging.is_staged(root):
@@ -64,11 +67,17 @@ def folder_to_load(engine: Any, load_dir: Any, tag: object) -> Path:
 
 
 def _finish_moves(engine: Any, *folders: Path) -> None:
-    """Ranks may load in turn, or one alone, so they communicate only if their disks may differ."""
+    """Finish any interrupted save to these folders.
+
+    Ranks may load in turn, or one alone, so they communicate only if their disks may differ.
+    """
     for folder in folders:
         (staging.recover if engine.use_node_local_storage() else staging.finish_move)(folder)
 
 
 def _can_write_in_background(engine: Any, folder: Path) -> bool:
-    """A new tag replaces nothing, and DeepSpeed names it in `latest` only once it is whole."""
+    """Whether DeepSpeed's background writer may save this tag without staging.
+
+    A new tag replaces nothing, and DeepSpeed names it in `latest` only once it is whole.
+    """
     return backend.writes_in_background(engine) and not any(ranks.gathered("Finding the tag", folder.exists))

@@ -1,4 +1,4 @@
-"""The writes of a save. One that fails, as on a full disk, raises on every rank."""
+"""Makes a failed write of a save, as on a full disk, raise on every rank."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator

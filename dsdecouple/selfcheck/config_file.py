@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config as people save it."""
+"""Reads a DeepSpeed config file, in any UTF encoding and with comments allowed."""
 
 import json
 import stat

@@ -40,6 +40,8 @@ _SMALLEST_THRESHOLD = 0.1  # Under this the weights move by little more than 16 
 
 @dataclass
 class Fitted:
+    """A config that has been adapted to the check's model, with notes on what was changed."""
+
     config: Config
     notes: list[str] = field(default_factory=list)
     refused: str | None = None
@@ -51,12 +53,12 @@ class Fitted:
 
     @property
     def window(self) -> int:
-        """The micro-batches from one boundary to the next."""
+        """The number of micro-batches from one accumulation boundary to the next."""
         return self.accumulation_steps if self.config.get("managed_gradient_accumulation", True) else 1
 
     @property
     def threshold(self) -> float:
-        """What stock's step clips to."""
+        """The gradient norm that stock's step clips to, or `inf` if it does not clip."""
         return float(self.config.get("gradient_clipping", 1.0)) or math.inf
 
 
@@ -146,7 +148,10 @@ def _fit_loss_scale(fitted: Fitted) -> None:
 
 
 def _fit_optimizer(fitted: Fitted, *, on_cpu: bool) -> None:
-    """An Adam is built by DeepSpeed, since its class decides which of DeepSpeed's code runs."""
+    """Choose the check's optimizer.
+
+    An Adam is built by DeepSpeed, since its class decides which of DeepSpeed's code runs.
+    """
     config = fitted.config
     optimizer = config.get("optimizer", {})
     kind, params = str(optimizer.get("type", "")).lower(), optimizer.get("params")

@@ -20,7 +20,7 @@ _DRIVER = Path("/dev/nvidiactl")
 
 
 def join_ranks() -> tuple[torch.device, list[str]]:
-    """Returns this rank's device, and notes for the report."""
+    """Set up the process group. Returns this rank's device, and notes for the report."""
     accelerator = deepspeed.get_accelerator()
     kind = accelerator.device_name()
     identity = _take_cpu() if kind == "cpu" else _take_gpu(accelerator)
@@ -54,7 +54,7 @@ def join_ranks() -> tuple[torch.device, list[str]]:
 
 
 def choose_backend(places: list[list[str]], usual: str) -> tuple[str, list[str]]:
-    """By each rank's kind of device, and which one it is. Also returns notes for the report."""
+    """Choose the backend from each rank's kind of device and its identity. Also returns report notes."""
     kinds = [kind for kind, _ in places]
     if other := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), None):
         raise RankError(f"Rank 0 is on {kinds[0]}, but rank {other} on {kinds[other]}. Give each rank a GPU.")
@@ -79,7 +79,10 @@ def _take_cpu() -> str:
 
 
 def _take_gpu(accelerator: Any) -> str:
-    """Returns what tells it from other GPUs. An index does not, where each rank sees only its own."""
+    """Select this rank's GPU, and return a name that tells it from other GPUs.
+
+    An index does not, where each rank sees only its own.
+    """
     if not (count := accelerator.device_count()):
         raise RankError(f"DS_ACCELERATOR is {accelerator.device_name()}, but torch finds no such device.")
     index = int(os.environ["LOCAL_RANK"]) % count

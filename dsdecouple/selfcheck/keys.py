@@ -1,4 +1,4 @@
-"""The top level of a config, where DeepSpeed passes over any key that it does not know."""
+"""Checks a config's top-level keys, since DeepSpeed ignores any that it does not know."""
 
 import difflib
 

@@ -10,7 +10,7 @@ from dsdecouple.selfcheck.report import RankError
 
 
 class _Launcher(NamedTuple):
-    """The names of its variables."""
+    """The names of the environment variables that a launcher sets."""
 
     name: str
     rank: str
@@ -72,7 +72,10 @@ def export_job() -> None:
 
 
 def _launchers() -> list[_Launcher]:
-    """The innermost first: torchrun may run under the others, and mpirun's daemons under srun."""
+    """The launchers that have started this process, innermost first.
+
+    torchrun may run under the others, and mpirun's daemons under srun.
+    """
     launchers = [_TORCH, _OPEN_MPI]
     if _HYDRA.local_rank in os.environ:  # srun sets PMI_RANK too.
         launchers.append(_HYDRA)
@@ -82,14 +85,20 @@ def _launchers() -> list[_Launcher]:
 
 
 def _in_slurm_shell() -> bool:
-    """The shell of salloc or `srun --pty` is a task of a step, but no other task runs what is typed there."""
+    """Whether this process was started from the shell of salloc or `srun --pty`.
+
+    That shell is a task of a step, but no other task runs what is typed there.
+    """
     is_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
     has_terminal = "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, (0, 2)))
     return os.environ.get("SLURM_STEP_ID") == _SALLOC_STEP or (has_terminal and not is_task)
 
 
 def _make_sure_alone(*, is_task: bool) -> None:
-    """Under a launcher that is not known here. The one task of a known launcher may be told that it is 0."""
+    """Raise if a launcher that is not known here has given this process a rank.
+
+    The one task of a known launcher may be told that it is rank 0.
+    """
     for name in _OTHER_RANKS:
         if (rank := os.environ.get(name)) and not (is_task and rank == "0"):
             raise RankError(

@@ -11,7 +11,7 @@ _numbers = itertools.count()
 
 
 def meet(store: Any, rank: int, ranks: int, value: object, patience: timedelta) -> list[Any]:
-    """Every rank's value, by way of JSON. Raises a RuntimeError if one does not come."""
+    """Gather every rank's value through the store, as JSON. Raises a RuntimeError if one does not come."""
     prefix = f"dsdecouple/{next(_numbers)}/"
     data, usual = json.dumps(value).encode(), store.timeout
     try:

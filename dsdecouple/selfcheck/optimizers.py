@@ -1,4 +1,4 @@
-"""Optimizers of the kinds that flat shards do not suit. They are smooth, so 16 bits blur them little."""
+"""Test optimizers that cannot step on flat shards. They are smooth, so 16 bits blur them little."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +28,7 @@ class PerTensor(torch.optim.Optimizer):
 
 
 class AcrossTensors(PerTensor):
-    """Likewise, but divided by the norm of all gradients."""
+    """SGD with momentum, on each gradient divided by the norm of all gradients."""
 
     def norms_of(self, grads: list[Tensor]) -> list[Tensor]:
         return [nn.utils.get_total_norm(grads)] * len(grads)

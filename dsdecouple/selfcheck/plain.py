@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 
 class PlainEngine(nn.Module):
+    """The engine's phase methods in plain PyTorch, as the reference for a scenario."""
+
     def __init__(self, module: nn.Module, optimizer: Any, scheduler: Any, divisor: int, window: int) -> None:
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, scheduler

@@ -9,11 +9,13 @@ from dsdecouple.activation import Status
 
 
 class RankError(Exception):
-    """The ranks cannot be joined, or only some have failed. Each reports its own."""
+    """The ranks cannot be joined, or only some have failed. Each rank reports its own error."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one run of a scenario compares with plain PyTorch."""
+
     result: Literal["matches", "differs", "refuses", "fails", "not run"]
     error: float | None = None
     """The weights' distance from PyTorch's, relative to how far PyTorch's have moved. None if not finite."""
@@ -22,6 +24,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Row:
+    """One scenario's outcomes, in stock DeepSpeed and with the layer."""
+
     name: str
     stock: Outcome
     layer: Outcome
@@ -29,7 +33,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Setup:
-    """As an engine has understood the config."""
+    """The ZeRO stage, precision and offload, as an engine has understood the config."""
 
     stage: int
     precision: str
@@ -43,6 +47,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
+    """The full report of `dsdecouple check`."""
+
     passed: bool
     device: str
     device_name: str | None
@@ -50,7 +56,7 @@ class Result:
     backend: str
     ranks: int
     checked: Setup | None
-    """None if the config is refused without making an engine."""
+    """The setup that was checked, or None if the config is refused without making an engine."""
     tolerance: float
     versions: dict[str, str | None]
     notes: list[str]

@@ -105,7 +105,10 @@ class _Trial:
         )
 
     def _engines(self, scenario: Scenario) -> list[Any]:
-        """An op may take minutes to compile on one node, or fail to."""
+        """Make a scenario's engines, and raise on every rank if one fails.
+
+        An op may take minutes to compile on one node, or fail to.
+        """
         failure = None
         try:
             engines = [self._engine(scenario, seed) for seed in range(scenario.engines)]
@@ -157,7 +160,10 @@ class _Trial:
 
 
 def _on_any_rank(failure: Outcome | None, patience: timedelta) -> Outcome | None:
-    """If only some ranks have failed, the others may be waiting for them in a collective."""
+    """The first failure among the ranks, or None.
+
+    It goes through the store: if only some ranks have failed, the others may be waiting in a collective.
+    """
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     try:
         failures = meet(store, rank, dist.get_world_size(), failure and dataclasses.asdict(failure), patience)
@@ -179,7 +185,10 @@ def _decay(optimizer: torch.optim.Optimizer) -> Any:
 
 
 def _weights(engines: list[Any]) -> Tensor:
-    """On the host, so that a device's queued work ends, or fails, within its own scenario."""
+    """All of the engines' weights as one flat fp32 tensor.
+
+    It is on the host, so that a device's queued work ends, or fails, within its own scenario.
+    """
     params = [param for engine in engines for param in engine.module.parameters()]
     with deepspeed.zero.GatheredParameters(params):
         return torch.cat([param.detach().float().flatten().cpu() for param in params])
@@ -199,7 +208,7 @@ def _setup(engine: Any) -> Setup:
 
 
 def _tolerance(engine: Any) -> float:
-    """By the least precise dtype that a gradient passes through."""
+    """The relative error to allow, by the least precise dtype that a gradient passes through."""
     dtypes = {*engine.get_data_types(), engine.communication_data_type}
     if engine.torch_autocast_enabled():
         dtypes.add(engine.torch_autocast_dtype())

@@ -48,7 +48,7 @@ class Loop:
         return (number // self.steps for number in numbers if self.engine.accumulation_boundary())
 
     def stock_windows(self) -> Iterator[int]:
-        """Likewise, just before the `step()` that ends it."""
+        """Run stock's loop, and give the number of each window just before the `step()` that ends it."""
         for number in self.backwards():
             if (number + 1) % self.steps == 0:
                 yield number // self.steps
@@ -172,12 +172,14 @@ def _two_engines_in_stock(loop: Loop) -> None:
 
 
 class Scenario(NamedTuple):
+    """One training loop of the check, written with the phases and for stock DeepSpeed."""
+
     name: str
     with_phases: Callable[[Loop], None]
     in_stock: Callable[[Loop], None]
     engines: int = 1
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer] | None = None
-    """In place of the config's."""
+    """Makes the optimizer to use in place of the config's."""
 
 
 SCENARIOS = [
