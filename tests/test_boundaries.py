@@ -1,7 +1,9 @@
 """The rules of docs/architecture.md, and what happens when a release lacks a name that the layer uses."""
 
 import ast
+import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -97,13 +99,91 @@ def test_each_private_name_is_declared(folder):
     assert used - declared() - own - optional == set()
 
 
-def test_only_the_controller_writes_its_state():
-    written = [
+def module_name(path):
+    return ".".join(("dsdecouple", *path.with_suffix("").parts)).removesuffix(".__init__")
+
+
+def test_no_file_imports_itself_through_others():
+    """Also behind `TYPE_CHECKING`, inside a function, or through `wrapt.lazy_import`."""
+    modules, imports = set(map(module_name, TREES)), defaultdict(set)
+    for path, node in nodes(ast.Import | ast.ImportFrom | ast.Call):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            names = [name if name in modules else node.module for name in names]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        else:
+            names = [node.args[0].value] if ast.unparse(node.func) == "wrapt.lazy_import" else []
+        imports[module_name(path)].update(modules.intersection(names))
+    assert "dsdecouple.state.controller" in imports["dsdecouple.state.registry"]
+    graphlib.TopologicalSorter(imports).prepare()  # Its error names the circle.
+
+
+MUTATORS = {"add", "append", "clear", "difference_update", "discard", "extend", "pop", "remove", "update"}
+
+
+def writes():
+    """Each assignment, deletion, override or change in place, as `(path, owner, attribute)`."""
+    for path, node in nodes(ast.Attribute | ast.Subscript | ast.Call):
+        target = None
+        if isinstance(node, ast.Call):
+            if ast.unparse(node.func) in ("overridden", "added"):
+                yield from ((path, ast.unparse(node.args[0]), each.arg) for each in node.keywords)
+            elif isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+                target = node.func.value
+        elif not isinstance(node.ctx, ast.Load):
+            target = node.value if isinstance(node, ast.Subscript) else node
+        if isinstance(target, ast.Attribute):
+            yield path, ast.unparse(target.value), target.attr
+
+
+def fields():
+    """Each attribute that a class declares or gives its instances, as `(path, attribute)`."""
+    yield from ((path, name) for path, owner, name in writes() if owner == "self")
+    for path, cls in nodes(ast.ClassDef):
+        yield from ((path, each.target.id) for each in cls.body if isinstance(each, ast.AnnAssign))
+
+
+@pytest.mark.parametrize(
+    ("home", "holder"),
+    [
+        ("backend/masters/", "masters"),
+        ("backend/reduction/", "reduction|usage"),
+        ("backend/buffers/", "gradients|buffer"),
+        ("backend/wrapper.py", "store|_wrapper"),
+        ("backend/mode.py", "mode"),
+        ("state/controller.py", "controller|controller_of\\(.*\\)"),
+        ("state/stock_loop.py", "loop"),
+    ],
+)
+def test_each_part_alone_writes_its_state(home, holder):
+    """Through any variable. A name that other classes have too counts where it follows the `holder`."""
+    own, shared = set(), {"grad", "data", "state"}  # Those of torch.
+    for path, name in fields():
+        (own if str(path).startswith(home) else shared).add(name)
+    foreign = [(path, owner, name) for path, owner, name in writes() if not str(path).startswith(home)]
+    assert own
+    assert [
+        f"{path}: {owner}.{name}"
+        for path, owner, name in foreign
+        if name in own and (name not in shared or re.search(f"({holder})$", owner))
+    ] == []
+
+
+def test_only_the_controller_advances_the_mode():
+    calls = [path for path, call in nodes(ast.Call) if ast.unparse(call.func).endswith("mode.advance")]
+    assert set(calls) == {Path("state/controller.py")}
+
+
+def test_a_backward_keeps_no_state_in_a_module():
+    containers = [
         f"{path}: {ast.unparse(node)}"
-        for path, node in nodes(ast.Attribute)
-        if isinstance(node.ctx, ast.Store) and re.search(r"controller(_of\(.*\))?$", ast.unparse(node.value))
+        for path, tree in TREES.items()
+        for node in tree.body
+        if path.parts[0] == "backprop" and isinstance(node, ast.Assign | ast.AnnAssign)
+        if re.search(r"= (\{\}|\[\]|(set|dict|list|\w*Dictionary|defaultdict)\(\w*\))$", ast.unparse(node))
     ]
-    assert written == []
+    assert containers == []
 
 
 def without(owner, name):

@@ -138,7 +138,7 @@ def check_partitions(folder: Path) -> None:
         raise incomplete_checkpoint(folder.parent, faults)
 
 
-def stumbling_blocks(names: Iterable[Path]) -> list[Path]:
+def incomplete_markers(names: Iterable[Path]) -> list[Path]:
     """For each tag among these files, an extra file name that makes DeepSpeed and its converters fail."""
     firsts = (name for name in names if name.name in (_MODEL, f"zero_pp_rank_0_{_MODEL}"))
     return [name.with_name(name.name.replace("mp_rank_00", "mp_rank_unfinished")) for name in firsts]

@@ -90,7 +90,7 @@ def restore_untrained(engine: Any, trained: Container[int], loaded: Mapping[str,
 
 
 @contextmanager
-def passing_turn(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
+def serial_load_handoff(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
     """Give what lets the next rank begin, inside a wrapper's `load_state_dict()` with these options.
 
     With `pipeline_loading_checkpoint`, that rank waits for word from this one, and so can join no collective.
@@ -108,12 +108,12 @@ def passing_turn(options: dict[str, Any]) -> Iterator[Callable[[], None]]:
 def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """This rank's state dict and whether moments load, from a wrapper's `load_state_dict()` arguments."""
     given = inspect.signature(type(wrapper).load_state_dict).bind(wrapper, *args, **kwargs).arguments
-    takes_states, by_rank = given.get("load_optimizer_states", True), given.get("state_dict_list")
+    loads_states, by_rank = given.get("load_optimizer_states", True), given.get("state_dict_list")
     if by_rank is None:
-        return given.get("state_dict"), takes_states
+        return given.get("state_dict"), loads_states
     rank = dist.get_rank(wrapper.dp_process_group)
     is_there = rank in by_rank if isinstance(by_rank, Mapping) else rank < len(by_rank)
-    return by_rank[rank] if is_there else None, takes_states
+    return by_rank[rank] if is_there else None, loads_states
 
 
 def refresh_masters(engines: Iterable[Any]) -> None:
@@ -140,7 +140,7 @@ def writers(engine: Any) -> list[tuple[object, str]]:
 
 
 @contextmanager
-def putting_off_scripts(engine: Any) -> Iterator[Callable[[Path], None]]:
+def deferring_recovery_script(engine: Any) -> Iterator[Callable[[Path], None]]:
     """Put off a save's copy of `zero_to_fp32.py`.
 
     Gives what copies it to a folder, if that save would have.

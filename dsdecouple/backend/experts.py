@@ -18,12 +18,12 @@ def replicas_of(engine: "DeepSpeedEngine", param: Any) -> Any:
     return engine.seq_data_parallel_group
 
 
-def peers_of(engine: "DeepSpeedEngine", param: Any) -> Any:
+def expert_group_of(engine: "DeepSpeedEngine", param: Any) -> Any:
     """A group that holds each expert of this name once, or None if the parameter is no expert's."""
     return engine.expert_parallel_group[param.group_name] if _is_expert(param) else None
 
 
-def gain_of(engine: "DeepSpeedEngine", param: Any) -> float:
+def second_reduction_factor(engine: "DeepSpeedEngine", param: Any) -> float:
     """What a second reduction multiplies a gradient by: it sums over replicas, but divides by all ranks."""
     divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
     return float(dist.get_world_size(replicas_of(engine, param)) / divisor)

@@ -63,7 +63,7 @@ def _gathered(param: Tensor, modifier_rank: int | None) -> AbstractContextManage
     return gathered
 
 
-def forget_second_copies(params: Iterable[Any]) -> None:
+def drop_secondary_partitions(params: Iterable[Any]) -> None:
     """Drop these parameters' secondary partitions.
 
     Hierarchical partitioning (hpZ) gathers from a second copy, and makes a missing one at a release.

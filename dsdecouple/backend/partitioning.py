@@ -248,7 +248,7 @@ def is_zero3_function(function: type | None) -> bool:
     return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
 
 
-def numbers_of(module: nn.Module) -> tuple[int, ...]:
+def ds_ids_of(module: nn.Module) -> tuple[int, ...]:
     """ZeRO-3's ids of the parameters that are gathered with this module."""
     params: Iterable[Any] = module.parameters(recurse=z3_leaf_module(module))
     return tuple(param.ds_id for param in params if has_partition(param))

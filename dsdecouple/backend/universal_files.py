@@ -49,15 +49,15 @@ class UniversalFiles:
         return whole.reshape(shape)
 
     @contextmanager
-    def loading(self, *, takes_states: bool) -> Iterator[None]:
+    def loading(self, *, loads_states: bool) -> Iterator[None]:
         """Wrap DeepSpeed's own load, to add what is untrained and mend what old releases get wrong."""
         is_old = is_before("0.20.4")
-        with self._mending_old_release(takes_states=takes_states) if is_old else nullcontext():
+        with self._mending_old_release(loads_states=loads_states) if is_old else nullcontext():
             yield
         self._load_untrained()
 
     @contextmanager
-    def _mending_old_release(self, *, takes_states: bool) -> Iterator[None]:
+    def _mending_old_release(self, *, loads_states: bool) -> Iterator[None]:
         store, optimizer = self._store, self._store.inner_optimizer
         states = {master.tensor: dict(optimizer.state.get(master.tensor, {})) for master in store.masters}
         groups = list(map(settings_of, optimizer.param_groups))
@@ -66,7 +66,7 @@ class UniversalFiles:
         yield
         for mapping, fragment in fragments:  # ZeRO-1 and 2 have pointed their accessors at a moment.
             mapping.hp_fragment = fragment
-        if not takes_states:  # They have also loaded the state.
+        if not loads_states:  # They have also loaded the state.
             for tensor, state in states.items():
                 optimizer.state.pop(tensor, None)
                 optimizer.state.update({tensor: state} if state else {})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple import activation, arguments
-from dsdecouple.backend.bucket_order import IsComing
+from dsdecouple.backend.reduction.bucket_order import IsComing
 from dsdecouple.backprop import autograd, branches, empty_parameters, isolation
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.backprop.routing import Router
@@ -26,7 +26,7 @@ from dsdecouple.state.values import Activity, Fault
 def engine_backward(stock: Stock, engine: Any, /, *args: Any, inputs: object = None, **kwargs: Any) -> Any:
     caller = registry.find(engine) if inputs is None else registry.controller_of(engine)
     if caller is not None and activation.is_enabled("grads"):
-        _check_can_show_grads(caller)
+        _check_grads_opt_in(caller)
     isolated = caller is not None and inputs is None and isolation.applies_to(caller)
     if caller is None or (inputs is None and not isolated and not caller.is_supported):
         return as_deepspeed(stock, engine, *args, **kwargs)
@@ -83,7 +83,7 @@ def _start(loss: object, retain_graph: Any = False, scale_wrt_gas: Any = True, *
     return call
 
 
-def _check_can_show_grads(controller: Controller) -> None:
+def _check_grads_opt_in(controller: Controller) -> None:
     if controller.is_refused:
         controller.require_supported("The grads opt-in")
     if package_calling_the_engine() == "accelerate":

@@ -8,7 +8,7 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
-from dsdecouple.backend import bucket_order
+from dsdecouple.backend.reduction import bucket_order
 from dsdecouple.backprop import autograd
 from dsdecouple.backprop.graph import node_of
 from dsdecouple.devices.collectives import before_collectives

@@ -112,10 +112,10 @@ def _join(controller: Controller) -> None:
     branches.join(controller, _reached(controller))
     if controller.whole_grads.is_on and autograd.current_task() != -1 and not autograd.is_nested():
         # Twice, so as to come after the callbacks that DeepSpeed has yet to queue.
-        autograd.after_this_backward(partial(autograd.after_this_backward, _show_grads))
+        autograd.after_this_backward(partial(autograd.after_this_backward, _fill_dot_grads))
 
 
-def _show_grads() -> None:
+def _fill_dot_grads() -> None:
     for controller in registry.controllers():  # This order is the same on every rank.
         if controller.window.backwards and controller.activity is Activity.IDLE:
             controller.whole_grads.backward_ended()

@@ -60,7 +60,7 @@ def check_finished(folder: Path, name: str) -> None:
         raise incomplete_checkpoint(folder, ["the first save to it did not finish"])
 
 
-def check_none_cut_short(folder: Path, patterns: Iterable[str]) -> None:
+def check_not_truncated(folder: Path, patterns: Iterable[str]) -> None:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     if faults := [f"{file.relative_to(folder)} is cut short" for file in files if _is_cut_short(file)]:
         raise incomplete_checkpoint(folder, faults)

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from dsdecouple.backend.checkpoint_files import stumbling_blocks
+from dsdecouple.backend.checkpoint_files import incomplete_markers
 from dsdecouple.checkpoints import ranks
 from dsdecouple.checkpoints.writes import flush
 from dsdecouple.errors import DecoupleError
@@ -191,7 +191,7 @@ def _prepare(folder: Path, staging: Path, staged: Path, patterns: Iterable[str])
                 _move(path, target)
     earlier = {path.relative_to(folder) for each in patterns for path in folder.glob(each) if path.is_file()}
     # They come first and go last, so that a reader without the layer cannot load a mixture.
-    blocks = stumbling_blocks(new) if len(new) > 1 else []
+    blocks = incomplete_markers(new) if len(new) > 1 else []
     for name in blocks:
         (staged / name).touch()
     journal = {

@@ -22,7 +22,7 @@ class Load(NamedTuple):
     custom_load_fn: Any = None
 
     @property
-    def takes_states(self) -> bool:
+    def loads_states(self) -> bool:
         return self.load_optimizer_states and not self.load_module_only
 
 
@@ -44,7 +44,7 @@ def replace(
     backend.wait_for_background_writer(engine)
     with (
         staging.replacing(folder, files.TAG_FILES) as staged,
-        backend.putting_off_scripts(engine) as copy_scripts,
+        backend.deferring_recovery_script(engine) as copy_scripts,
     ):
         result = write(str(staged.parent), staged.name, False)
 

@@ -83,7 +83,7 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
     with ExitStack() as stack:
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
-            stack.enter_context(universal.if_needed(controller, folder, takes_states=load.takes_states))
+            stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))
             stack.enter_context(resharding.if_needed(controller, folder))
         path, client_state = stock(*args, **kwargs)
     if path is None:
@@ -92,7 +92,7 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
         backend.restore_untrained(engine, controller.trained, client_state or {})
     controller.weight_edits.after_load(engine.module.parameters())
     saved = (client_state or {}).pop(_OUTSIDE, None)
-    if load.takes_states:
+    if load.loads_states:
         controller.optimizer_loaded()
         if controller.outside is not None:
             controller.outside.load_state_dict(_state_outside(saved, path))

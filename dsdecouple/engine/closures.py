@@ -23,7 +23,7 @@ def check_closure(engine: Any) -> None:
         given = [group["params"] for group in optimizer.param_groups]
         return Groups(optimizer, given if store.masters.are_the_params else store.given_groups())
 
-    if kinds.heeds_closure(optimizer, groups, store.params):
+    if kinds.needs_closure(optimizer, groups, store.params):
         raise UnsupportedError(
             f"{type(optimizer).__name__}.step() evaluates its closure at other weights, or uses its loss, "
             "which DeepSpeed cannot do within an update. Call the optimizer's stages from the loop, such as "

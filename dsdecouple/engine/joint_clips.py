@@ -36,7 +36,7 @@ def clip_grad_norm_(
     held, others = _split(parameters, "clip_grad_norm_()")
     grads = [tensor.grad for tensor in others if tensor.grad is not None]
     spread = _spread_experts(others)
-    if threshold == math.inf and all(map(_shows_everything, held)):
+    if threshold == math.inf and all(map(_has_all_in_dot_grad, held)):
         # It only measures, which one rank may do alone.
         grads += [
             param.grad.float() for params in held.values() for param in params if param.grad is not None
@@ -86,7 +86,7 @@ def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
     by_group = defaultdict(list)
     for tensor in tensors if engines else ():
         owner = next((each for each in engines if tensor.requires_grad and tensor in each.param_names), None)
-        if owner is not None and (group := experts.peers_of(owner, tensor)) is not None:
+        if owner is not None and (group := experts.expert_group_of(owner, tensor)) is not None:
             by_group[group].append(tensor)
     return by_group
 
@@ -99,8 +99,8 @@ def _norm_over(group: Any, params: list[Tensor], order: float) -> float:
     return float(torch.stack(norms).double().norm(order))
 
 
-def _shows_everything(controller: Controller) -> bool:
-    return controller.whole_grads.is_shown and not controller.engine.has_moe_layers
+def _has_all_in_dot_grad(controller: Controller) -> bool:
+    return controller.whole_grads.is_in_dot_grad and not controller.engine.has_moe_layers
 
 
 def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:

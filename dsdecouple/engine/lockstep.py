@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dsdecouple.activation.patches import Patch, method
 from dsdecouple.backend import patch_points as points
-from dsdecouple.backend.partitioning import gathered_by_lookup, numbers_of, params_in_bucket
+from dsdecouple.backend.partitioning import ds_ids_of, gathered_by_lookup, params_in_bucket
 from dsdecouple.backprop import autograd
 from dsdecouple.errors import RankMismatchError
 from dsdecouple.overrides import Stock
@@ -44,7 +44,7 @@ def _start(stock: Stock, _coordinator: object) -> None:
 
 def _enter(stock: Stock, _coordinator: object, module: nn.Module) -> None:
     path, when = _path_of(module), "" if autograd.current_task() == -1 else " in the backward"
-    _compare(_Step(f"gathers {path[-1]}{when}", path[:-1], numbers=numbers_of(module)))
+    _compare(_Step(f"gathers {path[-1]}{when}", path[:-1], numbers=ds_ids_of(module)))
     stock(module)
 
 

@@ -60,12 +60,12 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
             controller.weight_edits.sync_masters()
             _write_weights(controller)
 
-    with view.with_hooks() as show_gradient:
-        show_gradient()
+    with view.with_hooks() as fill_master_grads:
+        fill_master_grads()
         revision = controller.ledger.revision
         fire("pre")
         if controller.ledger.revision != revision:  # A hook has clipped through the engine.
-            show_gradient()
+            fill_master_grads()
         controller.weight_edits.sync_masters()
         yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
 
@@ -96,7 +96,7 @@ def step_outside_alone(controller: Controller) -> None:
 
 def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     view, work = controller.view, partial(stock, *args, **kwargs)
-    if view is not None and view.is_showing:
+    if view is not None and view.is_in_call:
         return work()
     with beside(controller, name, *args, **kwargs):
         if view is None:

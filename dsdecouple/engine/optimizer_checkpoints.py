@@ -41,7 +41,7 @@ def state_dict(controller: Controller, stock: Stock) -> Any:
 
 
 def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    with checkpoints.passing_turn(kwargs) as end_turn:
+    with checkpoints.serial_load_handoff(kwargs) as end_turn:
 
         def load(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -54,8 +54,8 @@ def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: 
 
 def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Load a wrapper's state and the layer's record. It makes no collective before it has called `stock`."""
-    saved, takes_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
-    record = saved.get(RECORD) if isinstance(saved, Mapping) and takes_states else None
+    saved, loads_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
+    record = saved.get(RECORD) if isinstance(saved, Mapping) and loads_states else None
     if isinstance(controller.view, CopiesView):
         with controller.view.as_saved():
             result = stock(*args, **kwargs)
@@ -63,7 +63,7 @@ def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs:
         controller.open_view()
         return result
     if record is None:
-        with replacing_state(controller, None, keeps_state=not takes_states):
+        with replacing_state(controller, None, keeps_state=not loads_states):
             return stock(*args, **kwargs)
 
     is_whole = check(controller, record) is not Kind.ELEMENTWISE

@@ -9,7 +9,7 @@ from dsdecouple.backend.checkpoint_files import RECORD, copied, materialized
 from dsdecouple.backend.other_ranks import OtherRanks
 from dsdecouple.engine import optimizer_checkpoints
 from dsdecouple.errors import DecoupleError
-from dsdecouple.optimizers.cohorts import counts_of, is_marker
+from dsdecouple.optimizers.cohorts import counts_of, is_placeholder
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import GlobalView
 from dsdecouple.optimizers.kinds import Kind
@@ -65,6 +65,8 @@ def _elementwise_states(
         for name in names:
             counts = cohorts.get(name, {}) if is_split else counts_of(flat, shape)
             moments = {
-                key: materialized(saved.moments(key)[name]) for key, own in counts.items() if is_marker(own)
+                key: materialized(saved.moments(key)[name])
+                for key, own in counts.items()
+                if is_placeholder(own)
             }
             yield index_of[name], counts | moments

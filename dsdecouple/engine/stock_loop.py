@@ -16,7 +16,7 @@ from dsdecouple.state.values import Activity, Fault, Progress
 def needs_phases(controller: Controller) -> bool:
     """Whether stock's update would get this window wrong, or the state that earlier ones have left."""
     loop, view = controller.stock_loop, controller.view
-    may_be_edited = loop.is_edited or controller.whole_grads.is_shown
+    may_be_edited = loop.is_edited or controller.whole_grads.is_in_dot_grad
     return may_be_edited or (view is not None and (loop.has_seen_inputs or not view.has_deepspeed_layout))
 
 

@@ -115,7 +115,7 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
-    if controller.is_driven or controller.whole_grads.is_shown:
+    if controller.is_driven or controller.whole_grads.is_in_dot_grad:
         controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
         controller.zero_grad_outside(set_to_none=_set_to_none(*args, **kwargs))
     else:

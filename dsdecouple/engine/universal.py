@@ -9,7 +9,7 @@ from dsdecouple.backend.universal_files import UniversalFiles
 from dsdecouple.engine import optimizer_checkpoints
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import kinds
-from dsdecouple.optimizers.cohorts import counts_of, is_marker, steps_of
+from dsdecouple.optimizers.cohorts import counts_of, is_placeholder, steps_of
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.groups import Groups
 from dsdecouple.optimizers.kinds import Kind
@@ -20,14 +20,14 @@ _KEPT = frozenset({"exp_avg", "exp_avg_sq", "step"})
 
 
 @contextmanager
-def if_needed(controller: Controller, folder: Path, *, takes_states: bool) -> Iterator[None]:
+def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> Iterator[None]:
     """Around `load_checkpoint()`, check a universal checkpoint and restore what DeepSpeed leaves out."""
     saved = UniversalFiles.find(controller.store, folder)
     if saved is None:
         yield
         return
-    counts = _counts(controller, saved) if takes_states else {}
-    with saved.loading(takes_states=takes_states):
+    counts = _counts(controller, saved) if loads_states else {}
+    with saved.loading(loads_states=loads_states):
         yield
     if counts:
         controller.open_view({"kind": Kind.ELEMENTWISE.value})
@@ -40,7 +40,7 @@ def _with_moments(
 ) -> Iterator[tuple[int, State]]:
     for index, param in enumerate(controller.store.params):
         if (own := counts.get(name := controller.name_of(param))) is not None:
-            keys = (key for key, value in own.items() if is_marker(value))
+            keys = (key for key, value in own.items() if is_placeholder(value))
             yield index, own | {key: saved.whole(name, key, full_shape(param)) for key in keys}
 
 
@@ -63,7 +63,7 @@ def _counts(controller: Controller, saved: UniversalFiles) -> dict[str, State]:
             found |= dict.fromkeys(names, counts_of(flat, flat["exp_avg"].shape))
     if not cohorts and len(set(map(steps_of, found.values()))) <= 1:
         return {}
-    if (choice := kinds.stated(optimizer)) and choice.kind is not Kind.ELEMENTWISE:
+    if (choice := kinds.declared_or_known(optimizer)) and choice.kind is not Kind.ELEMENTWISE:
         raise _refusal(
             saved, f"has a state for flat shards, and this optimizer is run as {choice.kind.value!r}"
         )

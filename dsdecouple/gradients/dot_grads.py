@@ -18,7 +18,7 @@ from dsdecouple.shards import Shards, write_all
 
 
 class DotGrads(ABC):
-    """The gradient is in `.grad` between `show()` and `hide()`, and otherwise in the store."""
+    """The gradient is in `.grad` between `to_dot_grad()` and `to_store()`, and otherwise in the store."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._store = ledger, ledger.store
@@ -26,12 +26,12 @@ class DotGrads(ABC):
 
     @abstractmethod
     def fetch(self, indices: Collection[int] | None = None) -> None:
-        """Get the store's gradient, which has changed, for the next `show()`. All ranks call this."""
+        """Get the store's gradient, which has changed, for the next `to_dot_grad()`. All ranks call this."""
 
-    def show(self) -> None:
+    def to_dot_grad(self) -> None:
         self._widen(True)
 
-    def hide(self) -> None:
+    def to_store(self) -> None:
         self.narrow()
 
     def narrow(self) -> None:
@@ -42,10 +42,10 @@ class DotGrads(ABC):
         """Raise if what is in `.grad` cannot be written back. All ranks call this."""
 
     def write_back(self, indices: Collection[int] | None = None) -> None:
-        """Copy what `.grad` had at `hide()` to the store."""
+        """Copy what `.grad` had at `to_store()` to the store."""
 
     def discarded(self, *, set_to_none: bool) -> None:
-        """Follow the store, which has dropped its gradient since `hide()`."""
+        """Follow the store, which has dropped its gradient since `to_store()`."""
 
     def _settle(self) -> None:
         self._ledger.norm(2.0)  # This finds what is not finite, before the loop's own clip can spread it.
@@ -73,15 +73,15 @@ class ReplicatedDotGrads(DotGrads):
     def fetch(self, indices: Collection[int] | None = None) -> None:
         self._settle()
 
-    def show(self) -> None:
-        super().show()
+    def to_dot_grad(self) -> None:
+        super().to_dot_grad()
         self._gradients.take_true_values(True)
         self._gradients.unscale()
 
-    def hide(self) -> None:
+    def to_store(self) -> None:
         self._gradients.collect()  # While what the loop has assigned still counts as true values.
         self._gradients.take_true_values(False)
-        super().hide()
+        super().to_store()
 
 
 class GatheredDotGrads(DotGrads):
@@ -90,36 +90,36 @@ class GatheredDotGrads(DotGrads):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
         self._whole = WholeStore(self._store)
-        self._hidden: dict[int, Tensor] = {}
+        self._wholes: dict[int, Tensor] = {}
         self._shards: Shards = {}
 
     @torch.no_grad()
     def fetch(self, indices: Collection[int] | None = None) -> None:
-        store, earlier = self._store, self._hidden
+        store, earlier = self._store, self._wholes
         if indices is None:
             self._settle()
             indices = range(len(store.params))
         self._shards = store.gradients.collect()
-        self._hidden = {index: earlier[index] for index in earlier.keys() - set(indices)}
+        self._wholes = {index: earlier[index] for index in earlier.keys() - set(indices)}
         for index, whole in gather_gradients(
             store, self._shards, store.gradients.with_gradient.intersection(indices)
         ):
             # As in torch, a gradient stays one tensor from one backward to the next, and pins no other.
             is_reusable = index in earlier and earlier[index].dtype == whole.dtype
-            self._hidden[index] = earlier[index].copy_(whole) if is_reusable else whole.clone()
+            self._wholes[index] = earlier[index].copy_(whole) if is_reusable else whole.clone()
 
-    def show(self) -> None:
-        super().show()
+    def to_dot_grad(self) -> None:
+        super().to_dot_grad()
         if self._ledger.store is not self._whole:
             for index, param in enumerate(self._store.params):
-                assign_grad(param, self._hidden.pop(index, None))
+                assign_grad(param, self._wholes.pop(index, None))
             self._ledger.work_on(self._whole, stale=self._shards)
 
-    def hide(self) -> None:
-        self._hidden = self._grads()
+    def to_store(self) -> None:
+        self._wholes = self._grads()
         self._whole.gradients.discard(set_to_none=True)
         self._ledger.work_on(self._store, stale={})
-        super().hide()
+        super().to_store()
 
     def require_usable(self) -> None:
         grads, params = self._grads(), self._store.params
@@ -130,24 +130,24 @@ class GatheredDotGrads(DotGrads):
     @torch.no_grad()
     def write_back(self, indices: Collection[int] | None = None) -> None:
         store = self._store
-        if not self._hidden and indices is None:
+        if not self._wholes and indices is None:
             if store.gradients.with_gradient:
                 store.gradients.discard(set_to_none=True)
             self._shards = {}
             return
         chosen = set(range(len(store.params)) if indices is None else indices)
-        self._shards = store.gradients.ensure_gradients(chosen & self._hidden.keys())
-        store.gradients.drop((chosen & store.gradients.with_gradient) - self._hidden.keys())
+        self._shards = store.gradients.ensure_gradients(chosen & self._wholes.keys())
+        store.gradients.drop((chosen & store.gradients.with_gradient) - self._wholes.keys())
         shards = [self._shards[index] for index in sorted(chosen & self._shards.keys())]
-        values = [shard.slice_of(self._hidden[shard.slot.index]) for shard in shards]
+        values = [shard.slice_of(self._wholes[shard.slot.index]) for shard in shards]
         write_all(shards, values, store.gradients.inverse_scale)
 
     @torch.no_grad()
     def discarded(self, *, set_to_none: bool) -> None:
         self._shards = {}
         if set_to_none:
-            self._hidden = {}
-        for grad in self._hidden.values():
+            self._wholes = {}
+        for grad in self._wholes.values():
             grad.zero_()
 
     def _grads(self) -> dict[int, Tensor]:

@@ -42,8 +42,8 @@ def gather_gradients(store: Store, shards: Shards, indices: Collection[int]) -> 
             wholes[index].view(-1).add_(reduction.late[index].read(), alpha=1 / divisor)
         if group is not None:
             dist.all_reduce(flat, group=group)
-        heard = zip(doubted, flags.tolist(), strict=True) if reduction.lacks_any(doubted) else ()
-        reduction.resolve(doubted, unused=[index for index, flag in heard if not flag])
+        summed = zip(doubted, flags.tolist(), strict=True) if reduction.lacks_any(doubted) else ()
+        reduction.resolve(doubted, unused=[index for index, flag in summed if not flag])
         yield from ((index, whole) for index, whole in wholes.items() if index not in usage.unused)
 
 

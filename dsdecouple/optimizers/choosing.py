@@ -68,7 +68,7 @@ def _take_whole_states(view: ElementwiseView, record: Record) -> dict[str, State
     store = view.store
     view.open()
     view.restore(record)
-    with view.showing():
+    with view.calling():
         states = view.whole_states(range(len(store.params)))
     view.close()
     View.forget_state(store)
@@ -79,7 +79,7 @@ def _take_whole_states(view: ElementwiseView, record: Record) -> dict[str, State
 
 def _choose(store: Store, groups: Groups) -> Choice:
     optimizer = groups.optimizer
-    if (choice := kinds.stated(optimizer)) is not None:
+    if (choice := kinds.declared_or_known(optimizer)) is not None:
         return choice
     if store.masters.are_whole:
         return Choice(Kind.GLOBAL, Source.KNOWN, "ZeRO-0 partitions nothing")

@@ -36,7 +36,7 @@ def is_moment(key: str, value: object, shape: torch.Size) -> bool:
     return isinstance(value, Tensor) and value.shape == shape and key not in _COUNTS
 
 
-def is_marker(value: object) -> bool:
+def is_placeholder(value: object) -> bool:
     """Whether this is the empty tensor that stands for a moment in a cohort's counts."""
     return isinstance(value, Tensor) and not value.numel()
 
@@ -97,7 +97,7 @@ class Cohorts:
         for run, span in zip(runs, spans, strict=True):
             run.grad = None if gradient is None else _run(gradient, span)
             state[run] = {
-                key: _run(state[self.master.tensor][key], span) if is_marker(value) else _copied(value)
+                key: _run(state[self.master.tensor][key], span) if is_placeholder(value) else _copied(value)
                 for key, value in cohort.counts.items()
             }
         try:
@@ -149,7 +149,7 @@ class Cohorts:
         if not cohorts:
             state.pop(tensor, None)
             return
-        lead(state[tensor], cohorts[0].counts)
+        set_master_counts(state[tensor], cohorts[0].counts)
         if len(cohorts[0].indices) < len(self.master.indices):
             state.update(cohorts)
 
@@ -173,9 +173,11 @@ class Cohorts:
         return moment
 
 
-def lead(flat: State, counts: State) -> None:
+def set_master_counts(flat: State, counts: State) -> None:
     """Give a master's state the counts of this cohort."""
-    flat.update({key: value for key, value in counts.items() if not is_marker(value) and value is not None})
+    flat.update(
+        {key: value for key, value in counts.items() if not is_placeholder(value) and value is not None}
+    )
     for key in counts:
         flat.setdefault(key, None)
 

@@ -111,16 +111,16 @@ class OneStep:
         tables = self._before.tables
         self._before.restore(self._before.changed())
         # An optimizer may count only for the groups that have a gradient.
-        weights = [max(map(_weight_of, groups), default=0) for _, groups in tables]
+        weights = [max(map(_involvement, groups), default=0) for _, groups in tables]
         result = work()
         changes = (
             {key: _on_host(table[key]) for key in keys if is_scalar(table[key])}
             for (table, _), keys in zip(tables, self._before.changed(), strict=True)
         )
-        self.hear(list(zip(weights, changes, strict=True)))
+        self.merge_report(list(zip(weights, changes, strict=True)))
         return result
 
-    def hear(self, report: Report) -> None:
+    def merge_report(self, report: Report) -> None:
         """Merge in the report of a call, on this rank or another."""
         for position, (theirs, ours) in enumerate(zip(report, self.report, strict=True)):
             if theirs[0] > ours[0]:
@@ -137,7 +137,7 @@ class OneStep:
                 _set(table, key, value)
 
 
-def _weight_of(group: Table) -> int:
+def _involvement(group: Table) -> int:
     return bool(group["params"]) + any(param.grad is not None for param in group["params"])
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from dsdecouple.backend.masters.zero0 import UNDO_COUNTS, weights_of
 from dsdecouple.optimizers.counts import Snapshot
 from dsdecouple.optimizers.groups import borrowed, nested
-from dsdecouple.optimizers.kinds import SPARED
+from dsdecouple.optimizers.kinds import SKIPS_DUMMY_STEP
 from dsdecouple.overrides import Stock, intercept
 
 
 def take(stock: Stock, wrapper: Any) -> None:
     optimizer = wrapper.optimizer
-    if vars(optimizer).get(SPARED):
+    if vars(optimizer).get(SKIPS_DUMMY_STEP):
         return
     before, states = Snapshot(optimizer), [(each, set(each.state)) for each in nested(optimizer)]
 

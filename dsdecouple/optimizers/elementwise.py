@@ -18,13 +18,13 @@ from dsdecouple.optimizers.cohorts import (
     Indices,
     copy_of,
     entries_in,
-    is_marker,
-    lead,
+    is_placeholder,
+    set_master_counts,
     staying_in_place,
     steps_of,
 )
 from dsdecouple.optimizers.counts import OneStep
-from dsdecouple.optimizers.groups import show
+from dsdecouple.optimizers.groups import set_group_params
 from dsdecouple.optimizers.handover import hand_over
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.states import State, has_stepped, placed
@@ -58,11 +58,11 @@ class ElementwiseView(View):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         store = self.store
-        with self.showing(), hooks.silenced(self.optimizer, *store.inner_optimizers):
+        with self.calling(), hooks.silenced(self.optimizer, *store.inner_optimizers):
             self._is_wrapped = hooks.has_foreign_wrapper(self.optimizer)
             self._one_step = None if self.choice.source is Source.KNOWN else OneStep(self.optimizer)
             for optimizer in store.inner_optimizers:
-                self._show(optimizer, ())
+                self._use_parts(optimizer, ())
             yield
             if self._one_step is not None:
                 self._one_step.finish()
@@ -85,14 +85,14 @@ class ElementwiseView(View):
     def with_hooks(self) -> Iterator[Callable[[], None]]:
         store = self.store
         if store.gradients.uses_dot_grad:
-            self.groups.show_all()
+            self.groups.use_all_params()
             try:
                 yield store.gradients.unscale
             finally:
-                self._rest()
+                self._reset_groups()
             return
 
-        def show_gradient() -> None:
+        def fill_master_grads() -> None:
             store.gradients.collect()
             used = [
                 each for each in store.masters if not store.gradients.with_gradient.isdisjoint(each.indices)
@@ -101,12 +101,12 @@ class ElementwiseView(View):
 
         with ExitStack() as stack:
             stack.enter_context(overridden(self, _has_gradients=True))
-            yield show_gradient
+            yield fill_master_grads
 
     def offer_parameters(self, offers: bool) -> None:
         self.offers_parameters = offers
-        if not self.is_showing:
-            self._rest()
+        if not self.is_in_call:
+            self._reset_groups()
 
     def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
         if self.store.masters.are_whole or self.choice.source is Source.DECLARED:
@@ -142,8 +142,8 @@ class ElementwiseView(View):
             if self.choice.source is Source.PROBED and call.looks_beyond_elements(result):
                 raise self._needs_more(f"{name}() calls {call.name} on whole tensors", "global")
 
-        with self.showing(), self._parts(self.store.masters, None) as parts:
-            self._show(self.store.inner_optimizer, parts)
+        with self.calling(), self._parts(self.store.masters, None) as parts:
+            self._use_parts(self.store.inner_optimizer, parts)
             with Watching(after=refuse_looks):
                 return self.watching_writes(work, parts)
 
@@ -161,8 +161,8 @@ class ElementwiseView(View):
         return bool(writes), result
 
     def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
-        with self.showing():
-            self._show_as_deepspeed()
+        with self.calling():
+            self._use_deepspeed_groups()
             entries = self._take_entries()
             try:
                 saved = stock()
@@ -181,7 +181,7 @@ class ElementwiseView(View):
     @contextmanager
     def gather_states(self, indices: Collection[int]) -> Iterator[None]:
         store, state = self.store, self.optimizer.state
-        with overridden(self, is_showing=True):
+        with overridden(self, is_in_call=True):
             state.update((store.params[index], own) for index, own in self.whole_states(indices).items())
             try:
                 yield
@@ -194,7 +194,7 @@ class ElementwiseView(View):
         """Take this rank's part of whole states. An empty one makes a parameter start afresh."""
         master_of, keys = self.store.masters.master_of, self._keys_by_master()
         changed: dict[Master, tuple[Cohorts, dict[int, State]]] = {}
-        with overridden(self, is_showing=True):
+        with overridden(self, is_in_call=True):
             for index, state in states:
                 master = master_of[index]
                 if master not in changed:
@@ -226,9 +226,9 @@ class ElementwiseView(View):
             for number, part in enumerate(parts):
                 calls[self.store.masters.optimizer_of(part[0]), number * counts_once].append(part)
             for (optimizer, _), own in calls.items():
-                self._show(optimizer, own)
+                self._use_parts(optimizer, own)
                 self._call_step(optimizer)
-                self._show(optimizer, ())
+                self._use_parts(optimizer, ())
 
     def _call_step(self, optimizer: Any) -> None:
         def refuse_looks(call: Call, result: object) -> None:
@@ -264,12 +264,14 @@ class ElementwiseView(View):
         for cohorts in split:
             cohorts.store()
 
-    def _show(self, optimizer: Any, parts: Iterable[Part]) -> None:
+    def _use_parts(self, optimizer: Any, parts: Iterable[Part]) -> None:
         by_master: defaultdict[Master, list[Tensor]] = defaultdict(list)
         for master, tensors in parts:
             by_master[master] += tensors
         by_group = self.store.masters.by_group
-        show(optimizer, ([each for master in own for each in by_master.get(master, ())] for own in by_group))
+        set_group_params(
+            optimizer, ([each for master in own for each in by_master.get(master, ())] for own in by_group)
+        )
 
     def whole_states(self, indices: Collection[int]) -> dict[int, State]:
         store, keys, master_of, wanted = (
@@ -290,9 +292,13 @@ class ElementwiseView(View):
             if counts
         }
         slots = store.masters.slot_of
-        for key in sorted({key for own in states.values() for key, value in own.items() if is_marker(value)}):
+        for key in sorted(
+            {key for own in states.values() for key, value in own.items() if is_placeholder(value)}
+        ):
             views = master_views(store, lambda tensor: flat[tensor].get(key))  # noqa: B023 (called at once)
-            having = {at: master_of[at].sharded_over for at, own in states.items() if is_marker(own.get(key))}
+            having = {
+                at: master_of[at].sharded_over for at, own in states.items() if is_placeholder(own.get(key))
+            }
             shards = {index: Shard(slots[index], view, 1.0) for index, view in views.items()}
             for index, whole in gather(store, shards, having):
                 states[index][key] = whole.to(states[index][key].dtype)
@@ -347,13 +353,13 @@ class ElementwiseView(View):
     def _is_param(self, key: object) -> bool:
         return isinstance(key, Tensor) and key in self.store.engine.param_names
 
-    def _rest(self) -> None:
+    def _reset_groups(self) -> None:
         if self.offers_parameters:
-            self.groups.show_all()
+            self.groups.use_all_params()
         else:
-            self._show_masters()
+            self._use_masters()
 
-    def _misses(self, key: object) -> bool:
+    def _is_partial(self, key: object) -> bool:
         return id(key) in self.store.index_of
 
     def _is_own_entry(self, key: object) -> bool:
@@ -367,5 +373,5 @@ class ElementwiseView(View):
         for master, keys in self._keys_by_master().items():
             state = self.store.masters.optimizer_of(master).state
             if state.get(master.tensor):
-                lead(state[master.tensor], max((state[key] for key in keys), key=steps_of))
+                set_master_counts(state[master.tensor], max((state[key] for key in keys), key=steps_of))
         return super()._take_entries()

@@ -27,13 +27,13 @@ class GlobalView(WholeView):
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
         store = self.store
         if store.loss_scale.active:
-            with self.showing(), self._whole({}, ()), self._refusing_gradients(name):
+            with self.calling(), self._whole({}, ()), self._refusing_gradients(name):
                 return True, work()
         gradients, has_gradient = store.gradients, store.gradients.has_gradient()
         if has_gradient:
             gradients.collect()
         shards, used = (gradients.aligned(), gradients.with_gradient) if has_gradient else ({}, set())
-        with self.showing(), self._whole(shards, used):
+        with self.calling(), self._whole(shards, used):
             return True, work()
 
     def restore(self, record: Record) -> None:
@@ -44,8 +44,8 @@ class GlobalView(WholeView):
             self.load(broadcast(record["state_dict"], 0, device))
 
     def load(self, state_dict: Any) -> None:
-        with self.showing(), self._as_masters():
-            self.groups.show_all()
+        with self.calling(), self._as_masters():
+            self.groups.use_all_params()
             self.optimizer.load_state_dict(state_dict)
 
     def gather_states(self, indices: Collection[int]) -> AbstractContextManager[None]:
@@ -65,7 +65,7 @@ class GlobalView(WholeView):
             lend_each(
                 store.params, ((weights.pop(at), grads.pop(at, None)) for at in range(len(store.params)))
             )
-            self.groups.show_all()
+            self.groups.use_all_params()
             yield
             for index, view in views.items():
                 self._write(take_back(store.params[index]), slots[index], view)
@@ -103,7 +103,7 @@ class GlobalView(WholeView):
             "notice an overflow or adjust the loss scale. Train in bf16 or fp32."
         )
 
-    def _misses(self, key: object) -> bool:
+    def _is_partial(self, key: object) -> bool:
         return False
 
 
@@ -111,7 +111,7 @@ class CopiesView(GlobalView):
     """The view on ZeRO-0, where each parameter has a whole master. The checkpoint stays DeepSpeed's."""
 
     def close(self) -> None:
-        self.is_showing = True
+        self.is_in_call = True
         self._rekey(
             {
                 param: self.store.masters.master_of[index].tensor
@@ -127,8 +127,8 @@ class CopiesView(GlobalView):
     @contextmanager
     def as_saved(self) -> Iterator[None]:
         """Leave frozen parameters out of the groups, as DeepSpeed does: torch numbers states by place."""
-        with self.showing(), self._as_masters():
-            self.groups.show_only(self.store.params)
+        with self.calling(), self._as_masters():
+            self.groups.use_only_params(self.store.params)
             entries = [
                 {
                     key: each.state.pop(key)

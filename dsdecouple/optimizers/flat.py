@@ -32,8 +32,8 @@ class FlatView(View):
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        with self.showing():
-            self._show_as_deepspeed()
+        with self.calling():
+            self._use_deepspeed_groups()
             yield
         self.store.masters.relink_moments()
 
@@ -58,7 +58,7 @@ class FlatView(View):
             optimizer.step()
 
     def call(self, name: str, work: Callable[[], Any]) -> tuple[bool, Any]:
-        with self.showing():
+        with self.calling():
             return False, work()
 
     def save(self, stock: Stock) -> tuple[dict[str, Any], Record | None]:
@@ -70,10 +70,10 @@ class FlatView(View):
             "afresh, make a new engine, and load its checkpoint with load_optimizer_states=False."
         )
 
-    def _rest(self) -> None:
-        self._show_as_deepspeed()
+    def _reset_groups(self) -> None:
+        self._use_deepspeed_groups()
 
-    def _misses(self, key: object) -> bool:
+    def _is_partial(self, key: object) -> bool:
         return id(key) in self.store.index_of
 
 

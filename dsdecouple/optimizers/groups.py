@@ -46,11 +46,11 @@ class Groups:
             for place, param in enumerate(own):
                 self._places[id(param)].append((number, place))
 
-    def show_all(self) -> None:
+    def use_all_params(self) -> None:
         for each, position, own, names in self._groups:
             _fill(each.param_groups[position], list(own), names)
 
-    def show_only(self, params: Iterable[Tensor]) -> None:
+    def use_only_params(self, params: Iterable[Tensor]) -> None:
         chosen = defaultdict(list)
         for number, place in sorted(found for param in params for found in self._places[id(param)]):
             chosen[number].append(place)
@@ -63,7 +63,7 @@ class Groups:
             )
 
 
-def show(optimizer: Any, tensors: Iterable[Iterable[Tensor]]) -> None:
+def set_group_params(optimizer: Any, tensors: Iterable[Iterable[Tensor]]) -> None:
     """Put other tensors than the model's in the groups."""
     for group, own in zip(optimizer.param_groups, tensors, strict=False):
         group["params"] = list(own)

@@ -19,7 +19,7 @@ from dsdecouple.optimizers.probe import Probe, ProbeError, probes_for
 _DECLARED = "_dsdecouple_declared_kind"
 _HEEDS_CLOSURE = "_dsdecouple_heeds_closure"
 CHOSEN = "_dsdecouple_kind"
-SPARED = "_dsdecouple_takes_no_dummy_step"
+SKIPS_DUMMY_STEP = "_dsdecouple_takes_no_dummy_step"
 
 
 class Kind(Enum):
@@ -85,7 +85,7 @@ def known_kind(cls: type) -> Kind | None:
     return _KNOWN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
 
 
-def stated(optimizer: Any) -> Choice | None:
+def declared_or_known(optimizer: Any) -> Choice | None:
     """The declared or known kind, or None if it has to be probed."""
     if CHOSEN in vars(optimizer):
         chosen: Choice = vars(optimizer)[CHOSEN]
@@ -145,9 +145,9 @@ def _failure_of(probes: list[Probe], check: Callable[[Probe], None]) -> str | No
     return None
 
 
-def heeds_closure(optimizer: Any, groups: Callable[[], Groups], trained: list[Tensor]) -> bool:
+def needs_closure(optimizer: Any, groups: Callable[[], Groups], trained: list[Tensor]) -> bool:
     if _HEEDS_CLOSURE not in vars(optimizer):
         is_known = known_kind(type(optimizer)) is not None
         probe = None if is_known else probes_for(groups(), trained, trained[0].device)[0]
-        vars(optimizer)[_HEEDS_CLOSURE] = probe is not None and probe.heeds_closure()
+        vars(optimizer)[_HEEDS_CLOSURE] = probe is not None and probe.needs_closure()
     return bool(vars(optimizer)[_HEEDS_CLOSURE])

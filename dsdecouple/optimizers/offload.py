@@ -17,16 +17,16 @@ _IS_STILL_SAME = "_dsdecouple_is_still_same"
 _BITSANDBYTES = ("Adam", "AdamW", "Adam32bit", "AdamW32bit")
 
 
-def has_stand_in(optimizer: Any) -> bool:
+def can_use_cpu_adam(optimizer: Any) -> bool:
     """Whether DeepSpeedCPUAdam can take this optimizer's place."""
     if _decouples_decay(optimizer) is None or hooks.has_foreign_wrapper(optimizer):
         return False
-    choice = kinds.stated(optimizer)
+    choice = kinds.declared_or_known(optimizer)
     has_adams_state = all("exp_avg" in state for state in optimizer.state.values() if state)
     return has_adams_state and (choice is None or choice.kind is Kind.ELEMENTWISE)
 
 
-def stand_in_for(optimizer: Any) -> Any:
+def cpu_adam_for(optimizer: Any) -> Any:
     """Make a DeepSpeedCPUAdam to step in its place. It has the same groups, so schedulers go on working."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 

@@ -46,7 +46,7 @@ class Owners:
             by_group[master.sharded_over].append(master)
         for group, masters in by_group.items():
             assert group is not None
-            owned = self._share_out(group, masters)
+            owned = self._assign_owners(group, masters)
             buckets = [
                 list(in_buckets(indices, lambda at: self._shapes[at].numel(), _BUCKET)) for indices in owned
             ]
@@ -104,7 +104,7 @@ class Owners:
         dist.all_to_all_single(received, sent.to(self._device), expected, sizes, group=round_.group)
         return received.to(sent.device)
 
-    def _share_out(self, group: ProcessGroup, masters: Sequence[Master]) -> list[list[int]]:
+    def _assign_owners(self, group: ProcessGroup, masters: Sequence[Master]) -> list[list[int]]:
         """Assign the owners, and return each rank's tensors, by group and the largest first.
 
         An owner holds a part, so below ZeRO-3 little has to move. Each parameter group is balanced by itself,

@@ -89,7 +89,7 @@ def check_can_split(source: Optimizer, device: torch.device, what: str, remedy: 
     positions.note(source)
     groups = Groups(source, [list(group["params"]) for group in source.param_groups])
     trained = [param for params in groups.params for param in params if param.requires_grad]
-    choice = kinds.stated(source) or kinds.probed(groups, trained, device, device)
+    choice = kinds.declared_or_known(source) or kinds.probed(groups, trained, device, device)
     if choice.kind is kinds.Kind.GLOBAL or len(nested(source)) > 1:
         reason = choice.reason if len(nested(source)) == 1 else "it wraps another"
         raise UnsupportedError(

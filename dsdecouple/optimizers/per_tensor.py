@@ -41,7 +41,7 @@ class PerTensorView(WholeView):
             with self._refusing_gradients(name):
                 return work()
 
-        with self.showing():
+        with self.calling():
             result = self._on_owners(name, watched, {}, ())
         if result is _Result.OTHER:  # It is raised once the model has the weights.
             return True, self._needs_more(f"{name}() returns something for each bucket of tensors", "global")
@@ -70,7 +70,7 @@ class PerTensorView(WholeView):
     def gather_states(self, indices: Collection[int]) -> Iterator[None]:
         store, wanted = self.store, set(indices)
         guests = [store.params[index] for index in indices if not self._holds(index)]
-        with overridden(self, is_showing=True):
+        with overridden(self, is_in_call=True):
             for round_ in self._owners.rounds:
                 for rank, bucket in enumerate(round_.buckets):
                     if chosen := [index for index in bucket if index in wanted]:
@@ -108,7 +108,7 @@ class PerTensorView(WholeView):
                 own = [params[index] for index in round_.own]
                 lend_each(own, self._owners.fetch(round_, weights, shards, used))
                 if own and failure is None:
-                    self.groups.show_only(own)
+                    self.groups.use_only_params(own)
                     try:
                         if (returned := one.call(work)) is not None:
                             result = max(
@@ -117,28 +117,29 @@ class PerTensorView(WholeView):
                     except Exception as error:  # The other ranks would wait for this one's buckets.
                         failure = error
                 self._owners.send_back(round_, [take_back(param) for param in own], weights)
-        heard: list[Any] = [None] * dist.get_world_size()
+        reports: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(
-            heard, (failure and f"{type(failure).__name__}: {failure}", one.report, one.is_consistent, result)
+            reports,
+            (failure and f"{type(failure).__name__}: {failure}", one.report, one.is_consistent, result),
         )
         if failure is not None:
             raise failure
-        for rank, (cause, report, is_consistent, _) in enumerate(heard):
+        for rank, (cause, report, is_consistent, _) in enumerate(reports):
             if cause:
                 raise DecoupleError(
                     f"{type(self.optimizer).__name__}.{name}() has failed on rank {rank}. {cause}"
                 )
-            one.hear(report)
+            one.merge_report(report)
             one.is_consistent &= is_consistent
         one.finish()
         if not one.is_consistent and self.choice.source is Source.PROBED:
             raise self._needs_more(
                 f"{name}() has begun to set values that depend on several tensors", "global"
             )
-        return _Result(max(theirs for *_, theirs in heard))
+        return _Result(max(theirs for *_, theirs in reports))
 
     def _holds(self, index: int) -> bool:
         return self._owners.owns(index)
 
-    def _misses(self, key: object) -> bool:
+    def _is_partial(self, key: object) -> bool:
         return id(key) in self.store.index_of

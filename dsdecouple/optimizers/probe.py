@@ -23,7 +23,15 @@ from dsdecouple.devices.collectives import before_collectives
 from dsdecouple.optimizers import hooks, positions
 from dsdecouple.optimizers.copies import SHARED, copy_of
 from dsdecouple.optimizers.counts import OneStep, is_own, is_scalar, tables_of
-from dsdecouple.optimizers.groups import Groups, borrowed, lend, lend_each, nested, show, take_back
+from dsdecouple.optimizers.groups import (
+    Groups,
+    borrowed,
+    lend,
+    lend_each,
+    nested,
+    set_group_params,
+    take_back,
+)
 from dsdecouple.optimizers.watching import Call, Traces, Watching
 
 _LONGEST_SIDE = 8
@@ -85,7 +93,7 @@ class Probe:
 
         def step(weights: Tensor, grads: Tensor) -> Tensor:
             lend_each(self._params, zip(self._cut(weights), self._cut(grads), strict=True))
-            groups.show_only(self._params)
+            groups.use_only_params(self._params)
             groups.optimizer.step()
             return torch.cat([take_back(param).reshape(-1) for param in self._params])
 
@@ -115,7 +123,7 @@ class Probe:
             for bucket in next(splits):
                 params = [self._params[at] for at in bucket]
                 lend_each(params, ((results[at], grad_of[at]) for at in bucket))
-                groups.show_only(params)
+                groups.use_only_params(params)
                 one.call(groups.optimizer.step)
                 for at, param in zip(bucket, params, strict=True):
                     results[at] = take_back(param).reshape(-1)
@@ -176,11 +184,11 @@ class Probe:
             moments = [value for value in values if not is_scalar(value)]
             if not all(type(moment) is Tensor and moment.shape == shard.shape for moment in moments):
                 raise ProbeError("its state is not of plain tensors that are shaped like its parameters")
-        self._check_rests(optimizer, shards)
+        self._check_skips_missing_grads(optimizer, shards)
         if self._trial is not _SHORT_TRIAL:
             self._check_is_watched(optimizer, shards)
 
-    def heeds_closure(self) -> bool:
+    def needs_closure(self) -> bool:
         """Whether `step(closure)` does more than `closure()` and then `step()`."""
 
         def results(*, passes_it: bool) -> Tensor:
@@ -207,7 +215,7 @@ class Probe:
         except Exception:  # One that fails either way cannot be tried.
             return with_it is not None
 
-    def _check_rests(self, optimizer: Any, shards: list[_Shard]) -> None:
+    def _check_skips_missing_grads(self, optimizer: Any, shards: list[_Shard]) -> None:
         """Raise if the optimizer changes a parameter with no gradient, which the layer would not pass it."""
         _show_shards(optimizer, shards)
         idle = shards[-1].tensor
@@ -240,7 +248,7 @@ class Probe:
             return small.to(self._device, torch.float32 if small.is_floating_point() else None, copy=True)
 
         groups = copy_of(self._groups, self._full_shapes, shrink)
-        groups.show_only(self._params)
+        groups.use_only_params(self._params)
         for table, _ in tables_of(groups.optimizer):
             if "params" in table and table.get("lr") is not None:
                 table["lr"] = table["lr"] + max(_LEAST_RATE - float(table["lr"]), 0.0)
@@ -340,7 +348,7 @@ def _show_shards(optimizer: Any, shards: list[_Shard]) -> None:
     by_group: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
     for shard in shards:
         by_group[shard.group].append(shard.tensor)
-    show(optimizer, by_group)
+    set_group_params(optimizer, by_group)
 
 
 def _random_states(device: torch.device) -> tuple[object, ...]:

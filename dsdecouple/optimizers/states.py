@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dsdecouple.subclasses import put_together, taken_apart
+from dsdecouple.subclasses import flatten_subclasses, unflatten_subclasses
 
 State = dict[str, Any]
 """The optimizer state of one tensor."""
@@ -29,9 +29,9 @@ def placed(state: Mapping[str, Any], device: torch.device, group: Mapping[str, A
         if isinstance(value, Tensor):
             target = "cpu" if key == "step" and counts_on_host else device
             parts = tree_map_only(
-                Tensor, lambda each: each.detach().to(target, copy=True), taken_apart(value)
+                Tensor, lambda each: each.detach().to(target, copy=True), flatten_subclasses(value)
             )
-            return put_together(parts)
+            return unflatten_subclasses(parts)
         if type(value) in (list, tuple):
             return type(value)(place(item, key) for item in value)
         return {name: place(item, name) for name, item in value.items()} if type(value) is dict else value

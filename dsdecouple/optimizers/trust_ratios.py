@@ -26,7 +26,7 @@ def collecting(store: Store, groups: Groups) -> Iterator[None]:
             if TRUST_RATIOS in vars(each):
                 stack.enter_context(_collecting(store, each))
         yield
-        groups.show_all()
+        groups.use_all_params()
 
 
 @contextmanager

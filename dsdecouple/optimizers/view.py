@@ -12,7 +12,7 @@ from torch import Tensor
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers.counts import Snapshot
-from dsdecouple.optimizers.groups import Groups, nested, show
+from dsdecouple.optimizers.groups import Groups, nested, set_group_params
 from dsdecouple.optimizers.kinds import Choice
 from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.states import State, WatchedState
@@ -44,7 +44,7 @@ class View(ABC):
     def __init__(self, store: Store, groups: Groups, choice: Choice, warn: Callable[[str], None]) -> None:
         self.store, self.groups, self.choice, self._warn = store, groups, choice, warn
         self.optimizer = groups.optimizer
-        self.is_showing = False
+        self.is_in_call = False
         """The layer is calling the optimizer."""
         self.offers_parameters = False
         """Between updates, the groups have the model's parameters, where they would have the masters."""
@@ -65,7 +65,7 @@ class View(ABC):
 
     def open(self) -> None:
         wrapper = self.store.optimizer
-        self.is_showing = self.offers_parameters = False
+        self.is_in_call = self.offers_parameters = False
         self._put_back(vars(wrapper).pop(_SET_ASIDE, []))
         watch = partial(while_alive(self, View._on_state_use), lambda _key: True)
         watched: dict[int, WatchedState] = {}
@@ -76,13 +76,13 @@ class View(ABC):
         # Frameworks hand out the wrapper, and look there for such methods as eval().
         names = [name for name in own_methods(self.optimizer) if not hasattr(wrapper, name)]
         self._cleanup.enter_context(added(wrapper, **{name: getattr(self.optimizer, name) for name in names}))
-        with self.showing():
+        with self.calling():
             self._adopt_state()
 
     def close(self) -> None:
-        self.is_showing = True
+        self.is_in_call = True
         self._cleanup.close()
-        self._show_as_deepspeed()
+        self._use_deepspeed_groups()
         vars(self.store.optimizer)[_SET_ASIDE] = self._take_entries()
 
     @staticmethod
@@ -91,13 +91,13 @@ class View(ABC):
         vars(store.optimizer).pop(_SET_ASIDE, None)
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
+    def calling(self) -> Iterator[None]:
         """A block in which the layer calls the optimizer, and puts what it likes in the groups."""
-        with overridden(self, is_showing=True):
+        with overridden(self, is_in_call=True):
             try:
                 yield
             finally:
-                self._rest()
+                self._reset_groups()
 
     def offer_parameters(self, offers: bool) -> None:  # noqa: B027
         """Put the model's parameters in the groups or not, for code that looks for `.grad` there."""
@@ -115,7 +115,7 @@ class View(ABC):
                 raise _Reached
 
         before = Snapshot(self.optimizer)
-        with suppress(_Reached), overridden(self, is_showing=True, _is_tripping=True), Watching(before=trip):
+        with suppress(_Reached), overridden(self, is_in_call=True, _is_tripping=True), Watching(before=trip):
             return False, work()
         before.restore(before.changed())
         return True, None
@@ -138,7 +138,7 @@ class View(ABC):
 
     def stepping(self) -> AbstractContextManager[None]:
         """The block of one update, in which `step()` is called for each batch of masters."""
-        return self.showing()
+        return self.calling()
 
     @abstractmethod
     def step(self, batch: Sequence[Master]) -> None:
@@ -160,11 +160,11 @@ class View(ABC):
         """A block in which `optimizer.state` has these parameters' whole states on every rank."""
 
     @abstractmethod
-    def _rest(self) -> None:
+    def _reset_groups(self) -> None:
         """Fill the groups for the time between updates."""
 
     @abstractmethod
-    def _misses(self, key: object) -> bool:
+    def _is_partial(self, key: object) -> bool:
         """Whether `optimizer.state[key]` is not what it would be in PyTorch."""
 
     def _adopt_state(self) -> None:  # noqa: B027
@@ -198,16 +198,16 @@ class View(ABC):
             for master, earlier in zip(gradients, before, strict=True):
                 master.tensor.grad = earlier
 
-    def _show_masters(self) -> None:
+    def _use_masters(self) -> None:
         by_group = self.store.masters.by_group
-        show(self.store.inner_optimizer, ([master.tensor for master in own] for own in by_group))
+        set_group_params(self.store.inner_optimizer, ([master.tensor for master in own] for own in by_group))
 
-    def _show_as_deepspeed(self) -> None:
-        self.groups.show_all()  # For the optimizers that it wraps.
+    def _use_deepspeed_groups(self) -> None:
+        self.groups.use_all_params()  # For the optimizers that it wraps.
         if self.store.masters.empties_groups:
-            show(self.store.inner_optimizer, ([] for _ in self.store.masters.by_group))
+            set_group_params(self.store.inner_optimizer, ([] for _ in self.store.masters.by_group))
         else:
-            self._show_masters()
+            self._use_masters()
 
     def _indices_by_name(self) -> dict[str, int]:
         return {self.store.name_of(index): index for index in range(len(self.store.params))}
@@ -215,7 +215,7 @@ class View(ABC):
     def _on_state_use(self, _stock: object, key: object) -> bool:
         if self._is_tripping:
             raise _Reached
-        if self.is_showing or not self._misses(key):
+        if self.is_in_call or not self._is_partial(key):
             return True
         self._warn(
             "optimizer.state[p] is not p's state under DeepSpeed, where the ranks share it out. To read, "

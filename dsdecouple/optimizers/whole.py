@@ -18,7 +18,7 @@ from dsdecouple.optimizers.states import placed
 from dsdecouple.optimizers.view import Record, View
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.overrides import Stock, overridden
-from dsdecouple.subclasses import put_together, taken_apart
+from dsdecouple.subclasses import flatten_subclasses, unflatten_subclasses
 
 
 class WholeView(View):
@@ -29,17 +29,17 @@ class WholeView(View):
         without_state = overridden(
             self.store.inner_optimizer, state_dict=lambda: {"state": {}, "param_groups": []}
         )
-        with self.showing():
-            self._show_as_deepspeed()
+        with self.calling():
+            self._use_deepspeed_groups()
             with without_state:
                 saved = stock()
-            self.groups.show_all()
+            self.groups.use_all_params()
             return saved, self._record()
 
     def restore_by_name(self, records: Iterable[Record]) -> None:
         """Take the states that this rank is to hold from the owners' records."""
         index_of, stateful = self._indices_by_name(), self._stateful()
-        with self.showing():
+        with self.calling():
             self._take_entries()
             for record in records:
                 set_scalars(self.optimizer, record["scalars"])
@@ -71,7 +71,7 @@ class WholeView(View):
     def _adopt_state(self) -> None:
         """Convert a state that was made for the model's weights: on any device, and maybe in 16 bits."""
         store = self.store
-        self.groups.show_all()
+        self.groups.use_all_params()
         positions.note(self.optimizer)  # If the layer was off when the engine was made.
         for each in self._stateful():
             for key, state in list(each.state.items()):
@@ -103,8 +103,8 @@ class WholeView(View):
     def _cannot_read_gradients(self, name: str) -> UnsupportedError:
         return self._needs_more(f"{name}() reads gradients", "global")
 
-    def _rest(self) -> None:
-        self.groups.show_all()
+    def _reset_groups(self) -> None:
+        self.groups.use_all_params()
 
     def _is_own_entry(self, key: object) -> bool:
         return isinstance(key, Tensor) and id(key) not in self.store.masters.tensor_ids
@@ -117,7 +117,7 @@ def _widened(tensor: Tensor, narrow: torch.dtype, wide: torch.dtype) -> Tensor:
 def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup | None = None) -> Any:
     """Broadcast a nest of containers. Its tensors go one by one, and arrive on the host."""
     is_source = dist.get_rank(group) == source
-    value = taken_apart(value) if is_source else None
+    value = flatten_subclasses(value) if is_source else None
     outline = [tree_map_only(Tensor, lambda tensor: tensor.to("meta"), value) if is_source else None]
     dist.broadcast_object_list(outline, group=group, group_src=source, device=device)
 
@@ -128,4 +128,4 @@ def broadcast(value: Any, source: int, device: torch.device, group: ProcessGroup
         dist.broadcast(moved.view(-1).view(torch.uint8), group=group, group_src=source)
         return tensor if is_source else moved.cpu()
 
-    return put_together(tree_map_only(Tensor, send, value if is_source else outline[0]))
+    return unflatten_subclasses(tree_map_only(Tensor, send, value if is_source else outline[0]))

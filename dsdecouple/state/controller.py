@@ -35,8 +35,8 @@ _UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
 class Controller:
     """The state of one engine. It lives on the engine, also while the layer is off, and dies with it.
 
-    `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_shown`, the
-    gradient is in `ledger.store`, which need not be `store`.
+    `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_in_dot_grad`,
+    the gradient is in `ledger.store`, which need not be `store`.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -280,7 +280,7 @@ class Controller:
     def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
             self.view = open_view(self.store, self.warn_once, loaded)
-            self.view.offer_parameters(self.whole_grads.is_shown)
+            self.view.offer_parameters(self.whole_grads.is_in_dot_grad)
 
     def close_view(self) -> None:
         view, self.view = self.view, None
@@ -314,9 +314,9 @@ class Controller:
 
     def gradient_expected(self, indices: Iterable[int]) -> None:
         """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
-        if self.whole_grads.is_shown:  # A backward that torch has started was not announced.
+        if self.whole_grads.is_in_dot_grad:  # A backward that torch has started was not announced.
             self._follow_cleared_grads()
-        self.whole_grads.hide()
+        self.whole_grads.to_store()
         self.store.gradients.open()
         self.store.gradients.expect(indices)
         self.ledger.note_backward()

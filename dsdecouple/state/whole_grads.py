@@ -1,7 +1,7 @@
 """The `grads` opt-in: when `.grad` is the gradient, and for how long ZeRO-3's weights are whole with it.
 
-`.grad` is *shown* from the end of a window's last backward until the next backward begins. That includes the
-time after `zero_grad()` and before the first backward, so that the loop can assign gradients of its own.
+The gradient is in `.grad` from the end of a window's last backward until the next one begins. That includes
+the time after `zero_grad()` and before the first backward, so that the loop can assign gradients of its own.
 """
 
 import logging
@@ -46,9 +46,9 @@ class WholeGrads:
 
     def __init__(self, controller: Owner) -> None:
         self._controller = controller
-        self.is_shown = False
+        self.is_in_dot_grad = False
         self.is_set_aside = False
-        """It is hidden only for the length of one of the engine's own calls."""
+        """It is in the store only for the length of one of the engine's own calls."""
         self._hold: ExitStack | None = None
         self._awaits_reload = False
 
@@ -63,15 +63,15 @@ class WholeGrads:
 
     def start(self) -> None:
         if self.is_on and all(param.grad is None for param in self._controller.store.params):
-            self._show()
+            self._to_dot_grad()
 
     def backward_may_come(self) -> None:
-        if self.is_shown:
+        if self.is_in_dot_grad:
             self._grads.narrow()
 
     def backward_passed_by(self) -> None:
-        if self.is_shown:
-            self._grads.show()
+        if self.is_in_dot_grad:
+            self._grads.to_dot_grad()
 
     def backward_ended(self) -> None:
         backend = self._controller.backend
@@ -81,7 +81,7 @@ class WholeGrads:
     def window_ended(self) -> None:
         """Gather the gradient into `.grad`. All ranks call this."""
         controller = self._controller
-        if not self.is_on or self.is_shown:
+        if not self.is_on or self.is_in_dot_grad:
             return
         self._grads.fetch()
         controller.track_weight_edits()
@@ -95,53 +95,53 @@ class WholeGrads:
             self._hold = hold
         controller.store.masters.undo_dummy_step()
         controller.open_view()
-        self._show()
+        self._to_dot_grad()
         if controller.is_first("grads") and controller.engine.global_rank == 0:
             self._log_price()
 
-    def hide(self) -> None:
+    def to_store(self) -> None:
         """Give the store its gradient back, with the loop's edits. All ranks call this."""
         self._awaits_reload = False
-        if self.is_shown:
+        if self.is_in_dot_grad:
             self._grads.require_usable()
-            self._hide()
+            self._to_store()
             self._grads.write_back()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """Give the store its gradient for a block that leaves that as it is. All ranks call this."""
-        if not self.is_shown:
+        if not self.is_in_dot_grad:
             yield
             return
-        self.hide()
+        self.to_store()
         self.is_set_aside = True
         try:
             yield
         finally:
             self.is_set_aside = False
-            self._show()
+            self._to_dot_grad()
 
     @contextmanager
     def brought_back(self) -> Iterator[None]:
         """Put the gradient in `.grad` for the loop's own code, within `set_aside()`."""
-        self._show()
+        self._to_dot_grad()
         yield
-        self.hide()
+        self.to_store()
 
     @contextmanager
     def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
         """Renew the shards for one of DeepSpeed's accessors. A rank may read its own alone."""
-        if not self.is_shown:
+        if not self.is_in_dot_grad:
             yield
             return
-        self._hide()
+        self._to_store()
         try:
             self._grads.write_back(indices)
             yield
             if writes:
                 self._grads.fetch(indices)
         finally:
-            self._show()
+            self._to_dot_grad()
 
     @contextmanager
     def discarding(self, *, set_to_none: bool) -> Iterator[None]:
@@ -149,21 +149,21 @@ class WholeGrads:
         if not self.is_on:
             yield
             return
-        was_shown = self.is_shown
+        was_in_dot_grad = self.is_in_dot_grad
         self.release_weights()
-        if was_shown:
-            self._hide()
+        if was_in_dot_grad:
+            self._to_store()
             if not set_to_none:
                 self._grads.write_back()  # Which parameters have a gradient is for the loop to say.
         yield
         self._grads.discarded(set_to_none=set_to_none)
-        if was_shown or set_to_none:
-            self._show()
+        if was_in_dot_grad or set_to_none:
+            self._to_dot_grad()
 
     def states_will_move(self) -> None:
         """Drop what is whole before `offload_states()` or `reload_states()`, as it would stay behind."""
-        if self.is_shown:
-            self.hide()
+        if self.is_in_dot_grad:
+            self.to_store()
             self._grads.discarded(set_to_none=True)
             self._awaits_reload = True
         self.release_weights()
@@ -180,18 +180,18 @@ class WholeGrads:
 
     def close(self) -> None:
         self.release_weights()
-        if self.is_shown:
-            self._hide()
+        if self.is_in_dot_grad:
+            self._to_store()
 
-    def _show(self) -> None:
-        self._grads.show()
-        self.is_shown = True
+    def _to_dot_grad(self) -> None:
+        self._grads.to_dot_grad()
+        self.is_in_dot_grad = True
         if (view := self._controller.view) is not None:
             view.offer_parameters(True)
 
-    def _hide(self) -> None:
-        self._grads.hide()
-        self.is_shown = False
+    def _to_store(self) -> None:
+        self._grads.to_store()
+        self.is_in_dot_grad = False
         if (view := self._controller.view) is not None:
             view.offer_parameters(False)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.mode import Mode
-from dsdecouple.backend.params import forget_second_copies, is_gathered
+from dsdecouple.backend.params import drop_secondary_partitions, is_gathered
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.shards import Run
@@ -82,7 +82,7 @@ class WeightEdits:
             partitioning.write_partition(params[key], part.flat())
         order_gathers_after_writes()
         self._of_gathered.note(edited)
-        forget_second_copies(params.values())  # Edited or not: the edit may be in another rank's part.
+        drop_secondary_partitions(params.values())  # Edited or not: the edit may be in another rank's part.
 
     @contextmanager
     def holding(self, params: Sequence[Tensor]) -> Iterator[None]:
@@ -128,7 +128,7 @@ class WeightEdits:
         if self._partitioning is not None:
             order_gathers_after_writes()
             self._partitioning.gather_held(anew=True)
-            forget_second_copies(params)  # DeepSpeed keeps those of frozen ones.
+            drop_secondary_partitions(params)  # DeepSpeed keeps those of frozen ones.
         # On ZeRO-0, a load without the optimizer's states leaves the masters as they were.
         self._masters_may_be_stale = self._store is not None and self._store.gradients.uses_dot_grad
         self._start_afresh()

@@ -1,8 +1,10 @@
 """DeepSpeed's own Adams, which it compiles on first use. The reference takes torch's."""
 
 import gc
+from contextlib import ExitStack
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
@@ -10,6 +12,7 @@ from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from dsdecouple import UnsupportedError
+from dsdecouple.requirements import is_before
 from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.test_user_optimizer import with_moments
 from tests.gradients import loops
@@ -71,6 +74,44 @@ def test_orders_and_edits(kind, setup):
         assert_close(loop(engine), loop(reference), tolerance_of(setup), loop.__name__)
         assert_same_changes(engine, reference, start, tolerance_of(setup))
         engine.destroy()
+
+
+@pytest.mark.skipif(is_before("0.20.2"), reason="that release's CPUAdam takes no factor")
+@pytest.mark.parametrize("copies_back", [False, True])
+def test_cpu_adam_applies_the_clip_as_it_reads_the_gradient(copies_back):
+    compile_quickly(CPUAdamBuilder)
+    setup = "z3-bf16-offload"
+    reference = make_reference(setup, optimizer=models.adamw)
+    engine = make_engine(
+        setup, optimizer=lambda model: DeepSpeedCPUAdam(models.groups_of(model), lr=0.01, eps=1e-2)
+    )
+    start, wrapper, accelerator = weights_of(reference), engine.optimizer, deepspeed.get_accelerator()
+    wrapper._cpu_adam_copy_piece_numel = 16
+    with ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.object(wrapper, "_can_copy_back_from_cpu_adam", return_value=copies_back)
+        )
+        if runs.ON_CPU:  # DeepSpeed copies back only to a device.
+            stack.enter_context(mock.patch.object(type(accelerator), "Event", mock.Mock))
+            stack.enter_context(mock.patch.object(accelerator, "pin_empty", torch.empty))
+        steps, copies = (
+            stack.enter_context(mock.patch.object(wrapper, name, wraps=getattr(wrapper, name)))
+            for name in (
+                "_cpu_adam_step_and_copy_back" if copies_back else "_optimizer_step",
+                "_reassign_or_swap_out_partitioned_parameters",
+            )
+        )
+        for number in range(3):
+            for each in (engine, reference):
+                backward_on(each, number)
+                assert update(each, 0.1)[0] > 0.1
+    assert steps.call_count == 3 * len(wrapper.fp16_groups)
+    assert copies.called is not copies_back
+    assert_same_changes(engine, reference, start, tolerance_of(setup))
+    masters = weights_of(engine)
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        for name, param in engine.module.named_parameters():
+            assert torch.equal(param.cpu(), masters[name].bfloat16()), name
 
 
 @pytest.mark.parametrize("setup", ["z2-offload", "z3-bf16-offload"])

@@ -2,11 +2,21 @@
 
 import weakref
 
+import deepspeed
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 
-from tests.harness.parity import backward_on, make_engine, update
+from tests.harness.parity import (
+    assert_same_changes,
+    backward_on,
+    batch,
+    make_engine,
+    make_reference,
+    update,
+    weights_of,
+)
+from tests.harness.setups import tolerance_of
 from tests.harness.traffic import Traffic
 
 
@@ -29,13 +39,38 @@ def test_each_is_its_master_weight_after_an_update(world, setup):
 
 
 @pytest.mark.ranks(3)
-def test_one_collective_gathers_all_that_are_trained():
+def test_one_collective_gathers_them_all():
     engine = trained("z3-bf16-persistent")
     backward_on(engine, 2)
     with Traffic() as traffic:
         update(engine)
-    frozen = sum(not param.requires_grad for param in engine.parameters())
-    assert sum("gather" in name for name, _ in traffic.collectives) == 1 + frozen
+        engine(batch(engine, 3))
+    assert any(not param.requires_grad for param in engine.parameters())
+    assert sum("gather" in name for name, _ in traffic.collectives) == 1
+
+
+def through_gathered_parameters(param):
+    with deepspeed.zero.GatheredParameters(param, modifier_rank=0):
+        param.data.mul_(0.5)
+
+
+def through_its_partition(param):
+    getattr(param, "ds_tensor", param).data.mul_(0.5)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("edit", [through_gathered_parameters, through_its_partition])
+def test_an_edit_of_a_frozen_one_outlasts_the_update(edit):
+    def loop(engine):
+        for number in range(3):
+            backward_on(engine, number)
+            edit(engine.module.frozen.weight)
+            update(engine)
+
+    engine, reference = make_engine("z3-persistent"), make_reference("z3-persistent")
+    start = weights_of(reference)
+    loop(engine), loop(reference)
+    assert_same_changes(engine, reference, start, tolerance_of("z3"))
 
 
 @pytest.mark.ranks(2)

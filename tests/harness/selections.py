@@ -32,7 +32,7 @@ SELECTIONS = {
             "tests/test_boundaries.py::test_each_private_name_is_declared",
             "tests/test_boundaries.py::test_imports_point_one_way",
             "tests/test_boundaries.py::test_only_the_backend_knows_deepspeeds_insides",
-            "tests/test_boundaries.py::test_only_the_controller_writes_its_state",
+            "tests/test_boundaries.py::test_each_part_alone_writes_its_state",
             "tests/test_manual.py::test_every_link_leads_somewhere",
         ),
         never=(  # They start programs, compile, or take seconds a case.

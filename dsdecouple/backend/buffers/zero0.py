@@ -48,7 +48,7 @@ class DotGradBuffer(ReplicatedBuffer):
         while self._untrained_experts:
             param, set_aside = self._untrained_experts.popitem()
             if param.requires_grad and (grad := set_aside if param.grad is None else param.grad) is not None:
-                grad.div_(experts.gain_of(self._engine, param))
+                grad.div_(experts.second_reduction_factor(self._engine, param))
 
     def collect(self, among: Collection[int] | None = None) -> Shards:
         if self.state.is_deepspeeds:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from dsdecouple.backend.bucket_order import Buckets
 from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.reduction.bucket_order import Buckets
 from dsdecouple.backend.reduction.usage import FlagLayout, Usage
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.overrides import added

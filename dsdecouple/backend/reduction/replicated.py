@@ -21,7 +21,7 @@ class AllReduce(Reduction):
         params = self._wrapper.params
         self.replica_groups = [experts.replicas_of(self._engine, param) for param in params]
         """For each parameter, the ranks that hold the same gradient of it."""
-        self._gains = [experts.gain_of(self._engine, param) for param in params]
+        self._gains = [experts.second_reduction_factor(self._engine, param) for param in params]
         super().lay_out()
 
     def ready_for_another(self, shards: Iterable[Shard]) -> None:

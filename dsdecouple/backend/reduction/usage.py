@@ -31,7 +31,7 @@ class FlagLayout:
         self._owners: list[int | None] = []
         self._positions: list[int] = []
         for index, param in enumerate(params):
-            group = experts.peers_of(engine, param)
+            group = experts.expert_group_of(engine, param)
             rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
             self._positions.append(len(self._owners) + rank)
             self._owners += [index if at == rank else None for at in range(ranks)]

@@ -10,9 +10,9 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
-from dsdecouple.backend.bucket_order import Schedule, Stream
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.reduction.base import Reduction
+from dsdecouple.backend.reduction.bucket_order import Schedule, Stream
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError
@@ -181,7 +181,7 @@ class OrderedBuckets:
         if not was_late:
             return set()
         for schedule in self.schedules.values():
-            schedule.proved_wrong()
+            schedule.renegotiate()
         held = upload([index in self.late for index in range(len(self.params))], torch.int32, self.device)
         dist.all_reduce(held, op=dist.ReduceOp.MAX, group=self.group)
         return {index for index, flag in enumerate(held.tolist()) if flag}

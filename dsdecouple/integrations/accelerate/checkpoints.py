@@ -30,7 +30,7 @@ _VERSION = 1
 
 
 def save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not meeting.all_arrive("save_state"):
+    if not meeting.store_barrier("save_state"):
         warnings.warn(
             f"Not every rank has called save_state() within {meeting.PATIENCE.seconds} s, and this one goes "
             "on waiting. Under DeepSpeed each rank saves its own shard, so take the call out of any "

@@ -52,7 +52,7 @@ def own_config(
     if optimizer is None:
         _drop_training(config, module)
     elif isinstance(optimizer, torch.optim.Optimizer) and not (
-        config.get(_SWAPS, True) and offload.has_stand_in(optimizer)
+        config.get(_SWAPS, True) and offload.can_use_cpu_adam(optimizer)
     ):
         offload.check_config(optimizer, config)
         config[_SWAPS] = False
@@ -63,7 +63,7 @@ def own_config(
             overridden(plugin, deepspeed_config=config),
             overridden(plugin.hf_ds_config, config=config),
             # Accelerate's own makes Adam with L2 decay of nearly any optimizer.
-            overridden(accelerate.accelerator, map_pytorch_optim_to_deepspeed=offload.stand_in_for),
+            overridden(accelerate.accelerator, map_pytorch_optim_to_deepspeed=offload.cpu_adam_for),
         ):
             yield config
     finally:

@@ -40,7 +40,7 @@ def load(front: Any, others: Sequence[Any], stock: Stock, *args: Any, **kwargs: 
     given = tags.Load(*args, **kwargs)
     folder = tags.folder_to_load(front, given.load_dir, given.tag)
     saved = next(number for number in count() if not (folder / FURTHER_TAG.format(number + 1)).exists())
-    if saved != len(others) and given.takes_states and folder.exists():
+    if saved != len(others) and given.loads_states and folder.exists():
         raise DecoupleError(
             f"{folder} has {saved + 1} optimizers for {type(front.module).__name__}, which now has "
             f"{len(others) + 1}. Nothing has been loaded. Prepare what was saved, in that order."

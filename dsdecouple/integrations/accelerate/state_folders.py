@@ -104,7 +104,7 @@ def _numbered(parent: Path) -> list[Path]:
 
 def _check(folder: Path) -> None:
     checks.check_finished(folder, _LAST_WRITTEN)
-    checks.check_none_cut_short(folder, _WRITTEN_BY_TORCH)
+    checks.check_not_truncated(folder, _WRITTEN_BY_TORCH)
 
 
 def _check_every_part(accelerator: Any, folder: Path) -> None:

@@ -36,7 +36,7 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
     checkpoint = trainer_checkpoints.to_resume(trainer, resume_from_checkpoint)
     _claim_accelerator(trainer)
     engine = trainer.model_wrapped
-    kept = engine if _can_go_on(trainer, engine) else None
+    kept = engine if _can_reuse_engine(trainer, engine) else None
     if kept is None and is_engine(engine):
         trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
     _replace_earlier_trainers(trainer)
@@ -58,7 +58,7 @@ def _replace_earlier_trainers(trainer: Any) -> None:
                 model.release()
 
 
-def _can_go_on(trainer: Any, engine: Any) -> bool:
+def _can_reuse_engine(trainer: Any, engine: Any) -> bool:
     """Whether a second `train()` can reuse this engine.
 
     On DDP a second `train()` keeps the optimizer's moments, and starts a new schedule.

@@ -114,7 +114,7 @@ def _check(config: Any, folder: Path) -> None:
         json.loads((folder / _STATE).read_bytes())
     except (OSError, ValueError) as error:
         raise incomplete_checkpoint(folder, [f"{_STATE} cannot be read ({error})"]) from None
-    checks.check_none_cut_short(folder, _WRITTEN_BY_TORCH)
+    checks.check_not_truncated(folder, _WRITTEN_BY_TORCH)
     if (folder / files.LATEST).exists():
         files.check_tag(files.folder_of(folder, None), config)
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 PATIENCE = timedelta(minutes=2)
 
 
-def all_arrive(name: str) -> bool:
+def store_barrier(name: str) -> bool:
     """Wait for all ranks to reach this call, and return False on a timeout.
 
     It goes through the store, since a collective would be paired with whichever one the others make.

@@ -59,7 +59,7 @@ def _scale_experts(model: ManagedModel, stack: ExitStack) -> None:
         return None if grad is None else grad * factor
 
     for param in model.untrained_to_average() if model.front.has_moe_layers else ():
-        if (group := experts.peers_of(model.front, param)) is not None:
+        if (group := experts.expert_group_of(model.front, param)) is not None:
             stack.callback(param.register_hook(partial(scale, 1 / dist.get_world_size(group))).remove)
 
 

@@ -12,7 +12,7 @@ from dsdecouple.backend.param_groups import share_groups
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.integrations.core.stand_ins import Group, JointState
 from dsdecouple.optimizers import hooks, positions
-from dsdecouple.optimizers.kinds import CHOSEN, SPARED
+from dsdecouple.optimizers.kinds import CHOSEN, SKIPS_DUMMY_STEP
 from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.parts import narrowed, shallow_copy
@@ -56,7 +56,7 @@ class UserOptimizer:
         ] or list(range(len(self.groups)))
         self._state = dict(self._inside.state) if any(map(has_stepped, self._inside.state.values())) else {}
         self.optimizer = self._inside
-        vars(self._inside)[SPARED] = True
+        vars(self._inside)[SKIPS_DUMMY_STEP] = True
         if len(self.positions) < len(self.groups):
             self.optimizer = shallow_copy(
                 self._inside, [self._inside.param_groups[at] for at in self.positions]

@@ -19,7 +19,7 @@ class Assembly(ManagedModel):
         """`training_step` has returned None on this rank."""
 
     @property
-    def is_as_stock(self) -> bool:
+    def has_single_engine(self) -> bool:
         return self.engines == [self.front]
 
 

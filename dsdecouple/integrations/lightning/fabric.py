@@ -57,7 +57,7 @@ def _setup_with_optimizers(
             "setup() returns one scheduler, and the DeepSpeed config would make one for each optimizer. "
             "Take it out of the config, and make a torch scheduler for each."
         )
-    _make_room(strategy, module, optimizers)
+    _release_previous_setup(strategy, module, optimizers)
 
     def initialize(part: nn.Module, given: UserOptimizer) -> Any:
         return strategy._initialize_engine(part, given.optimizer, scheduler if part is module else None)[0]
@@ -74,7 +74,7 @@ def _setup_with_optimizers(
     strategy._set_deepspeed_activation_checkpointing()
     loss = "only the loop divides it, whatever gradient_accumulation_steps is"
     assembly.log_start(loss=loss, scheduler="the loop steps it")
-    if assembly.is_as_stock:
+    if assembly.has_single_engine:
         scheduler = assembly.front.lr_scheduler
     return assembly.front, [engine.optimizer for engine in assembly.engines], scheduler
 
@@ -82,12 +82,12 @@ def _setup_with_optimizers(
 def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
     if "optimizer" in strategy.config:  # Fabric returns no optimizer then, so the loop drives the engine.
         return stock(module)
-    _make_room(strategy, module, [])
+    _release_previous_setup(strategy, module, [])
     _install(strategy, building.assemble_without_optimizer(strategy, module))
     return strategy.model
 
 
-def _make_room(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> None:
+def _release_previous_setup(strategy: Any, module: nn.Module, optimizers: Sequence[Any]) -> None:
     """Release the engines of an earlier setup of this module, and refuse a clash with another module's."""
     wanted = {param for optimizer in optimizers for param in building.parameters_of(optimizer)}
     if building.sharing_parameters_with(module):

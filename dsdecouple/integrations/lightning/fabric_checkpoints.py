@@ -56,7 +56,7 @@ def load(stock: Any, strategy: Any, path: Any, state: Any = None, strict: bool =
         with mapped_weights.loading(nn.ModuleList(each.module for each in models.values()), models.keys()):
             return as_stock()  # One file of whole weights, or stock's error.
     [assembly] = models.values()
-    if assembly.is_as_stock:
+    if assembly.has_single_engine:
         remainder = checkpoints.resume_as_stock(folder, assembly, as_stock)
         if remainder.get("lr_scheduler") and hasattr(state.get("lr_scheduler"), "load_state_dict"):
             state["lr_scheduler"].load_state_dict(remainder.pop("lr_scheduler"))  # Stock skips this key.
@@ -136,4 +136,4 @@ def _engines_in(state: Mapping[str, Any], models: Mapping[str, Assembly]) -> dic
 
 def _has_stocks_layout(models: Mapping[str, Assembly]) -> bool:
     first, *others = models.values()
-    return first.is_as_stock and not others
+    return first.has_single_engine and not others

@@ -83,7 +83,7 @@ def _check(folder: Path) -> None:
             raise incomplete_checkpoint(folder, faults)
     elif folder.is_dir():
         checks.check_finished(folder, TAG)
-        checks.check_none_cut_short(folder, [f"{TAG}/*.pt"])
+        checks.check_not_truncated(folder, [f"{TAG}/*.pt"])
 
 
 def replacing(folder: Path) -> AbstractContextManager[Path]:

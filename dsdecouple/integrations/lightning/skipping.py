@@ -58,7 +58,7 @@ def _compare(strategy: Any, *, skipped: bool, waits: bool) -> None:
 
 def _await_the_others(batch: int) -> None:
     name = f"skips/{batch}"  # Another rank may be about to skip a later batch.
-    if not meeting.all_arrive(name):
+    if not meeting.store_barrier(name):
         meeting.leave(name)
         raise RankMismatchError(
             f"training_step returned None on this rank, but not on all within {meeting.PATIENCE.seconds} s, "

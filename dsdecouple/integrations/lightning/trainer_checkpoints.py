@@ -24,7 +24,7 @@ def save(stock: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_opti
         stock(checkpoint, filepath, storage_options)
         return
     checkpoint = averaging.for_saving(checkpoint)
-    if assembly.is_as_stock:
+    if assembly.has_single_engine:
         checkpoints.save_as_stock(strategy, filepath, partial(stock, checkpoint))
     else:
         state = {key: value for key, value in checkpoint.items() if key not in _HELD_BY_ENGINES}
@@ -45,7 +45,7 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
     if module.trainer.state.fn == "fit":
         if is_ours:
             return averaging.restored(_resume(folder, assembly, strict=module.strict_loading), {})
-        if not assembly.is_as_stock:
+        if not assembly.has_single_engine:
             raise DecoupleError(
                 f"This run cannot resume from {folder}: it has one optimizer, and the model "
                 f"{len(assembly.engines)}. Start from its weights, which "

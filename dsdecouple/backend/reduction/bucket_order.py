@@ -78,7 +78,7 @@ class Schedule:
     repeating: set[Entry] = field(default_factory=set)
     """The parameters whose gradient has come twice in a backward, as from two reentrant checkpoints."""
 
-    def proved_wrong(self) -> None:
+    def renegotiate(self) -> None:
         """Negotiate the order again, for longer each time, since the late branch may be a rare one."""
         self._surprises += 1
         self.negotiations_due = 2**self._surprises
