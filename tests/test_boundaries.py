@@ -199,8 +199,8 @@ def without(owner, name):
     ("setup", "owner", "name"),
     [
         ("z3-offload", "stage 3", "_grad_scale_for_cpu_adam"),
-        ("z3", "stage 3", "_get_param_partition_group"),
-        ("z2", "stage 2", "_update_model_bit16_weights"),
+        ("z3", "stage 3", "_reassign_or_swap_out_partitioned_parameters"),
+        ("z2", "stage 2", "get_flat_partition"),
         ("z0", "engine", "_commit_decoupled_checkpoint"),
         ("z0", "torch._C", "_will_engine_execute_node"),
         ("z0", "torch.autograd", "_is_checkpoint_valid"),

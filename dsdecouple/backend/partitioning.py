@@ -68,6 +68,8 @@ class Partitioning:
         """
         self._before_change: Callable[[], None] = do_nothing
         self._has_graph_in_hold = False
+        self.submodules_entered = 0
+        """How often a forward or a backward has come to a module below the root, and so may have gathered."""
         self.scalars = [
             param
             for param in offload.module.parameters()
@@ -215,9 +217,9 @@ class Partitioning:
 
     def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
         self._before_change()
-        if (
-            len(offloads) > 1
-        ):  # An engine waits only for its own prefetches, and another may share this module.
+        self.submodules_entered += module is not self._offload.module
+        # An engine waits only for its own prefetches, and another may share this module.
+        if len(offloads) > 1:
             own = self._coordinator._PartitionedParameterCoordinator__inflight_param_registry
             params = module.parameters(recurse=z3_leaf_module(module))
             wait_for_prefetches([param for param in params if param not in own], but=self._offload)

@@ -21,9 +21,8 @@ def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
         controller.ledger.store.gradients.collect()
-        if (
-            controller.store.gradients.uses_dot_grad
-        ):  # A backward before the first phase call leaves zeros there.
+        # A backward before the first phase call leaves zeros in `.grad`.
+        if controller.store.gradients.uses_dot_grad:
             controller.ledger.settle()
         controller.whole_grads.window_ended()
     controller.backend.end_micro_batch(is_boundary=is_boundary)

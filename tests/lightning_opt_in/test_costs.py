@@ -63,20 +63,44 @@ def test_a_none_from_a_helper_skips_the_batch_and_is_then_checked_on_all_ranks()
     assert_close(state_of(actual), state_of(expected), 1e-5)
 
 
-@pytest.mark.parametrize(("setup", "accumulate"), [("z0", 1), ("z1", 1), ("z2", 2), ("z3", 2)])
+@pytest.mark.parametrize(("setup", "accumulate"), [("z0", 1), ("z1", 1), ("z2", 2)])
 def test_a_first_none_from_a_helper_on_one_rank_raises_on_all(setup, accumulate):
     dsdecouple.enable("lightning")
     with pytest.raises(DecoupleError, match="returned None on 1 of 2 ranks"):
         trainer_for(setup, accumulate_grad_batches=accumulate).fit(SkippingUnseen((0, 1)), loader(2))
 
 
-def test_ranks_that_skip_different_batches_inside_a_window_raise():
+def test_a_rank_that_skips_alone_after_its_forward_raises_on_all_on_zero3():
+    class SkippingLate(Regression):
+        def training_step(self, x, _index):
+            loss = error_of(self.net, x)
+            return None if self.global_rank else loss
+
     dsdecouple.enable("lightning")
-    with (
-        mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=1)),
-        pytest.raises(DecoupleError, match="None on this rank"),
-    ):
-        trainer_for("z1", accumulate_grad_batches=3).fit(SkippingUnseen((0, 1), (1, 0)), loader(3))
+    with pytest.raises(DecoupleError, match="returned None on 1 of 2 ranks"):
+        trainer_for("z3").fit(SkippingLate(), loader(2))
+
+
+@pytest.mark.parametrize(("setup", "accumulate"), [("z1", 2), ("z3", 1)])
+def test_a_rank_that_skips_where_the_others_do_not_compare_raises_without_a_collective(setup, accumulate):
+    class Waiting(SkippingUnseen):
+        def training_step(self, x, index):
+            self.traffic = Traffic().__enter__()
+            if self.global_rank == 0:  # In place of its next collective, which would never end.
+                raise DecoupleError("None on this rank")
+            return super().training_step(x, index)
+
+    dsdecouple.enable("lightning")
+    module = Waiting((0, 1))
+    try:
+        with (
+            mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=1)),
+            pytest.raises(DecoupleError, match="None on this rank"),
+        ):
+            trainer_for(setup, accumulate_grad_batches=accumulate).fit(module, loader(2))
+    finally:
+        module.traffic.__exit__(None, None, None)
+    assert module.traffic.collectives == []
 
 
 def test_buffers_go_in_buckets():

@@ -1,7 +1,8 @@
 """Lets `training_step` return None if it does on every rank. Lightning refuses that, as it cannot tell.
 
 A rank that skips alone would leave the others waiting in their backward. So the ranks compare before each
-backward that communicates anyway, and before every backward once a batch has been skipped.
+backward that communicates anyway, and before every backward once a batch has been skipped. Where the others
+would not come to that comparison, a rank that skips waits for them at the store.
 """
 
 from typing import Any
@@ -13,6 +14,7 @@ from dsdecouple.errors import RankMismatchError
 from dsdecouple.integrations.core import meeting
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.overrides import overridden
+from dsdecouple.state import registry
 
 _REMEDY = "the others would wait for their gradients. Skip a batch on all ranks or on none."
 
@@ -26,14 +28,16 @@ def training_step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
 
     def agreeing(*args: Any, **kwargs: Any) -> Any:
         nonlocal skipped
+        entered = _submodules_entered(assembly)
         output = step(*args, **kwargs)
-        skipped = output is None
-        assembly.has_skipped |= skipped and _communicates(assembly)
-        if assembly.has_skipped or _communicates(assembly):
-            _compare(strategy, skipped=skipped, waits=assembly.has_skipped)
-        elif skipped:
+        skipped, compares = output is None, assembly.has_skipped or _communicates(assembly)
+        assembly.has_skipped |= skipped
+        # On ZeRO-3, ranks that run the model would be in its gathers by now.
+        has_no_forward = entered is not None and entered == _submodules_entered(assembly)
+        if skipped and (has_no_forward or not compares):
             _await_the_others(loop.trainer.fit_loop.total_batch_idx)
-            assembly.has_skipped = True
+        elif compares:
+            _compare(strategy, skipped=skipped, waits=assembly.has_skipped)
         return torch.zeros(()) if skipped else output
 
     with overridden(strategy, training_step=agreeing):
@@ -44,6 +48,11 @@ def training_step(stock: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
 def _communicates(assembly: Assembly) -> bool:
     """Whether this batch's backward does."""
     return assembly.syncs or bool(assembly.front.zero_optimization_partition_gradients())
+
+
+def _submodules_entered(assembly: Assembly) -> int | None:
+    partitioning = registry.controller_of(assembly.front).partitioning
+    return None if partitioning is None else partitioning.submodules_entered
 
 
 def _compare(strategy: Any, *, skipped: bool, waits: bool) -> None:
