@@ -19,7 +19,8 @@ from dsdecouple.backend import lifetime
 CONFIGURATIONS = {
     "usual": [
         *(f"z{stage}-{precision}" for stage in range(4) for precision in models.PRECISIONS),
-        *("z2-bf16-offload", "z3-bf16-offload"),
+        *("z2-bf16-offload", "z3-bf16-offload", "z2-bf16-offload-cpuadam", "z3-bf16-offload-cpuadam"),
+        "z3-bf16-frozen",
     ],
     "large": ["z2-bf16", "z3-bf16"],
     "small": ["z2-bf16", "z3-bf16"],

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -27,7 +28,7 @@ HEADER = [
 
 
 def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator[list[str]]:
-    """`configuration` is such as "z2-bf16" or "z3-bf16-offload"."""
+    """`configuration` is such as "z2-bf16", "z3-bf16-offload-cpuadam" or "z3-bf16-frozen"."""
     stage_name, precision, *options = configuration.split("-")
     stage = int(stage_name[1])
     offload = (
@@ -37,7 +38,12 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
     )
     held_before = measure.tensor_bytes()
     torch.manual_seed(0)
-    engine = models.engine_for(models.GPT(size), stage, precision, MAX_NORM, **offload)
+    model = models.GPT(size)
+    if "frozen" in options:  # Its norms and biases, as under LoRA. ZeRO-3 keeps those gathered.
+        for param in model.parameters():
+            param.requires_grad_(param.dim() > 1)
+    optimizer = DeepSpeedCPUAdam(model.parameters(), lr=1e-5) if "cpuadam" in options else None
+    engine = models.engine_for(model, stage, precision, MAX_NORM, optimizer=optimizer, **offload)
 
     def backward() -> None:
         engine.backward(engine(_redrawn(tokens)))

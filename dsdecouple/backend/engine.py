@@ -148,7 +148,7 @@ class Backend:
 
         def step(original: Stock) -> None:
             update(original)
-            if hasattr(optimizer, "_update_scale"):
+            if not self.store.masters.are_the_params and hasattr(optimizer, "_update_scale"):
                 optimizer._update_scale(False)
 
         updates_before, engine._step_applied = engine.global_steps, False

@@ -4,7 +4,7 @@ from enum import IntEnum, auto
 
 
 class Mode(IntEnum):
-    """In the order that an engine goes through them. It never goes back."""
+    """The modes, in the order that an engine goes through them. It never goes back."""
 
     STOCK = auto()
     """The loop has made only DeepSpeed's own calls, and keeps stock's bits."""

@@ -28,7 +28,7 @@ class WholeStore(Store):
 
 
 class _NoMasters(MasterWeights):
-    """The update is the sharded store's."""
+    """The masters of a `WholeStore`: none, since the update is the sharded store's."""
 
     def __init__(self, params: Sequence[Tensor], wrapper: Wrapper) -> None:
         self._params = params

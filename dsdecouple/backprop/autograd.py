@@ -25,9 +25,8 @@ uses(
 _KEY = "dsdecouple.pass"
 
 
-def current_task() -> int:
-    """The running backward's number, or -1."""
-    return torch._C._current_graph_task_id()
+current_task: Callable[[], int] = torch._C._current_graph_task_id
+"""The running backward's number, or -1. Not wrapped, since each gradient calls it."""
 
 
 def current_node() -> Node | None:

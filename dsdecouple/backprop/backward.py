@@ -235,13 +235,6 @@ class Pass:
         scale = self.loss_scale * controller.store.gradients.inverse_scale
         factor = self.divisor / self.divisor_of(controller) / scale
         self.factors[controller] = 1.0 if abs(factor - 1.0) < 1e-12 else factor
-        store = controller.store
-        if (
-            self.factors[controller] == 1.0
-            and not store.reduction.bucketed_on_arrival
-            and controller.partitioning is None
-        ):
-            self._until_the_end.enter_context(store.reduction.skipping_grad_hook())
 
     def on_gradient(self, controller: Controller, index: int, grad: Tensor | None) -> Tensor | None:
         """Note a gradient that autograd is about to accumulate. Returns what is to take its place, if any."""
@@ -264,7 +257,8 @@ class Pass:
             self._join(controller)
         store.reduction.note_used(index, grad)
         store.reduction.before_accumulation(index, grad)
-        factor = self.factors[controller]
+        if (factor := self.factors[controller]) == 1.0 and controller.partitioning is None:
+            store.reduction.allow_plain(task)
         return None if factor == 1.0 or grad is None or is_shared else grad * factor
 
     def enter_zero3(self, controller: Controller) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from dsdecouple.backprop import deep_graphs
-from dsdecouple.backprop.reentrant import is_reentrant
+from dsdecouple.backprop.reentrant import is_custom, is_reentrant
 from dsdecouple.requirements import uses
 
 uses("torch", "_C._functions.AccumulateGrad.variable _C._functions.AccumulateGrad._sequence_nr")
@@ -23,8 +23,8 @@ class Graph:
     leaves: dict[Node, Tensor] = field(default_factory=dict)
     reentrant: list[Node] = field(default_factory=list)
     """Nodes that run a backward of their own, and so hide a graph, as reentrant checkpoints do."""
-    untried: list[Node] = field(default_factory=list)
-    """Custom functions that show no sign of that, but have yet to be seen running."""
+    has_custom: bool = False
+    """Some node runs the program's own code, which could start a backward without any sign of that."""
 
     @classmethod
     def behind(cls, roots: Iterable[Node | None]) -> "Graph":
@@ -36,8 +36,10 @@ class Graph:
             edges = node.next_functions
             if not edges and hasattr(node, "variable"):
                 graph.leaves[node] = node.variable
-            elif hasattr(node, "_forward_cls") and (hides := is_reentrant(node)) is not False:
-                (graph.reentrant if hides else graph.untried).append(node)
+            elif hasattr(node, "_forward_cls") and is_custom(node):
+                graph.has_custom = True
+                if is_reentrant(node):
+                    graph.reentrant.append(node)
             if len(graph.nodes) > deep_graphs.SHALLOW:
                 deep_graphs.cut_behind(node, edges)
             for following, _ in edges:

@@ -24,8 +24,9 @@ def watch_parameters(controller: Controller) -> None:
         alive = reference()
         if alive is None:
             return None
-        if alive.store.reduction.skips_grad_hook:
-            alive.store.reduction.note_used(index, grad)
+        store = alive.store
+        is_plain = store.reduction.plain_task == autograd.current_task() and grad is not None
+        if is_plain and store.params[index].requires_grad and store.reduction.note_plain(index):
             return None
         return _on_gradient(alive, index, grad)
 

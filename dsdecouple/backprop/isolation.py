@@ -26,7 +26,7 @@ def applies_to(controller: Controller) -> bool:
 def may_reach_another_engine(controller: Controller, graph: Graph) -> bool:
     others = [other for other in registry.controllers() if other is not controller and other.trained]
     leaves = {id(leaf) for leaf in graph.leaves.values()} - controller.trained.keys()
-    may_hide_one = bool(graph.reentrant or graph.untried) and controller.is_supported
+    may_hide_one = graph.has_custom and controller.is_supported
     return any(may_hide_one or not leaves.isdisjoint(other.trained) for other in others)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -72,10 +71,8 @@ class Router:
             if self._restricted:
                 # DeepSpeed's non-reentrant checkpoint asks too, and does not show in the graph.
                 patch("_is_checkpoint_valid", lambda _stock: True)
-            if self._graph.reentrant or self._graph.untried:
+            if self._graph.has_custom:
                 patch("backward", self._steer_hidden_graph)
-            for node in self._graph.untried:
-                stack.callback(node.register_hook(partial(reentrant.note_has_run, type(node))).remove)
             for attributes in map(vars, self._graph.reentrant if retains_graph else ()):
                 kept = {key: attributes[key] for key in CHECKPOINT_INPUTS if key in attributes}
                 stack.callback(attributes.update, kept)
@@ -99,12 +96,9 @@ class Router:
         ends = {node: leaf for node, leaf in graph.leaves.items() if self._wants(leaf, hidden=hidden)}
         ends.update({tensor.grad_fn: tensor for tensor in self._interior if tensor.grad_fn in graph.nodes})
         forced: list[Node] = []
-        lacks_a_target = graph.untried and not (self._trained_ids | self._tensor_ids).issubset(
-            map(id, ends.values())
-        )
-        if self._restricted and (suspects := graph.reentrant + (graph.untried if lacks_a_target else [])):
+        if self._restricted and graph.reentrant:
             on_the_way = graph.leading_to(ends)
-            forced = [node for node in suspects if node not in on_the_way]
+            forced = [node for node in graph.reentrant if node not in on_the_way]
         return [*ends.values(), *(GradientEdge(node, 0) for node in forced)], forced
 
     def _wants(self, leaf: Tensor, *, hidden: bool) -> bool:

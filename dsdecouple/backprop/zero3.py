@@ -9,7 +9,7 @@ from torch import nn
 
 from dsdecouple.backprop import autograd, leaves, scalars
 from dsdecouple.backprop.backward import current_pass
-from dsdecouple.backprop.reentrant import is_reentrant
+from dsdecouple.backprop.reentrant import is_always_reentrant, is_custom
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock, do_nothing, while_alive
 from dsdecouple.state import registry
@@ -59,8 +59,7 @@ def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], m
     partitioning, running = controller.partitioning, current_pass()
     assert partitioning is not None
     scalars.sample()
-    is_recomputing = autograd.current_task() != -1 and not is_reentrant(autograd.current_node())
-    if running is not None and is_recomputing and not partitioning.is_in_module_backward:
+    if running is not None and _is_recomputing() and not partitioning.is_in_module_backward:
         # A non-reentrant checkpoint around the whole engine saves frozen parameters themselves, and ZeRO-3
         # keeps those gathered only for a checkpoint inside the model.
         frozen = [param for param in module.parameters(recurse=False) if not param.requires_grad]
@@ -68,6 +67,12 @@ def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], m
             running.enter_zero3(controller)
             running.until_autograd_ends.enter_context(controller.weight_edits.holding(frozen))
     stock(module)
+
+
+def _is_recomputing() -> bool:
+    """Whether a non-reentrant checkpoint is running this forward."""
+    node = autograd.current_node()
+    return autograd.current_task() != -1 and not (is_custom(node) and is_always_reentrant(node))
 
 
 def _before_backward(controller: Controller, stock: Callable[[nn.Module], None], module: nn.Module) -> None:

@@ -20,7 +20,7 @@ from dsdecouple.state.values import Activity
 
 
 def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
-    """Around an update. Those that the program has made on its optimizer apply, or this raises."""
+    """Have the update within use the settings that the program has made on its optimizer, or raise."""
     optimizer, view = controller.engine.basic_optimizer, controller.view
     offload.require_still_same(optimizer)
     sees_masters = view is not None and view.has_deepspeed_layout
@@ -29,7 +29,7 @@ def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
 
 @contextmanager
 def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
-    """Around an update. It fires the pre hooks, and gives what fires the post hooks, if there are any."""
+    """Fire the step's pre hooks for the update within, and give what fires its post hooks, if it has any."""
     view = controller.view
     if view is None and controller.outside is not None:  # Its own step() would fire them between the two.
         optimizer = controller.store.optimizer
@@ -82,12 +82,12 @@ def _fire_on_whole_tensors(controller: Controller, view: View, when: hooks.When)
 
 
 def beside(controller: Controller, name: str, /, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-    """Around a call of the optimizer, which its tensors outside the model then get too."""
+    """Have the optimizer's tensors outside the model get the call that is made within, too."""
     return nullcontext() if controller.outside is None else controller.outside.beside(name, *args, **kwargs)
 
 
 def step_outside_alone(controller: Controller) -> None:
-    """In an update for which the model has no gradient."""
+    """Step only the tensors outside the model, in an update for which the model has no gradient."""
     hooks.fire(controller.engine.basic_optimizer, "pre")
     with beside(controller, "step"):
         pass
@@ -145,7 +145,7 @@ def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]
 def _block(
     controller: Controller, view: View, name: str, block: AbstractContextManager[Any]
 ) -> Iterator[Any]:
-    """For a method that swaps weights in for the length of a `with` block."""
+    """Run the `with` block of an optimizer's method that swaps weights in for its length."""
     if isinstance(view, PerTensorView):
         raise UnsupportedError(
             f"optimizer.{name}() returns a context manager, which cannot be run a bucket at a time. Call "

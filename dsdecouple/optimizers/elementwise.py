@@ -1,4 +1,4 @@
-"""An optimizer that treats each element by itself is shown this rank's flat master weights."""
+"""The view for an optimizer that treats each element by itself: this rank's flat master weights."""
 
 import sys
 from collections import defaultdict
@@ -41,7 +41,7 @@ Part = tuple[Master, list[Tensor]]
 
 
 class ElementwiseView(View):
-    """Each rank steps its own masters, with a count of steps for each parameter (see `cohorts`)."""
+    """A view in which each rank steps its own masters, with a count for each parameter (see `cohorts`)."""
 
     has_deepspeed_layout = True
     _has_gradients = False

@@ -1,4 +1,4 @@
-"""An optimizer that looks across tensors is shown all of them on every rank, as on DDP."""
+"""The views for an optimizer that looks across tensors: all of them on every rank, as on DDP."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +20,7 @@ from dsdecouple.shards import Master, Shard, Shards, Slot
 
 
 class GlobalView(WholeView):
-    """Every rank steps all tensors, and keeps its own part of the result."""
+    """A view in which every rank steps all tensors, and keeps its own part of the result."""
 
     fires_hooks = False
 

@@ -21,7 +21,7 @@ uses("torch", "_foreach_copy_ _foreach_zero_")
 
 
 class FlatView(View):
-    """It makes the calls of `step()` that stock would, and so fires the step hooks as often."""
+    """A view that makes the calls of `step()` that stock would, and so fires the step hooks as often."""
 
     fires_hooks = False
     has_deepspeed_layout = True

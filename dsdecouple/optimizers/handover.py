@@ -20,7 +20,7 @@ class Handover(NamedTuple):
 
 
 def hand_over(store: Store, batch: Sequence[Master], unobserved: Container[Master] = ()) -> Handover:
-    """Each master gets a copy, unless it is `unobserved`: no code looks at its `.grad`, or keeps that."""
+    """Give each master its gradient: a copy, unless it is `unobserved`, so that no code sees its `.grad`."""
     buffer, lent, shortcuts, copied = store.gradients, {}, [], []
     for master in batch:
         if master not in unobserved:

@@ -30,7 +30,7 @@ class _Result(IntEnum):
 
 
 class PerTensorView(WholeView):
-    """Each rank steps the tensors that it owns, a bucket at a time."""
+    """A view in which each rank steps the tensors that it owns, a bucket at a time."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

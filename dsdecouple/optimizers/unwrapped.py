@@ -1,4 +1,4 @@
-"""A torch optimizer with no wrapper around it, as on ZeRO-0 in fp32, is shown nothing but what it has."""
+"""The update of a torch optimizer that has no wrapper around it, as on ZeRO-0 in fp32."""
 
 import sys
 from collections.abc import Sequence

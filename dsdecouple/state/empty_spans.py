@@ -13,7 +13,7 @@ _SPANS_PAST_UPDATE = 256  # About one for each forward. Few graphs outlast an up
 
 
 class EmptySpans:
-    """Times are the sequence numbers that autograd gives its nodes."""
+    """The spans in which each was empty, in the sequence numbers that autograd gives its nodes."""
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.spans: dict[int, list[range]] = {id(param): [] for param in params}

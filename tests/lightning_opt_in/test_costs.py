@@ -1,5 +1,6 @@
 """What the opt-in adds to a micro-batch: collectives, hooks and memory."""
 
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch import nn
 import dsdecouple
 from benchmarks.loading import host_peak
 from dsdecouple import DecoupleError
+from dsdecouple.integrations.core import meeting
 from tests.harness import models
 from tests.harness.parity import assert_close, assert_identical
 from tests.harness.traffic import Traffic
@@ -81,8 +83,32 @@ def test_a_rank_that_skips_alone_after_its_forward_raises_on_all_on_zero3():
         trainer_for("z3").fit(SkippingLate(), loader(2))
 
 
+@pytest.mark.parametrize(
+    ("skips", "text"), [([(1, 1)], "on 1 of 2 ranks"), ([(0, 1), (1, 0)], "for different batches")]
+)
+@pytest.mark.parametrize("setup", ["z0", "z1"])
+def test_skips_that_differ_inside_a_window_raise_on_all_before_the_update(setup, skips, text):
+    dsdecouple.enable("lightning")
+    trainer = trainer_for(setup, accumulate_grad_batches=3)
+    with pytest.raises(DecoupleError, match=text):
+        trainer.fit(SkippingUnseen(*skips), loader(3))
+    assert trainer.strategy.model.global_steps == 0
+
+
 @pytest.mark.parametrize(("setup", "accumulate"), [("z1", 2), ("z3", 1)])
-def test_a_rank_that_skips_where_the_others_do_not_compare_raises_without_a_collective(setup, accumulate):
+def test_a_slow_rank_may_skip_too(setup, accumulate):
+    class Slow(SkippingUnseen):
+        def on_train_batch_start(self, _x, index):
+            time.sleep(0.3 if (index, self.global_rank) == (2, 0) else 0)
+
+    dsdecouple.enable("lightning")
+    trainer = trainer_for(setup, accumulate_grad_batches=accumulate)
+    with mock.patch.object(meeting, "PATIENCE", timedelta(seconds=0.01)):
+        trainer.fit(Slow((2, 0), (2, 1)), loader(4))
+    assert trainer.strategy.model.global_steps == {1: 3, 2: 2}[accumulate]
+
+
+def test_a_rank_that_skips_its_forward_alone_on_zero3_raises_without_a_collective():
     class Waiting(SkippingUnseen):
         def training_step(self, x, index):
             self.traffic = Traffic().__enter__()
@@ -94,10 +120,10 @@ def test_a_rank_that_skips_where_the_others_do_not_compare_raises_without_a_coll
     module = Waiting((0, 1))
     try:
         with (
-            mock.patch("dsdecouple.integrations.core.meeting.PATIENCE", timedelta(seconds=1)),
+            mock.patch.object(meeting, "almost_the_timeout", return_value=timedelta(seconds=1)),
             pytest.raises(DecoupleError, match="None on this rank"),
         ):
-            trainer_for(setup, accumulate_grad_batches=accumulate).fit(module, loader(2))
+            trainer_for("z3").fit(module, loader(2))
     finally:
         module.traffic.__exit__(None, None, None)
     assert module.traffic.collectives == []

@@ -257,3 +257,16 @@ def test_the_step_that_stock_takes_at_set_up_does_not_count(setup):
         update(engine)
 
     check(loop, setup, optimizer=models.adamw)
+
+
+def test_an_optimizers_own_method_is_not_taken_for_the_wrappers():
+    class Mine(torch.optim.SGD):
+        def _update_scale(self, factor):
+            self.param_groups[0]["lr"] *= factor
+
+    def loop(engine):
+        for number in range(2):
+            backward_on(engine, number)
+            update(engine)
+
+    check(loop, "z0", optimizer=lambda model: Mine(model.parameters(), lr=0.05))

@@ -10,7 +10,7 @@ from dsdecouple.shards import Master, Shards, rebase_all
 
 
 class OffloadBuffer(GradientBuffer):
-    """The reduced gradient is on the host, in the masters' own `.grad`."""
+    """A buffer whose reduced gradient is on the host, in the masters' own `.grad`."""
 
     uses = "get_param_id norm_for_param_grads"
 

@@ -18,7 +18,7 @@ from dsdecouple.shards import Master, Shard, Shards, rebase_all
 
 
 class Zero12Buffer(GradientBuffer):
-    """The reduced gradient is in `averaged_gradients`.
+    """The gradient buffer of ZeRO-1 and ZeRO-2, whose reduced gradient is in `averaged_gradients`.
 
     To go on accumulating after a reduction, the shards are set aside, DeepSpeed starts from nothing,
     and the two are added at the next collection.
@@ -140,7 +140,7 @@ def _with_padding(master: Master, flat: Tensor) -> list[Tensor]:
 
 
 class Zero12OffloadBuffer(OffloadBuffer, Zero12Buffer):
-    """The same with optimizer offload."""
+    """The gradient buffer of ZeRO-1 and ZeRO-2 with optimizer offload."""
 
     uses = """
         _offload_accumulated_param_ids _offload_partition_only_param_ids>=0.20.2 accumulated_grads_in_cpu

@@ -16,7 +16,7 @@ from dsdecouple.shards import Master, Shard, Shards, Slot, rebase_all
 
 
 class Zero3Buffer(GradientBuffer):
-    """Each backward adds its reduced gradients to a buffer that outlives the window."""
+    """ZeRO-3's gradient buffer, which outlives the window. Each backward adds its reduced gradients."""
 
     is_freed_in_stock_step = True
     _restarts_after_boundary = False
@@ -135,7 +135,7 @@ class Zero3Buffer(GradientBuffer):
 
 
 class Zero3OffloadBuffer(OffloadBuffer, Zero3Buffer):
-    """With optimizer offload, the buffer is copied to the host at a boundary."""
+    """ZeRO-3's gradient buffer with optimizer offload, which is copied to the host at a boundary."""
 
     uses = """
         _apply_all_deferred_grad_scales>=0.20.2 _constant_buffered_norm2 _offload_copied_param_ids>=0.20.2

@@ -14,7 +14,7 @@ _ALIGNMENT = 64  # Elements. Kernels are faster on aligned weights, and some tak
 
 
 class Persistent:
-    """Keeps them gathered through the update, as views of a buffer that one all-gather renews.
+    """An engine's persistent parameters, kept gathered as views of a buffer that one all-gather renews.
 
     Frozen ones are renewed too, since a program may write their partitions, as for a moving average.
     """

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import deepspeed.comm as dist
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class _FlatGroupMasters(MasterWeights):
 
 
 class Zero12Masters(_FlatGroupMasters):
-    """Those of `DeepSpeedZeroOptimizer`."""
+    """The master weights of `DeepSpeedZeroOptimizer`."""
 
     are_stepped_apart = True
     uses = """
@@ -86,7 +87,7 @@ class Zero12Masters(_FlatGroupMasters):
 
 
 class Zero12OffloadMasters(Zero12Masters):
-    """With optimizer offload they are on the host."""
+    """ZeRO-1's and ZeRO-2's master weights with optimizer offload, which are on the host."""
 
     uses = "param_buffer_of_bit16_for_cpu_offload_groups"
 
@@ -98,9 +99,14 @@ class Zero12OffloadMasters(Zero12Masters):
                 values = staging.data.copy_(values)
             partition.copy_(values, non_blocking=True)
 
+    def write_weights(self) -> None:
+        # A copy may still be reading the pinned memory. An update has waited for its norm instead.
+        get_accelerator().synchronize()
+        super().write_weights()
+
 
 class BF16Masters(_FlatGroupMasters):
-    """Those of `BF16_Optimizer`: ZeRO-1 in bf16 with fp32 accumulation."""
+    """The master weights of `BF16_Optimizer`: ZeRO-1 in bf16 with fp32 accumulation."""
 
     uses = """
         _update_storage_to_flattened_tensor bf16_groups bf16_groups_flat bf16_partitioned_groups

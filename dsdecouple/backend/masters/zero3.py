@@ -17,7 +17,7 @@ from dsdecouple.shards import Master, Run, Shard, Slot, Step
 
 
 class Zero3Masters(MasterWeights):
-    """Those of `DeepSpeedZeroOptimizer_Stage3`."""
+    """The master weights of `DeepSpeedZeroOptimizer_Stage3`."""
 
     are_stepped_apart = empties_groups = True
     uses = """
@@ -82,7 +82,7 @@ class Zero3Masters(MasterWeights):
 
 
 class Zero3OffloadMasters(Zero3Masters):
-    """With optimizer offload they are on the host. A partial offload leaves some on the device."""
+    """ZeRO-3's master weights on the host. A partial offload leaves some on the device."""
 
     uses = """
         _can_copy_back_from_cpu_adam>=0.20.2 _cpu_adam_step_and_copy_back>=0.20.2

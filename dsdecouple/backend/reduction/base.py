@@ -10,7 +10,6 @@ from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.reduction.bucket_order import Buckets
 from dsdecouple.backend.reduction.usage import FlagLayout, Usage
 from dsdecouple.backend.wrapper import Wrapper
-from dsdecouple.overrides import added
 from dsdecouple.shards import Placement, Shards
 
 
@@ -25,7 +24,7 @@ class Buffer(Protocol):
 
 
 class Reduction:
-    """One engine's. DeepSpeed's reducer does the sums, and this has every rank give it the same things."""
+    """One engine's reduction: has every rank give the same things to DeepSpeed's reducer, which sums."""
 
     uses = ""
     """What this class relies on in the wrapper, besides what its bases do. See `requirements`."""
@@ -50,8 +49,8 @@ class Reduction:
         """The parameters that DeepSpeed has taken in the running backward."""
         self.checksum = 0
         """A checksum of the parameters that this rank has reduced. Ranks that differ have mixed them up."""
-        self.skips_grad_hook = False
-        """In the running backward, the hook on each parameter only has to call `note_used()`."""
+        self.plain_task: int | None = None
+        """The autograd task whose gradients can go to `note_plain()`, past the checks of the first one."""
         self.lay_out()
 
     def lay_out(self) -> None:
@@ -97,7 +96,7 @@ class Reduction:
 
     def mute(self, is_muted: bool) -> None:
         """Say whether what arrives from now on is zeros that stand for no gradient."""
-        self.usage.is_muted = is_muted
+        self.usage.is_muted, self.plain_task = is_muted, None
 
     def decide(self, indices: Collection[int]) -> None:
         """Note that the loop has given these a gradient, or taken it away."""
@@ -144,8 +143,15 @@ class Reduction:
 
     # A backward.
 
-    def skipping_grad_hook(self) -> AbstractContextManager[None]:
-        return added(self, skips_grad_hook=True)
+    def allow_plain(self, task: int) -> None:
+        """Note that this autograd task accumulates gradients, and that they need no factor."""
+        if not self.usage.is_muted and (self.orders_buckets or not self.bucketed_on_arrival):
+            self.plain_task = task
+
+    def note_plain(self, index: int) -> bool:
+        """Do as `note_used()` and `before_accumulation()` would, unless that takes more than a note."""
+        self.usage.reached.add(index)
+        return True
 
     def tell_boundary(self, boundary: bool) -> None:
         """Set the wrapper's own copy of the engine's boundary flag, where it keeps one."""
@@ -162,7 +168,7 @@ class Reduction:
 
     def note_arrived(self, index: int) -> None:
         self.arrived.add(index)
-        self._note_reduced(index)
+        self.checksum = hash((self.checksum, index))
 
     def in_epilogue(self, boundary: bool) -> AbstractContextManager[None]:
         """Steer the reduction that DeepSpeed makes within, at the end of a backward."""
@@ -170,6 +176,7 @@ class Reduction:
 
     def backward_ended(self) -> None:
         self.arrived.clear()
+        self.plain_task = None
 
     # The order of ZeRO-1's and ZeRO-2's buckets, on a driven engine with several ranks.
 

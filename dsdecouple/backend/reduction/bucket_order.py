@@ -33,7 +33,7 @@ IsComing: TypeAlias = Callable[[Tensor], bool | None]
 
 # What may wait for a parameter that has not come, as a share of the gradient. At most a bucket does.
 _BACKLOG = 1 / 32
-_NOWHERE = object()
+NOWHERE = object()
 
 
 class Buckets(Protocol):
@@ -117,7 +117,8 @@ class Stream(ABC):
         self._arrived: set[Entry] = set()
         self._waiting: dict[Entry, None] = {}  # In order of arrival.
         self._backlog = 0
-        self._paused_at: object = _NOWHERE
+        self.paused_at: object = NOWHERE
+        """The node of the latest pause, unless a gradient has come since."""
         self.is_reducing = False
         """Whether the collectives that are made now are the buckets' own."""
         self.cleanup = ExitStack()
@@ -139,14 +140,6 @@ class Stream(ABC):
         self._arrived.add(entry)
         self._take(entry)
 
-    def in_hook(self, work: Callable[[], None]) -> None:
-        """Run what a parameter's hook does with its gradient, which may be to reduce it."""
-        self.is_reducing, self._paused_at = True, _NOWHERE
-        try:
-            work()
-        finally:
-            self.is_reducing = False
-
     def pause_at(self, node: object) -> None:
         """Bring all ranks to the same point in the order, before a collective of this node of the graph.
 
@@ -155,9 +148,9 @@ class Stream(ABC):
         DDP's buckets from different hooks.
         """
         is_inner = bool(getattr(node, "next_functions", ()))
-        if self.is_reducing or (is_inner and node is self._paused_at):
+        if self.is_reducing or (is_inner and node is self.paused_at):
             return
-        self._paused_at = node
+        self.paused_at = node
         with added(self, is_reducing=True), ExitStack() as stack:
             for engine in self._engines:
                 stack.enter_context(engine.interrupting(getattr(node, "variable", None)))
@@ -166,7 +159,7 @@ class Stream(ABC):
     def finish(self) -> None:
         self.cleanup.close()
         if self._engines[0].stream is self:
-            self._schedule.optional.update(set(self._queue) - self._arrived)
+            self._schedule.optional.update(itertools.filterfalse(self._arrived.__contains__, self._queue))
             self._drain()
             if len(self._engines) > 1:  # Their epilogues need not run in the same order on every rank.
                 for engine in self._engines:
@@ -265,13 +258,14 @@ class _Fixed(Stream):
         self._ahead = set(self._queue)
         self._may_skip = all(engine.may_skip for engine in engines)
         self._has_branches = any(engine.has_branches for engine in engines)
-        queued = [0, *itertools.accumulate(entry in self._ahead for entry in schedule.order)]
+        order = schedule.order if schedule.pauses else ()
+        queued = [0, *itertools.accumulate(entry in self._ahead for entry in order)]
         self._stops = [queued[pause] for pause in schedule.pauses]
         self._pauses = 0
-
-    @property
-    def _stop(self) -> int:
+        self._stop = self._next_stop()
         """How much of the queue may go before the next pause."""
+
+    def _next_stop(self) -> int:
         return self._stops[self._pauses] if self._pauses < len(self._stops) else len(self._queue)
 
     def _pause(self) -> None:
@@ -279,6 +273,7 @@ class _Fixed(Stream):
         if self._pauses < len(self._stops) or (self._may_skip and self._has_branches):
             self._advance(self._stop)
         self._pauses += 1
+        self._stop = self._next_stop()
 
     def takes(self, engine: Buckets, index: int) -> bool:
         entry = self._position_of[engine], index

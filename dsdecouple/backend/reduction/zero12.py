@@ -21,7 +21,7 @@ from dsdecouple.shards import Shards
 
 
 class Zero12Reduction(ZeroReduction):
-    """Gradients go into buckets: as they arrive on ZeRO-2, and at the end of a window on ZeRO-1."""
+    """A reduction in buckets, which fill as gradients arrive on ZeRO-2, and at a window's end on ZeRO-1."""
 
     uses = """
         _fill_param_grad_accum_attribute _get_flat_partition_unpadded>=0.20.2 get_flat_partition
@@ -87,6 +87,14 @@ class Zero12Reduction(ZeroReduction):
             self._buckets.forget()
 
     # A backward.
+
+    def note_plain(self, index: int) -> bool:
+        if index in self.arrived:
+            return False
+        self.usage.reached.add(index)
+        if self._buckets is not None and self.bucketed_on_arrival:
+            self._buckets.incoming[index] = None
+        return True
 
     def before_accumulation(self, index: int, grad: Tensor | None) -> None:
         if self._buckets is None:
@@ -158,8 +166,7 @@ class Zero12Reduction(ZeroReduction):
             for name in {"get_flat_partition", "_get_flat_partition_unpadded"}.intersection(dir(optimizer)):
                 cleanup.callback(intercept(optimizer, name, partial(_untagged, tagged)))
         if (buckets := self._buckets) is not None and self.bucketed_on_arrival:
-            handler = while_alive(buckets, OrderedBuckets.after_accumulation)
-            cleanup.callback(intercept(optimizer, "process_gradients", handler))
+            cleanup.enter_context(added(optimizer, process_gradients=buckets.gradient_hook()))
 
     def _taken_for_muon(self) -> list[Tensor]:
         """The parameters in whose gradient ZeRO puts its own Muon's update, going by names alone."""

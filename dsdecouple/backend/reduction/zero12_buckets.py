@@ -1,9 +1,9 @@
 """The buckets of `DeepSpeedZeroOptimizer`, which stock fills in order of arrival."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import deepspeed.comm as dist
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.reduction.base import Reduction
-from dsdecouple.backend.reduction.bucket_order import Schedule, Stream
+from dsdecouple.backend.reduction.bucket_order import NOWHERE, Schedule, Stream
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError
@@ -47,7 +47,7 @@ class OrderedBuckets:
         self._is_irregular = self._clamps = False
         self._groups = [master.group for master in masters for _ in master.indices]
         self._attribute = "grad_accum" if wrapper.optimizer.use_grad_accum_attribute else "grad"
-        self._incoming: dict[int, Tensor | None] = {}
+        self.incoming: dict[int, Tensor | None] = {}
         """What DeepSpeed has in the `.grad` of each parameter whose gradient is accumulating now."""
 
     @property
@@ -79,36 +79,47 @@ class OrderedBuckets:
             self._hold(index)
 
     def before_accumulation(self, index: int) -> None:
-        self._incoming[index] = None
+        self.incoming[index] = None
         if index in self._reduction.arrived:  # Its `.grad` may be in a bucket.
-            self._incoming[index], self.params[index].grad = self.params[index].grad, None
+            self.incoming[index], self.params[index].grad = self.params[index].grad, None
 
-    def after_accumulation(self, stock: Stock, param: Any, group: int) -> None:
-        """Take a parameter's new gradient, in place of the wrapper's `process_gradients`."""
-        if self.stream is None:
-            self._take(stock, param, group)
-        else:
-            self.stream.in_hook(partial(self._take, stock, param, group))
+    def gradient_hook(self) -> Callable[[Tensor, int], None]:
+        """What takes a parameter's new gradient, in place of the wrapper's `process_gradients`."""
+        reference, stock = weakref.ref(self), self._optimizer.process_gradients  # The model outlives this.
+
+        def hook(param: Tensor, group: int) -> None:
+            if (alive := reference()) is None:
+                stock(param, group)
+            elif (stream := alive.stream) is None:
+                alive._take(stock, param, group)
+            else:
+                stream.is_reducing, stream.paused_at = True, NOWHERE
+                try:
+                    alive._take(stock, param, group)
+                finally:
+                    stream.is_reducing = False
+
+        return hook
 
     @contextmanager
     def interrupting(self, leaf: object) -> Iterator[None]:
         """Give a leaf the `.grad` that DeepSpeed has put there, for a pause within one of its hooks."""
         index = self._wrapper.index_of.get(id(leaf))
-        if index not in self._incoming:
+        if index not in self.incoming:
             yield
             return
         param = self.params[index]
-        incoming, param.grad = param.grad, self._incoming[index]
+        incoming, param.grad = param.grad, self.incoming[index]
         yield
-        self._incoming[index], param.grad = param.grad, incoming
+        self.incoming[index], param.grad = param.grad, incoming
 
     def _take(self, stock: Stock, param: Any, group: int) -> None:
         index, stream = self._wrapper.index_of[id(param)], self.stream
-        if index not in self._incoming:  # It has been frozen since the forward, or the engine is refused.
+        if index not in self.incoming:  # It has been frozen since the forward, or the engine is refused.
             if param.requires_grad:
                 stock(param, group)
             return
-        in_bucket = self._incoming.pop(index)
+        in_bucket = self.incoming.pop(index)
         is_whole = getattr(param, "ds_grad_is_ready", True)  # A tiled layer delivers it in parts.
         if index in self._reduction.arrived:
             self._add_to_late(index, param.grad)
@@ -197,7 +208,7 @@ class OrderedBuckets:
     def forget(self) -> None:
         if self.stream is not None:
             self.stream.abandon()
-        self.late, self._incoming, self.unreduced = {}, {}, set()
+        self.late, self.incoming, self.unreduced = {}, {}, set()
         self.is_settled, self.may_have_skipped, self._was_missed_by_clamp = True, False, False
 
     def _widen(self, param: Tensor) -> None:

@@ -19,7 +19,7 @@ from dsdecouple.requirements import require_in_code
 
 
 class Zero3Reduction(ZeroReduction):
-    """On a driven engine, it reduces each leaf module at a place that no branch changes."""
+    """ZeRO-3's reduction. On a driven engine, each leaf module has a place in it that no branch changes."""
 
     reduces_zeros = False
     remedy_for_branches = (

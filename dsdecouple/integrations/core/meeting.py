@@ -7,7 +7,13 @@ import torch.distributed as dist
 PATIENCE = timedelta(minutes=2)
 
 
-def store_barrier(name: str) -> bool:
+def almost_the_timeout() -> timedelta:
+    """How long a rank can wait and still raise before the others' collectives time out."""
+    timeout: timedelta = dist.distributed_c10d._get_default_store().timeout  # type: ignore[attr-defined]
+    return 0.9 * timeout
+
+
+def store_barrier(name: str, patience: timedelta | None = None) -> bool:
     """Wait for all ranks to reach this call, and return False on a timeout.
 
     It goes through the store, since a collective would be paired with whichever one the others make.
@@ -21,7 +27,7 @@ def store_barrier(name: str) -> bool:
     if place == ranks - 1:
         store.set(f"{key}/{meeting}", "")
     try:
-        store.wait([f"{key}/{meeting}"], PATIENCE)
+        store.wait([f"{key}/{meeting}"], patience or PATIENCE)
     except dist.DistStoreError:
         return False
     return True

@@ -15,8 +15,8 @@ class Assembly(ManagedModel):
     def __init__(self, front: Any, engines: Sequence[Any]) -> None:
         super().__init__(front, engines)
         self.buffers_are_due = True
-        self.has_skipped = False
-        """`training_step` has returned None on this rank."""
+        self.skipped_batches: list[int] = []
+        """Those for which `training_step` has returned None on this rank, since the ranks last compared."""
 
     @property
     def has_single_engine(self) -> bool:
