@@ -246,10 +246,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], output: object) -> object:
     return apply_to_tensors_only(function, output)
 
 
-def is_zero3_function(function: type | None) -> bool:
-    return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
-
-
 def ds_ids_of(module: nn.Module) -> tuple[int, ...]:
     """ZeRO-3's ids of the parameters that are gathered with this module."""
     params: Iterable[Any] = module.parameters(recurse=z3_leaf_module(module))

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.params import has_partition
-from dsdecouple.backend.partitioning import is_zero3_function, map_tensors
+from dsdecouple.backend.partitioning import map_tensors
 from dsdecouple.backprop import autograd
+from dsdecouple.backprop.reentrant import is_zero3_function
 from dsdecouple.requirements import uses
 from dsdecouple.state import registry
 

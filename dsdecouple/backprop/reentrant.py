@@ -14,8 +14,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from dsdecouple.backend.partitioning import is_zero3_function
-
 _IS_REENTRANT = "_dsdecouple_is_reentrant"
 _DEPTH = (
     6  # A list, an object in it, its partial, the function of that, a module in its closure, a parameter.
@@ -28,6 +26,10 @@ def is_custom(node: Any) -> bool:
     if function is None or is_zero3_function(function):
         return False
     return _is_checkpoint(function) or not function.__module__.startswith(("dsdecouple.", "torch."))
+
+
+def is_zero3_function(function: type | None) -> bool:
+    return function is not None and function.__module__.startswith("deepspeed.runtime.zero.")
 
 
 def is_reentrant(node: Any) -> bool:

@@ -38,7 +38,8 @@ def fire(optimizer: Any, when: When) -> None:
 
 def silenced(*optimizers: Any) -> ExitStack:
     stack, none = ExitStack(), OrderedDict[int, object]()
-    if not any(map(has_any, optimizers)):
+    has_global = torch_optimizer._global_optimizer_pre_hooks or torch_optimizer._global_optimizer_post_hooks
+    if not (has_global or any(map(has_any, optimizers))):
         return stack
     stack.enter_context(
         overridden(torch_optimizer, _global_optimizer_pre_hooks=none, _global_optimizer_post_hooks=none)

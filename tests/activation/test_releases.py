@@ -47,8 +47,8 @@ def test_an_old_release_is_not_patched(package, version, oldest):
 @pytest.mark.ranks(1)
 def test_a_private_part_that_is_gone_is_named():
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(DeepSpeedZeroOptimizer, "_update_model_bit16_weights")
-        with pytest.raises(dsdecouple.DecoupleError, match="_update_model_bit16_weights"):
+        patch.delattr(DeepSpeedZeroOptimizer, "get_flat_partition")
+        with pytest.raises(dsdecouple.DecoupleError, match="get_flat_partition"):
             make_engine("z2")
 
 

@@ -75,7 +75,7 @@ class ManagedModel:
         """
         controllers = list(filter(None, map(registry.find, self.engines)))
         for controller in controllers:
-            if not controller.is_driven:
+            if not controller.backend.mode.is_driven:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
