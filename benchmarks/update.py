@@ -54,37 +54,47 @@ def rows(size: str, configuration: str, tokens: Tensor, rounds: int) -> Iterator
         assert engine.optimizer_step()
         engine.zero_grad()
 
-    # One engine for all three, so that they work on the same memory.
+    def step() -> None:
+        engine.step()
+
+    def start() -> None:
+        engine.start_phases()
+
+    # One engine for all, so that they work on the same memory. The stock loop has its turns first, since an
+    # engine stays driven after its first phase call.
+    loops = [Contender("stock", backward, step), Contender("stock loop", backward, step, layer=True)]
     contenders = [
-        Contender("stock", backward, lambda: engine.step()),  # noqa: PLW0108 (the layer replaces the method)
-        Contender("stock loop, layer imported", backward, lambda: engine.step(), layer=True),  # noqa: PLW0108
-        Contender("phases", backward, phases, layer=True, start=lambda: engine.start_phases()),  # noqa: PLW0108
+        Contender("stock", backward, step),
+        Contender("phases", backward, phases, layer=True, start=start),
     ]
-    measure.count_resident(contenders, held_before)
+    measure.count_resident([*loops, *contenders], held_before)
+    yield from _compared(configuration, loops, rounds)
     baseline = None if options else _BASELINES.get((stage, precision))
     if baseline is not None:
         held_before = measure.tensor_bytes()
         contenders.append(baseline(size, precision, tokens))
         measure.count_resident(contenders[-1:], held_before)
+    yield from _compared("", contenders, rounds)
+    engine.destroy()
 
+
+def _compared(label: str, contenders: list[Contender], rounds: int) -> Iterator[list[str]]:
+    """A row for each contender, with its ratios to the first."""
     measure.take_turns(contenders, rounds)
     stock = contenders[0]
     for contender in contenders:
         measure.profile_once(contender)
         whole = contender.before is not measure.nothing
         yield [
-            configuration if contender is stock else "",
+            label if contender is stock else "",
             contender.name,
             measure.milliseconds(contender.work_times),
             measure.ratio(contender.work_times, stock.work_times),
-            "1"
-            if contender is stock
-            else measure.ratio(contender.iteration_times, stock.iteration_times) * whole,
+            measure.ratio(contender.iteration_times, stock.iteration_times) * whole,
             f"{contender.peak_bytes / stock.peak_bytes:.2f}" * whole,
             str(contender.collectives),
             f"{contender.collective_bytes / 1e6:.1f}",
         ]
-    engine.destroy()
 
 
 def _redrawn(tokens: Tensor) -> Tensor:
