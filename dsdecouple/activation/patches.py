@@ -58,8 +58,12 @@ class Wrap(Patch):
     """Makes what takes the attribute's place, from `(attribute, wrapper, enabled)`."""
     _installations: list[_Installation] = field(default_factory=list, init=False, repr=False, compare=False)
 
+    @property
+    def is_applied(self) -> bool:
+        return any(self._installations)
+
     def apply(self) -> None:
-        if any(self._installations):
+        if self.is_applied:
             return
         current = wrapt.resolve_path(self.module, self.path)[2]
         # A wrapper of ours that is out of sight may or may not still be called, so it stays inert.

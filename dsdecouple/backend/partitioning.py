@@ -1,6 +1,7 @@
 """Controls when ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
 
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
@@ -180,8 +182,10 @@ class Partitioning:
         ]
         for name, hook in hooks:
             cleanup.callback(intercept(self._offload, name, hook))
+        _cache_signatures(cleanup, LinearFunctionForZeroStage3.forward)
         for module in self._offload.module.modules():
             if (stock := vars(module).get("pre_bwd_fn")) is not None:
+                _cache_signatures(cleanup, stock.forward, module.post_bwd_fn.forward)
                 module.pre_bwd_fn = _always_gathering(stock, on_no_gradient)
                 cleanup.callback(_put_back, module, module.pre_bwd_fn, stock)
                 if z3_leaf_module(module):
@@ -282,13 +286,21 @@ def _always_gathering(stock: Any, on_no_gradient: Callable[[], Callable[[Any], N
 
     def backward(context: Any, *grads: Any) -> Any:
         module = context.module
-        module.applied_pre_backward_ref_cnt = max(module.applied_pre_backward_ref_cnt, 1)
+        if module.applied_pre_backward_ref_cnt < 1:
+            module.applied_pre_backward_ref_cnt = 1
         if grads[0] is None:
             context.on_no_gradient(context)
         return stock.backward(context, *grads)
 
     methods = {"setup_context": staticmethod(setup_context), "backward": staticmethod(backward)}
     return type(stock.__name__, (stock,), methods)
+
+
+def _cache_signatures(cleanup: ExitStack, *functions: Any) -> None:
+    """Spare `Function.apply` its inspection of `forward`, which ZeRO-3 pays several times in each module."""
+    for function in functions:
+        function.__signature__ = inspect.signature(function)
+        cleanup.callback(vars(function).pop, "__signature__", None)
 
 
 def _put_back(module: Any, ours: type, stock: type) -> None:

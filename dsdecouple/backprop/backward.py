@@ -257,7 +257,7 @@ class Pass:
             self._join(controller)
         store.reduction.note_used(index, grad)
         store.reduction.before_accumulation(index, grad)
-        if (factor := self.factors[controller]) == 1.0 and controller.partitioning is None:
+        if (factor := self.factors[controller]) == 1.0:
             store.reduction.allow_plain(task)
         return None if factor == 1.0 or grad is None or is_shared else grad * factor
 

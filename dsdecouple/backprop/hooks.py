@@ -25,8 +25,8 @@ def watch_parameters(controller: Controller) -> None:
         if alive is None:
             return None
         store = alive.store
-        is_plain = store.reduction.plain_task == autograd.current_task() and grad is not None
-        if is_plain and store.params[index].requires_grad and store.reduction.note_plain(index):
+        is_plain = store.reduction.plain_task == autograd.current_task() and store.params[index].requires_grad
+        if is_plain and grad is not None and store.reduction.note_plain(index, grad):
             return None
         return _on_gradient(alive, index, grad)
 

@@ -28,7 +28,7 @@ def watch(controller: Controller) -> None:
 
 def sample() -> None:
     """Note what is empty, before any engine gathers or releases. It need not train the parameter."""
-    if autograd.current_task() == -1:
+    if PATCH.is_applied and autograd.current_task() == -1:
         for each in registry.controllers():
             if each.empty_spans.spans:
                 each.empty_spans.sample(

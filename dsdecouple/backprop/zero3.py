@@ -35,8 +35,9 @@ def watch(controller: Controller) -> None:
 
 def _is_exact(controller: Controller) -> bool:
     """Whether the engine is driven, or has no optimizer and so may serve another that is."""
-    asked = registry.controllers() if not controller.backend.has_optimizer else [controller]
-    return any(each.is_driven for each in asked)
+    if controller.backend.has_optimizer:
+        return controller.is_driven
+    return any(each.is_driven for each in registry.controllers())
 
 
 def _after_leaf_forward(

@@ -145,10 +145,10 @@ class Reduction:
 
     def allow_plain(self, task: int) -> None:
         """Note that this autograd task accumulates gradients, and that they need no factor."""
-        if not self.usage.is_muted and (self.orders_buckets or not self.bucketed_on_arrival):
+        if not self.usage.is_muted:
             self.plain_task = task
 
-    def note_plain(self, index: int) -> bool:
+    def note_plain(self, index: int, grad: Tensor) -> bool:
         """Do as `note_used()` and `before_accumulation()` would, unless that takes more than a note."""
         self.usage.reached.add(index)
         return True

@@ -88,7 +88,11 @@ class Zero12Reduction(ZeroReduction):
 
     # A backward.
 
-    def note_plain(self, index: int) -> bool:
+    def allow_plain(self, task: int) -> None:
+        if self.orders_buckets or not self.bucketed_on_arrival:
+            super().allow_plain(task)
+
+    def note_plain(self, index: int, grad: Tensor) -> bool:
         if index in self.arrived:
             return False
         self.usage.reached.add(index)

@@ -62,6 +62,13 @@ class Zero3Reduction(ZeroReduction):
 
     # A backward.
 
+    def note_plain(self, index: int, grad: Tensor) -> bool:
+        if index in self.arrived or index not in self.bucketed_on_arrival or not grad.numel():
+            return False
+        self.usage.reached.add(index)
+        self._before_bucketing(index)
+        return True
+
     def before_accumulation(self, index: int, grad: Tensor | None) -> None:
         if index in self.bucketed_on_arrival:
             self._before_bucketing(index)
