@@ -348,6 +348,40 @@ def test_a_whole_model_as_a_leaf(setup):
     check(apart, setup, model=whole)
 
 
+class TwoScales(nn.Module):
+    def __init__(self, has_leaf):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.rand(5)), nn.Parameter(torch.rand(5))
+        self.stem, self.leaf = nn.Linear(5, 5), nn.Sequential(nn.Linear(5, 5))
+        if has_leaf:
+            routes.set_z3_leaf_modules(self, [nn.Sequential])
+
+    def forward(self, x, route):
+        inner, outer = (self.a, self.b) if route == "ab" else (self.b, self.a)
+        return self.leaf(self.stem(x * inner)) * outer
+
+
+def in_swapped_orders(engine):
+    return routes.train(engine, [["ab", "ba"], ["ba", "ab"]])
+
+
+@on_two_ranks
+@pytest.mark.parametrize("has_leaf", [True, False])
+def test_gradients_may_come_in_another_order_within_a_zero3_bucket(has_leaf):
+    model = partial(TwoScales, has_leaf)
+    check(in_swapped_orders, "z3", model=model, zero={"reduce_bucket_size": 1000})
+
+
+@on_two_ranks
+@pytest.mark.parametrize("has_leaf", [True, False])
+@pytest.mark.parametrize("zero", [{}, {"reduce_bucket_size": 1000, "reduce_scatter": False}])
+def test_gradients_that_zero3_reduces_against_each_other_raise(zero, has_leaf):
+    engine = make_engine("z3", model=partial(TwoScales, has_leaf), zero=zero)
+    with pytest.raises(dsdecouple.DecoupleError, match="different order"):
+        in_swapped_orders(engine)
+    assert engine.global_steps == 0
+
+
 @on_two_ranks
 def test_the_hook_of_an_unused_parameter_in_a_leaf_is_not_called():
     def loop(engine):

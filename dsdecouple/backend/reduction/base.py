@@ -168,7 +168,7 @@ class Reduction:
 
     def note_arrived(self, index: int) -> None:
         self.arrived.add(index)
-        self.checksum = hash((self.checksum, index))
+        self._note_reduced(index)
 
     def in_epilogue(self, boundary: bool) -> AbstractContextManager[None]:
         """Steer the reduction that DeepSpeed makes within, at the end of a backward."""

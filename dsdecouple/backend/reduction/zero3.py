@@ -12,9 +12,10 @@ from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.params import fill_missing_grads, full_shape, requires_grad_flipped
+from dsdecouple.backend.partitioning import params_in_bucket
 from dsdecouple.backend.reduction.base import ZeroReduction
 from dsdecouple.backend.wrapper import Wrapper
-from dsdecouple.overrides import do_nothing, overridden, while_alive
+from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
 from dsdecouple.requirements import require_in_code
 
 
@@ -27,6 +28,8 @@ class Zero3Reduction(ZeroReduction):
         "engine.start_phases() has been called. DSDECOUPLE=1,lockstep names the module."
     )
     uses = """
+        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_contiguous_grads
+        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads
         _leaf_module_hooks independent_gradient_partition_epilogue ipg_buckets leaf_parameters
         reduce_and_partition_stream reduce_ready_partitions_and_remove_grads
     """
@@ -43,6 +46,11 @@ class Zero3Reduction(ZeroReduction):
         """Leaf modules' parameters whose gradient has come, or is known not to."""
 
     def watch(self) -> None:
+        note_bucket = while_alive(self, Zero3Reduction._note_bucket)
+        # Not `partition_grads`: DeepSpeed leaves stale gradients in place if that has been replaced.
+        for name in ("avg_scatter_contiguous_grads", "avg_scatter_grads"):
+            undo = intercept(self._optimizer, f"_DeepSpeedZeroOptimizer_Stage3__{name}", note_bucket)
+            self._wrapper.cleanup.callback(undo)
         if self._wrapper.mode.is_driven:
             self._remove_leaf_hooks()
         if self._optimizer.reduce_and_partition_stream is None:
@@ -163,7 +171,13 @@ class Zero3Reduction(ZeroReduction):
                     optimizer.reduce_ready_partitions_and_remove_grads(param)
 
     def _note_reduced(self, index: int) -> None:
-        self.checksum += hash((index, 0))  # ZeRO-3 sorts each bucket, so the order may differ.
+        """Leave it to `_note_bucket()`: ranks may differ in the order within a bucket that gets sorted."""
+
+    def _note_bucket(self, stock: Stock, grads: object, dtype: object) -> Any:
+        """Add a bucket to the checksum, in the order in which it is about to be reduced."""
+        index_of, params = self._wrapper.index_of, params_in_bucket(self._optimizer, dtype)
+        self.checksum = hash((self.checksum, *(index_of.get(id(param), -1) for param in params)))
+        return stock(grads, dtype)
 
 
 def _replace_hook(hooks: dict[int, Any], key: int, hook: Any) -> None:
