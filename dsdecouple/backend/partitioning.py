@@ -286,7 +286,7 @@ def _always_gathering(stock: Any, on_no_gradient: Callable[[], Callable[[Any], N
 
     def backward(context: Any, *grads: Any) -> Any:
         module = context.module
-        if module.applied_pre_backward_ref_cnt < 1:
+        if module.applied_pre_backward_ref_cnt < 1:  # Setting a module's attribute is slow.
             module.applied_pre_backward_ref_cnt = 1
         if grads[0] is None:
             context.on_no_gradient(context)

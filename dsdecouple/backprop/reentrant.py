@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 _IS_REENTRANT = "_dsdecouple_is_reentrant"
-_DEPTH = (
-    6  # A list, an object in it, its partial, the function of that, a module in its closure, a parameter.
-)
+# A list, an object in it, its partial, the function of that, a module in its closure, a parameter.
+_DEPTH = 6
 
 
 def is_custom(node: Any) -> bool:

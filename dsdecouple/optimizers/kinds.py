@@ -17,7 +17,7 @@ from dsdecouple.optimizers.probe import Probe, ProbeError, probes_for
 
 # Attributes of an optimizer.
 _DECLARED = "_dsdecouple_declared_kind"
-_HEEDS_CLOSURE = "_dsdecouple_heeds_closure"
+_NEEDS_CLOSURE = "_dsdecouple_needs_closure"
 CHOSEN = "_dsdecouple_kind"
 SKIPS_DUMMY_STEP = "_dsdecouple_takes_no_dummy_step"
 
@@ -146,8 +146,8 @@ def _failure_of(probes: list[Probe], check: Callable[[Probe], None]) -> str | No
 
 
 def needs_closure(optimizer: Any, groups: Callable[[], Groups], trained: list[Tensor]) -> bool:
-    if _HEEDS_CLOSURE not in vars(optimizer):
+    if _NEEDS_CLOSURE not in vars(optimizer):
         is_known = known_kind(type(optimizer)) is not None
         probe = None if is_known else probes_for(groups(), trained, trained[0].device)[0]
-        vars(optimizer)[_HEEDS_CLOSURE] = probe is not None and probe.needs_closure()
-    return bool(vars(optimizer)[_HEEDS_CLOSURE])
+        vars(optimizer)[_NEEDS_CLOSURE] = probe is not None and probe.needs_closure()
+    return bool(vars(optimizer)[_NEEDS_CLOSURE])

@@ -161,7 +161,7 @@ class Probe:
             for own in calls.values():
                 for _, places, shard in own:
                     lend(shard, weights[places], grads[places])
-                _show_shards(optimizer, own)
+                _use_shards(optimizer, own)
                 one.call(watched_step)
                 for _, places, shard in own:
                     results[places] = shard
@@ -217,7 +217,7 @@ class Probe:
 
     def _check_skips_missing_grads(self, optimizer: Any, shards: list[_Shard]) -> None:
         """Raise if the optimizer changes a parameter with no gradient, which the layer would not pass it."""
-        _show_shards(optimizer, shards)
+        _use_shards(optimizer, shards)
         idle = shards[-1].tensor
         idle.grad = None
         before = copy.deepcopy([idle, *optimizer.state[idle].values()])
@@ -344,7 +344,7 @@ def _splits(count: int, steps: int) -> Iterator[list[list[int]]]:
         yield list(buckets.values())
 
 
-def _show_shards(optimizer: Any, shards: list[_Shard]) -> None:
+def _use_shards(optimizer: Any, shards: list[_Shard]) -> None:
     by_group: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
     for shard in shards:
         by_group[shard.group].append(shard.tensor)

@@ -84,7 +84,10 @@ class OrderedBuckets:
             self.incoming[index], self.params[index].grad = self.params[index].grad, None
 
     def gradient_hook(self) -> Callable[[Tensor, int], None]:
-        """What takes a parameter's new gradient, in place of the wrapper's `process_gradients`."""
+        """What takes a parameter's new gradient, in place of the wrapper's `process_gradients`.
+
+        It does without `intercept()` and `while_alive()`, whose calls every gradient would pay for.
+        """
         reference, stock = weakref.ref(self), self._optimizer.process_gradients  # The model outlives this.
 
         def hook(param: Tensor, group: int) -> None:
