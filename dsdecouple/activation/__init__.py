@@ -54,6 +54,11 @@ def is_integrating() -> bool:
     return _switchboard.is_integrating()
 
 
+def drives_from_the_start() -> bool:
+    """Whether an opt-in is on under which an engine is driven from its start."""
+    return is_enabled("accelerate") or is_enabled("lightning")
+
+
 def require_active(caller: str) -> None:
     """Raise unless DeepSpeed is patched."""
     reason = _switchboard.why_inactive()

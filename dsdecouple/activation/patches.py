@@ -155,7 +155,7 @@ class Add(Patch):
     _installation: _Installation = field(default_factory=_Installation, init=False, repr=False, compare=False)
 
     def apply(self) -> None:
-        owner, attribute = self._locate()
+        owner, attribute = _locate(self)
         if not hasattr(owner, attribute):
             self._installation.handle = self._guarded_value()
             setattr(owner, attribute, self._installation.handle)
@@ -167,15 +167,11 @@ class Add(Patch):
         if not self._installation.live:
             return
         self._installation.live = False
-        owner, attribute = self._locate()
+        owner, attribute = _locate(self)
         # What somebody else has put there since is theirs, and stays.
         if attribute in vars(owner) and self._is_ours(vars(owner)[attribute]):
             delattr(owner, attribute)
             self._installation.handle = wrapt.MISSING
-
-    def _locate(self) -> tuple[object, str]:
-        owner_path, _, attribute = self.path.rpartition(".")
-        return pkgutil.resolve_name(f"{self.module}:{owner_path}"), attribute
 
     def _is_ours(self, attribute: object) -> bool:
         # Saving a method and assigning it back leaves a bound copy, whose parent is the handle.
@@ -191,6 +187,29 @@ class Add(Patch):
             raise DecoupleError(f"{self.path} is switched off. Call dsdecouple.enable('engine') first.")
 
         return wrapt.FunctionWrapper(self.value, refuse, enabled=lambda: not self._installation.live)
+
+
+@dataclass(frozen=True)
+class Shadow(Patch):
+    """Gives a class an attribute of its own, with this `value`, in place of one that it inherits."""
+
+    value: object
+
+    def apply(self) -> None:
+        owner, attribute = _locate(self)
+        if vars(owner).get(attribute, self.value) is not self.value:
+            raise DecoupleError("another library has replaced it")
+        setattr(owner, attribute, self.value)
+
+    def remove(self) -> None:
+        owner, attribute = _locate(self)
+        if vars(owner).get(attribute) is self.value:
+            delattr(owner, attribute)
+
+
+def _locate(patch: Patch) -> tuple[object, str]:
+    owner_path, _, attribute = patch.path.rpartition(".")
+    return pkgutil.resolve_name(f"{patch.module}:{owner_path}"), attribute
 
 
 @dataclass(frozen=True)

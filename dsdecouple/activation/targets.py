@@ -26,6 +26,7 @@ TARGETS = (
     Target("lockstep", "deepspeed", "dsdecouple.engine.lockstep"),
     Target("accelerate", "accelerate", "dsdecouple.integrations.accelerate.patches"),
     Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
+    Target("accelerate", "transformers.modeling_utils", "dsdecouple.integrations.accelerate.pretrained"),
     Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),
     Target("lightning", "lightning_fabric", "dsdecouple.integrations.lightning.for_lightning_fabric"),
     Target("lightning", "pytorch_lightning", "dsdecouple.integrations.lightning.for_pytorch_lightning"),

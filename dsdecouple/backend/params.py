@@ -12,6 +12,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple.backend.prefetches import wait_for_prefetches
+from dsdecouple.requirements import uses
+
+uses("torch", "_C.DisableTorchFunctionSubclass _C.TensorBase.data")
+
+unwatched = torch._C.DisableTorchFunctionSubclass
+"""Within this, a released ZeRO-3 parameter is the empty tensor that DeepSpeed takes it for."""
+native_data: Any = vars(torch._C.TensorBase)["data"]
+"""torch's own descriptor of `.data`."""
+RECORD = "_dsdecouple_weight"
+"""The attribute in which a ZeRO-3 parameter has its `Weight`."""
 
 _pinned = WeakIdKeyDictionary()
 
@@ -23,6 +33,24 @@ def name_in(engine: Any, param: Tensor) -> str:
 def has_partition(tensor: object) -> bool:
     """Whether ZeRO-3 manages this tensor, be it gathered now or not."""
     return hasattr(tensor, "ds_id")
+
+
+def is_real(param: Tensor) -> bool:
+    """Whether this is a ZeRO-3 parameter that behaves as in PyTorch wherever the program touches it."""
+    return RECORD in vars(param) and vars(param)[RECORD].is_real
+
+
+@contextmanager
+def as_in_stock(params: Iterable[Tensor]) -> Iterator[None]:
+    """Give real ZeRO-3 parameters their own class for a block, and with that their empty data."""
+    weights = [weight for param in params if (weight := vars(param).get(RECORD))]
+    for weight in weights:
+        weight.suspend(1)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.suspend(-1)
 
 
 def hide_partitions(params: Iterable[Tensor]) -> Callable[[], None]:
@@ -41,7 +69,7 @@ def is_gathered(param: Any) -> bool:
 
 
 def full_shape(param: Tensor) -> torch.Size:
-    return torch.Size(getattr(param, "ds_shape", param.shape))
+    return torch.Size(param.ds_shape) if hasattr(param, "ds_shape") else param.shape
 
 
 def read_full(param: Tensor, *, keep: bool) -> Tensor | None:
@@ -74,13 +102,14 @@ def drop_secondary_partitions(params: Iterable[Any]) -> None:
 
 def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
     """Set `.grad`, also where torch refuses: a full one on a partitioned parameter, or a widened one."""
-    is_plain = grad is None or not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype)
-    if grad is None or (is_plain and grad.shape == tensor.shape):
+    with unwatched():
+        is_plain = grad is None or not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype)
+        if grad is None or (is_plain and grad.shape == tensor.shape):
+            tensor.grad = grad
+            return
+        values, grad.data = grad.data, tensor.data.new_empty((), dtype=tensor.grad_dtype).expand(tensor.shape)
         tensor.grad = grad
-        return
-    values, grad.data = grad.data, tensor.data.new_empty((), dtype=tensor.grad_dtype).expand(tensor.shape)
-    tensor.grad = grad
-    grad.data = values
+        grad.data = values
 
 
 def set_grad_dtype(param: Tensor, dtype: torch.dtype | None) -> None:
@@ -112,7 +141,7 @@ def check_gradient(name: str, value: object, param: Tensor) -> None:
 def fill_missing_grads(params: Iterable[Tensor]) -> None:
     for param in params:
         if param.grad is None:
-            assign_grad(param, param.data.new_zeros(full_shape(param)))
+            assign_grad(param, torch.zeros(full_shape(param), dtype=param.dtype, device=param.device))
 
 
 @contextmanager

@@ -1,14 +1,12 @@
 """Controls when ZeRO-3 gathers and releases parameters, in the backwards that stock does not expect."""
 
-import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-import deepspeed.comm as dist
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
@@ -19,12 +17,11 @@ from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
-from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.backend.params import has_partition, is_gathered, unwatched
 from dsdecouple.backend.prefetches import offloads, wait_for_prefetches
-from dsdecouple.backend.weight_gathers import gather_weights, has_plain_partition
-from dsdecouple.overrides import do_nothing, intercept, while_alive
+from dsdecouple.backend.weight_gathers import gather_weights
+from dsdecouple.overrides import intercept, while_alive
 from dsdecouple.requirements import require, require_in_code
-from dsdecouple.shards import Run
 
 ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
 """A handler for one of ZeRO-3's module hooks, called with `(stock, module)`."""
@@ -40,7 +37,8 @@ class Partitioning:
             _DeepSpeedZeRoOffload__allgather_stream
             param_coordinator._PartitionedParameterCoordinator__active_backward_submodules
             param_coordinator._PartitionedParameterCoordinator__inflight_param_registry
-            param_coordinator._clean_inflight_param_registry partition_all_parameters persistent_parameters
+            param_coordinator._clean_inflight_param_registry partition_all_parameters
+            fast_sharding_for_leaf_module forward_hooks
             post_sub_module_backward_function post_sub_module_forward_function release_backward_leftovers
             pre_sub_module_backward_function pre_sub_module_forward_function
             """,
@@ -61,14 +59,12 @@ class Partitioning:
         )
         self._offload = offloads[id(offload)] = offload
         self._coordinator = offload.param_coordinator
-        self._persistent = {id(param): param for param in offload.persistent_parameters}
         self._holds: Counter[Any] = Counter()
         self._before_holds: dict[Any, tuple[bool, bool]] = {}
         """Whether each held parameter was external, and gathered, before its first hold.
 
         Holds need not end in the order in which they began.
         """
-        self._before_change: Callable[[], None] = do_nothing
         self._has_graph_in_hold = False
         self.submodules_entered = 0
         """How often a forward or a backward has come to a module below the root, and so may have gathered."""
@@ -88,7 +84,6 @@ class Partitioning:
     def holding(self, params: Iterable[Any]) -> Iterator[None]:
         """Keep these parameters gathered, through any forward and backward."""
         params = sorted(set(filter(has_partition, params)), key=lambda param: param.ds_id)
-        self._before_change()
         wait_for_prefetches(params)
         self._holds.update(params)
         for param in params:
@@ -98,7 +93,6 @@ class Partitioning:
             self.gather_held()
             yield
         finally:
-            self._before_change()
             self._holds -= Counter(params)
             for param in (each for each in params if each not in self._holds):
                 param.is_external_param, was_gathered = self._before_holds.pop(param)
@@ -122,9 +116,6 @@ class Partitioning:
         """Note a backward that has ended well, and so was any double backward that the hold was for."""
         self._has_graph_in_hold &= not self.is_holding
 
-    def is_held(self, param: Tensor) -> bool:
-        return param in self._holds
-
     def gather_held(self, *, anew: bool = False) -> None:
         """Gather what is being held, which an update or a checkpoint releases all the same."""
         if anew:
@@ -133,46 +124,22 @@ class Partitioning:
         if missing := [param for param in self._holds if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
             gather_weights(missing, torch.device(get_accelerator().current_device_name()))
 
-    def always_gathered(self, among: Iterable[Any] | None = None) -> dict[int, Any]:
-        """The parameters that stay gathered between forwards, and so can be edited, by their `id`."""
-        if among is None:
-            params = self._persistent | {id(param): param for param in self._holds}
-        else:
-            params = {id(each): each for each in among if id(each) in self._persistent or each in self._holds}
-        return {key: param for key, param in params.items() if has_plain_partition(param)}
-
-    @staticmethod
-    def own_parts(params: Mapping[int, Any]) -> dict[int, Run]:
-        """This rank's unpadded part of each parameter, taken from the gathered tensor where that is there."""
-        rank_in, parts = functools.cache(dist.get_rank), {}
-        for key, param in params.items():
-            size = param.ds_tensor.ds_numel
-            start = size * rank_in(param.ds_process_group)
-            if (numel := min(size, param.ds_numel - start)) > 0:
-                is_whole = param.ds_status is ZeroParamStatus.AVAILABLE
-                parts[key] = Run(param, start, numel) if is_whole else Run(param.ds_tensor, 0, numel)
-        return parts
-
-    @staticmethod
-    def write_partition(param: Any, part: Tensor) -> None:
-        param.ds_tensor.detach()[: part.numel()].copy_(part)
-
     def watch_modules(
         self,
         cleanup: ExitStack,
         *,
-        before_change: Callable[[], None],
         after_forward: ModuleHook,
         before_backward: ModuleHook,
         after_leaf_forward: Callable[..., Any],
+        on_other_output: Callable[[nn.Module, object], list[Tensor] | None],
         on_no_gradient: Callable[[], Callable[[Any], None] | None],
     ) -> None:
         """Intercept ZeRO-3's module hooks until `cleanup` closes.
 
         `on_no_gradient` gives, at each forward, what to call for an output that gets no gradient.
-        `before_change` is called before a module's gather, and before a hold begins or ends.
+        `on_other_output` is called with a module and its output, if that is not one tensor. It returns the
+        tensors that ZeRO-3 cannot find there.
         """
-        self._before_change = before_change
         hooks = [
             ("pre_sub_module_forward_function", while_alive(self, Partitioning._gather)),
             ("pre_sub_module_backward_function", while_alive(self, Partitioning._gather)),
@@ -182,6 +149,12 @@ class Partitioning:
         ]
         for name, hook in hooks:
             cleanup.callback(intercept(self._offload, name, hook))
+        if self._offload.fast_sharding_for_leaf_module:  # It assigns `.data` after the release.
+            cleanup.callback(intercept(self._coordinator, "release_sub_module", _call_unwatched))
+        for handle in self._offload.forward_hooks[1::2]:  # Each module has one before, and one after.
+            if handle.id in (registered := handle.hooks_dict_ref() or {}):
+                cleanup.callback(replace_hook, registered, handle.id, registered[handle.id])
+                registered[handle.id] = partial(_with_any_output, registered[handle.id], on_other_output)
         _cache_signatures(cleanup, LinearFunctionForZeroStage3.forward)
         for module in self._offload.module.modules():
             if (stock := vars(module).get("pre_bwd_fn")) is not None:
@@ -191,6 +164,11 @@ class Partitioning:
                 if z3_leaf_module(module):
                     handle = module.register_forward_hook(after_leaf_forward, prepend=True, with_kwargs=True)
                     cleanup.callback(handle.remove)
+
+    def enter_backward(self, module: Any) -> None:
+        """Gather for a module's backward, unless that has been done."""
+        if module.ds_id not in self._coordinator._PartitionedParameterCoordinator__active_backward_submodules:
+            self._offload.pre_sub_module_backward_function(module)
 
     def is_entered_leaf(self, module: Any) -> bool:
         """Whether this is a leaf module that the backward has already entered through another output."""
@@ -220,7 +198,6 @@ class Partitioning:
                 param.partition()
 
     def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
-        self._before_change()
         self.submodules_entered += module is not self._offload.module
         # An engine waits only for its own prefetches, and another may share this module.
         if len(offloads) > 1:
@@ -256,6 +233,11 @@ def ds_ids_of(module: nn.Module) -> tuple[int, ...]:
     return tuple(param.ds_id for param in params if has_partition(param))
 
 
+def gathers_for(module: Any) -> bool:
+    """Whether ZeRO-3 gathers any parameter with this module."""
+    return bool(ds_ids_of(module) or module.ds_external_parameters())
+
+
 def gathered_by_lookup(parameters: Any, name: str) -> Tensor | None:
     """The parameter that a lookup of this name will gather, or None.
 
@@ -267,6 +249,26 @@ def gathered_by_lookup(parameters: Any, name: str) -> Tensor | None:
 
 def params_in_bucket(optimizer: Any, dtype: object) -> list[Tensor]:
     return list(optimizer.ipg_buckets[dtype].params)
+
+
+def _with_any_output(
+    stock: Any, on_other_output: Any, module: nn.Module, inputs: object, output: object
+) -> Any:
+    """ZeRO-3's hook after a forward, which fails on an output that has no `__dict__`."""
+    if type(output) is not Tensor:
+        hidden = on_other_output(module, output)
+        output = output if isinstance(output, Tensor | list | tuple | dict) else hidden
+    return stock(module, inputs, output)
+
+
+def replace_hook(hooks: dict[int, Any], key: int, hook: Any) -> None:
+    if key in hooks:
+        hooks[key] = hook
+
+
+def _call_unwatched(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with unwatched():
+        stock(*args, **kwargs)
 
 
 def _stays(param: Any) -> bool:

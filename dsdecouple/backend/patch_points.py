@@ -29,8 +29,21 @@ REDUCTION = of_engine(
 )
 LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
 GATHER_MODEL = of_engine("_zero3_consolidated_16bit_state_dict")
-GATHER_SEVERAL = [("deepspeed.runtime.zero.partition_parameters", "Init._allgather_params_coalesced")]
-LEAVE_GATHERED = [("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__")]
+
+_PARTITIONS = "deepspeed.runtime.zero.partition_parameters"
+PARTITION = [(_PARTITIONS, "Init._zero_init_param")]
+MOVING_PARTITIONS = [
+    (_PARTITIONS, path)
+    for path in (
+        "Init._partition",
+        "Init._all_gather",
+        "AllGatherHandle.wait",
+        "AllGatherCoalescedHandle.wait",
+    )
+]
+GATHER_SEVERAL = [(_PARTITIONS, "Init._allgather_params_coalesced")]
+ENTER_GATHERED = [(_PARTITIONS, "GatheredParameters.__enter__")]
+LEAVE_GATHERED = [(_PARTITIONS, "GatheredParameters.__exit__")]
 
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 ZERO3_START = (_COORDINATOR, "PartitionedParameterCoordinator.reset_step")
@@ -41,4 +54,3 @@ ZERO3_REDUCE = (
     "deepspeed.runtime.zero.stage3",
     "DeepSpeedZeroOptimizer_Stage3._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
 )
-ENTER_GATHERED = ("deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__enter__")

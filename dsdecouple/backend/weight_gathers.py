@@ -9,6 +9,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
+from dsdecouple.backend.params import native_data, unwatched
 from dsdecouple.buckets import GATHER_BUCKET, in_buckets
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import is_before
@@ -48,8 +49,10 @@ class Bucket:
         gathered = own.new_empty(self._ranks * own.numel())
         dist.allgather_fn(gathered, own, group=self._group)
         torch.split_with_sizes_copy(gathered.view(self._ranks, -1), self._sizes, dim=1, out=self._by_rank)
-        for param, whole in zip(self._params, self._whole, strict=True):
-            param.data, param.ds_status = whole, ZeroParamStatus.AVAILABLE
+        with unwatched():
+            for param, whole in zip(self._params, self._whole, strict=True):
+                native_data.__set__(param, whole)
+                param.ds_status = ZeroParamStatus.AVAILABLE
 
 
 def alike(params: Iterable[Any]) -> Iterable[list[Any]]:

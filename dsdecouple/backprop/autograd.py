@@ -18,7 +18,6 @@ uses(
     """
     _C._current_autograd_node _C._current_graph_task_id _C._get_obj_in_tls _C._is_key_in_tls
     _C._stash_obj_in_tls _C._will_engine_execute_node autograd.Variable._execution_engine
-    _C._autograd._get_sequence_nr
     """,
 )
 
@@ -31,11 +30,6 @@ current_task: Callable[[], int] = torch._C._current_graph_task_id
 
 def current_node() -> Node | None:
     return torch._C._current_autograd_node()
-
-
-def next_sequence_number() -> int:
-    """The sequence number of the next autograd node that this thread makes."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def is_restricted() -> bool:

@@ -7,14 +7,23 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dsdecouple.backend.params import full_shape
+from dsdecouple.backend.params import full_shape, unwatched
 from dsdecouple.backend.partitioning import Partitioning
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import KEEP_GATHERED, Fault
+from dsdecouple.state.values import START_PHASES, Fault
 
 _EMPTY_SHAPE = re.compile(r"[\[(]0[\])]")
+_BEFORE_PHASES = (
+    "Until the first phase call, ZeRO-3 keeps a parameter empty outside its module's forward, and the loss "
+    f"may have used one there, as a weight penalty does. If so: {START_PHASES}"
+)
+_UNSEEN_USE = (
+    "The backward may need a weight that ZeRO-3 has released, for a result that was computed while it was "
+    "gathered and that its module did not return. If so, call zero_grad(), and return that result, or put "
+    "the forward and the backward inside one `with engine.keep_gathered():` block."
+)
 
 
 class _EmptyGradientError(UnsupportedError):
@@ -40,10 +49,8 @@ def explaining_errors() -> Iterator[None]:
             ) from error
         if zero3 and _EMPTY_SHAPE.search(str(error)):
             _forget_empty_shapes(zero3)
-            raise UnsupportedError(
-                f"{error}. ZeRO-3 keeps a parameter empty outside its module's forward, and the loss may "
-                f"have used one there, as a weight penalty does. If so: {KEEP_GATHERED}"
-            ) from error
+            cause = _UNSEEN_USE if all(each.has_real_weights for each in zero3) else _BEFORE_PHASES
+            raise UnsupportedError(f"{error}. {cause}") from error
         raise
     for partitioning in zero3.values():
         partitioning.note_graph_used()
@@ -57,7 +64,8 @@ def check_gradient(controller: Controller, param: Tensor, grad: Tensor | None) -
 
 def _forget_empty_shapes(zero3: dict[Controller, Partitioning]) -> None:
     """Stop autograd from expecting empty gradients while the failed graph lives, by a change of dtype."""
-    for param in (param for controller in zero3 for param in controller.trained.values()):
-        data = param.data
-        param.data = data.new_empty(0, dtype=torch.float64)
-        param.data = data
+    with unwatched():
+        for param in (param for controller in zero3 for param in controller.trained.values()):
+            data = param.data
+            param.data = data.new_empty(0, dtype=torch.float64)
+            param.data = data

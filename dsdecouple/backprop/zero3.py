@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsdecouple.backprop import autograd, leaves, scalars
+from dsdecouple.backprop import autograd, leaves, outputs, outside_uses, scalars
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.backprop.reentrant import is_always_reentrant, is_custom
 from dsdecouple.errors import UnsupportedError
@@ -22,14 +22,15 @@ def watch(controller: Controller) -> None:
     if controller.partitioning is not None:
         controller.partitioning.watch_modules(
             controller.cleanup,
-            before_change=scalars.sample,
             after_forward=while_alive(controller, _after_forward),
             before_backward=while_alive(controller, _before_backward),
             after_leaf_forward=partial(while_alive(controller, _after_leaf_forward), do_nothing),
+            on_other_output=partial(while_alive(controller, outputs.watch_hidden), do_nothing),
             on_no_gradient=partial(while_alive(controller, _on_no_gradient), do_nothing),
         )
         scalars.watch(controller)
         if controller.backend.has_store:
+            outside_uses.watch(controller)
             controller.store.reduction.gate_leaf_hooks(while_alive(controller, _leaf_hook))
 
 
@@ -59,7 +60,6 @@ def _pass_on(node: object) -> None:
 def _after_forward(controller: Controller, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
     partitioning, running = controller.partitioning, current_pass()
     assert partitioning is not None
-    scalars.sample()
     if running is not None and _is_recomputing() and not partitioning.is_in_module_backward:
         # A non-reentrant checkpoint around the whole engine saves frozen parameters themselves, and ZeRO-3
         # keeps those gathered only for a checkpoint inside the model.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dsdecouple.backend import checkpoints as backend
+from dsdecouple.backend.params import as_in_stock
 from dsdecouple.checkpoints import ranks, staging, tags, writes
 from dsdecouple.engine import resharding, universal, weight_calls
 from dsdecouple.errors import DecoupleError
@@ -34,6 +35,7 @@ def save_checkpoint(
     if controller is None or not save_dir:  # Stock refuses that.
         return save(save_dir, tag, save_latest)
     controller.require_complete_update("This save")
+    controller.require_same_edits()
     if controller.outside is not None:
         state[_OUTSIDE] = {"version": _VERSION, "optimizer": controller.outside.state_dict()}
 
@@ -81,15 +83,16 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
     load = tags.Load(*args, **kwargs)
     folder = tags.folder_to_load(engine, load.load_dir, load.tag)
     with ExitStack() as stack:
+        stack.enter_context(as_in_stock(engine.param_names))
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
             stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))
             stack.enter_context(resharding.if_needed(controller, folder))
         path, client_state = stock(*args, **kwargs)
-    if path is None:
-        return path, client_state
-    if controller.is_supported:
-        backend.restore_untrained(engine, controller.trained, client_state or {})
+        if path is None:
+            return path, client_state
+        if controller.is_supported:
+            backend.restore_untrained(engine, controller.trained, client_state or {})
     controller.weight_edits.after_load(engine.module.parameters())
     saved = (client_state or {}).pop(_OUTSIDE, None)
     if load.loads_states:

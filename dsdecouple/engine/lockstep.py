@@ -163,5 +163,5 @@ PATCHES: list[Patch] = [
     method(*points.ZERO3_LOOK_UP, _look_up),
     method(*points.ZERO3_LEAVE, _leave),
     method(*points.ZERO3_REDUCE, _reduce),
-    method(*points.ENTER_GATHERED, _gather_by_hand),
+    method(*points.ENTER_GATHERED[0], _gather_by_hand),
 ]

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from dsdecouple.activation.patches import Add, Describe, Patch, method
+from dsdecouple import rendezvous
+from dsdecouple.activation.patches import Add, Describe, Patch, WrapInside, method
 from dsdecouple.backend import lifetime, support
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
@@ -12,8 +13,7 @@ from dsdecouple.backend.param_groups import note_groups
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
-from dsdecouple.backprop import backward, hooks, scalars, zero3
-from dsdecouple.callers import as_deepspeed
+from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.devices import collectives
 from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, weight_calls
 from dsdecouple.engine.api import Engine
@@ -23,13 +23,15 @@ from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
+from dsdecouple.weights import real
 
 
 def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
+    model = inspect.signature(stock).bind(*args, **kwargs).arguments["model"]
     try:
-        stock(*args, **kwargs)
+        with weight_calls.making_engine(model):
+            stock(*args, **kwargs)
     except (RuntimeError, AssertionError) as error:
-        model = inspect.signature(stock).bind(*args, **kwargs).arguments["model"]
         if refusal := support.explain_failed_start(model, error):
             raise UnsupportedError(refusal.message("deepspeed.initialize()")) from error
         raise
@@ -39,6 +41,7 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
 
 def _attach(controller: Controller) -> None:
     controller.hooks_coming()
+    stays_real = weight_calls.take_weights(controller)
     try:
         zero3.watch(controller)
         if controller.backend.has_store:
@@ -50,6 +53,8 @@ def _attach(controller: Controller) -> None:
         controller.cleanup.close()
         raise
     registry.add(controller)
+    if stays_real:
+        controller.track_weight_edits()
 
 
 def _destroy(stock: Stock, engine: Engine) -> None:
@@ -82,11 +87,12 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.GATHER_MODEL, weight_calls.save),
     (of_engine("save_checkpoint"), checkpoint_calls.save_checkpoint),
     (of_engine("load_checkpoint"), checkpoint_calls.load_checkpoint),
-    (of_engine("load_module_state_dict"), as_deepspeed),
     (of_engine("save_16bit_model"), checkpoint_calls.save_16bit_model),
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),
     (points.GATHER_SEVERAL, waiting_for_each),
+    (points.PARTITION, weight_calls.partition),
+    (points.ENTER_GATHERED, weight_calls.enter_gathered),
     (points.LEAVE_GATHERED, weight_calls.leave_gathered),
 ]
 
@@ -96,6 +102,7 @@ PATCHES: list[Patch] = [
     *(method(*of_engine(name)[0], handler) for name, handler in _WRAPPED.items()),
     *(method(*point, handler) for where, handler in _HANDLERS for point in where),
     *joint_clips.PATCHES,
+    WrapInside("torch.distributed.distributed_c10d", "barrier", rendezvous.before_barrier),
 ]
 
 
@@ -144,7 +151,7 @@ def stopping() -> None:
         controller.switching_off()
     for controller in alive:
         registry.set_aside(controller)
-    scalars.PATCH.remove()
+    real.switch_off()
     collectives.unhook()
 
 

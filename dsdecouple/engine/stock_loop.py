@@ -115,6 +115,7 @@ def _prepare_update(controller: Controller) -> None:
     if not (is_unknown or _steps_locally(controller)):
         gradients.restore_for_stock()
     controller.weight_edits.sync_masters()
+    controller.require_same_edits()
     controller.stock_will_step()
 
 

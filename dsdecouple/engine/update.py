@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from dsdecouple import rendezvous
 from dsdecouple.engine import optimizer_calls
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
@@ -81,6 +82,7 @@ def _prepare(controller: Controller) -> float | None:
     """Get the optimizer and the masters ready, and return the gradient's norm, or None if there is none."""
     store = controller.store
     if not store.gradients.has_gradient():
+        rendezvous.serve_others()
         return None
     may_have_edits = controller.weight_edits.may_have_edits()
     norm = controller.ledger.norm_for_update(along=may_have_edits)
@@ -94,6 +96,7 @@ def _prepare(controller: Controller) -> float | None:
         controller.track_weight_edits()
         if may_have_edits.read():
             controller.weight_edits.sync_masters()
+    controller.weight_edits.require_agreement()
     return norm
 
 

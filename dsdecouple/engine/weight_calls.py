@@ -1,16 +1,69 @@
-"""Wraps DeepSpeed's calls that gather, release or move weights, which would lose the loop's edits."""
+"""Wraps DeepSpeed's calls that partition, gather, release or move weights."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+from torch import Tensor, nn
+
+from dsdecouple import activation, rendezvous
+from dsdecouple.backend import partitions
+from dsdecouple.backend.params import as_in_stock
 from dsdecouple.backend.partitioning import order_gathers_after_writes
-from dsdecouple.backprop import scalars
-from dsdecouple.overrides import Stock
+from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
+from dsdecouple.state.controller import Controller
+from dsdecouple.weights import partitioned, real
+from dsdecouple.weights.stamps import edited_differently
+
+_BLOCK = "_dsdecouple_block"
+_is_making_engine = ContextVar("is_making_engine", default=False)
+
+
+def partition(stock: Stock, _init: object, param: Tensor) -> None:
+    """`zero.Init` takes a parameter."""
+    stock(param)
+    weights = partitioned.weights_among([param])
+    if activation.drives_from_the_start() and not _is_making_engine.get():
+        real.make_real(weights, begins_setup=True)
+    else:
+        real.let_wait(weights)
+
+
+@contextmanager
+def making_engine(model: object) -> Iterator[None]:
+    """Settle the edits that a model has had so far, and show DeepSpeed's set-up its own parameters."""
+    params = list(model.parameters()) if isinstance(model, nn.Module) else []
+    has_real_ones = any(weight.is_real for weight in partitioned.weights_among(params))
+    if has_real_ones and (differing := partitioned.compare_edits({})):
+        raise edited_differently(differing)
+    token = _is_making_engine.set(True)
+    try:
+        with as_in_stock(params):
+            yield
+    finally:
+        _is_making_engine.reset(token)
+
+
+def take_weights(controller: Controller) -> bool:
+    """Leave an engine's parameters as its loop so far expects them. Returns whether any stays real."""
+    weights = controller.weight_edits.partitioned
+    if controller.backend.refusal is not None or not activation.drives_from_the_start():
+        others = [each for each in registry.controllers() if each.has_real_weights]
+        kept = {weight for each in others for weight in each.weight_edits.partitioned}
+        real.make_stock(weight for weight in weights if weight not in kept)
+    real.let_wait(weights)
+    if controller.backend.has_optimizer or controller.backend.refusal is not None:
+        real.stop_waiting(weights)
+    return any(weight.is_real for weight in weights)
 
 
 def save(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if (controller := registry.find(engine)) is not None:
         controller.require_complete_update("This save")
+        if controller.partitioning is not None:  # Below ZeRO-3, rank 0 may save alone.
+            controller.require_same_edits()
     return release(stock, engine, *args, **kwargs)
 
 
@@ -18,12 +71,15 @@ def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if (controller := registry.find(engine)) is None:
         return stock(*args, **kwargs)
     controller.weight_edits.sync_masters()
-    holders = [each for each in registry.controllers() if each.partitioning and each.partitioning.is_holding]
-    for holder in holders:  # Another engine's parameters may be in this one's module.
-        holder.weight_edits.write_back_gathered()
-    result = stock(*args, **kwargs)
-    for partitioning in filter(None, (holder.partitioning for holder in holders)):
-        partitioning.gather_held()
+    alive = registry.controllers()
+    for each in alive:  # Another engine's parameters may be in this one's module.
+        each.weight_edits.before_release()
+    with as_in_stock(engine.param_names):
+        result = stock(*args, **kwargs)
+    if controller.partitioning is not None and controller.has_real_weights:
+        controller.weight_edits.start_afresh()  # A save writes the partitions with what they have.
+    for each in alive:
+        each.weight_edits.after_release()
     return result
 
 
@@ -33,21 +89,50 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         return
     controller.whole_grads.states_will_move()
-    controller.weight_edits.write_back_gathered()
-    stock(*args, **kwargs)
+    controller.weight_edits.before_release()
+    with as_in_stock(engine.param_names):
+        stock(*args, **kwargs)
     order_gathers_after_writes()
     controller.store.gradients.follow_buffers()
     controller.whole_grads.states_moved()
 
 
+def enter_gathered(stock: Stock, block: Any) -> None:
+    """Enter `deepspeed.zero.GatheredParameters`, inside which real parameters are plain tensors."""
+    weights = partitioned.weights_among(block.params) if block.enabled else []
+    real_ones = [weight for weight in weights if weight.is_real]
+    for weight in real_ones:
+        weight.before_write()  # Stock would take one that is being prefetched for gathered.
+    stock()
+    vars(block)[_BLOCK] = stack = ExitStack()
+    stack.enter_context(partitioned.block(real_ones, compares=not _are_in_setup(real_ones)))
+
+
 def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
-    """Leave `deepspeed.zero.GatheredParameters`, keeping edits of weights and what is held gathered."""
-    alive = registry.controllers() if block.enabled else []
-    for controller in alive:
-        controller.weight_edits.write_back_gathered(block.params)
-    scalars.sample()
-    result = stock(*exception)
+    """Leave it, keeping the edits to real parameters, and what is held gathered."""
+    if not block.enabled:
+        return stock(*exception)
+    weights, alive = partitioned.weights_among(block.params), registry.controllers()
+    with vars(block).pop(_BLOCK, ExitStack()), ExitStack() as stack:
+        sources = partitions.modifiers_of(block)
+        if sources is None and _are_in_setup(weights):
+            sources = [0] * len(weights)
+        are_agreed = sources is not None and all(weight.is_real for weight in weights)
+        if sources is not None and are_agreed:
+            if not exception[0]:
+                rendezvous.serve_others(weights[0].group)  # The modifier may touch other weights too.
+            for weight, source in zip(weights, sources, strict=True):
+                weight.broadcast_gathered(source)
+            stack.enter_context(overridden(block, src_rank=None))
+        partitioned.store_edits(weights, are_agreed=are_agreed)
+        for controller in alive:
+            controller.weight_edits.forget_weight_buffers()
+        result = stock(*exception)
     order_gathers_after_writes()
-    for partitioning in filter(None, (controller.partitioning for controller in alive)):
-        partitioning.gather_held()
+    for controller in alive:
+        controller.weight_edits.after_release()
     return result
+
+
+def _are_in_setup(weights: list[partitioned.Weight]) -> bool:
+    return all(weight.is_real and weight.is_in_setup for weight in weights)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from dsdecouple import rendezvous
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
@@ -234,6 +235,7 @@ class Ledger:
         call: object = None,
         along: Readout | None = None,
     ) -> Measurement:
+        rendezvous.serve_others()
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
         shards = self._collect(covered)

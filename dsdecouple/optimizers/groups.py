@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsdecouple.backend.params import assign_grad, hide_partitions
+from dsdecouple.backend.params import as_in_stock, assign_grad, hide_partitions
 
 _is_borrowing = ContextVar("is_borrowing", default=False)
 
@@ -81,18 +81,20 @@ def borrowed(params: Iterable[Tensor]) -> Iterator[None]:
 
     An optimizer gets the model's own `Parameter` objects, since it may go by their identity or attributes.
     """
-    saved = [(param, param.data, param.grad) for param in params]
-    restore_partitions = hide_partitions(param for param, _, _ in saved)
-    token = _is_borrowing.set(True)
-    try:
-        for param, _, _ in saved:
-            take_back(param)
-        yield
-    finally:
-        _is_borrowing.reset(token)
-        restore_partitions()
-        for param, data, grad in saved:
-            lend(param, data, grad)
+    params = list(params)
+    with as_in_stock(params):
+        saved = [(param, param.data, param.grad) for param in params]
+        restore_partitions = hide_partitions(params)
+        token = _is_borrowing.set(True)
+        try:
+            for param in params:
+                take_back(param)
+            yield
+        finally:
+            _is_borrowing.reset(token)
+            restore_partitions()
+            for param, data, grad in saved:
+                lend(param, data, grad)
 
 
 def is_borrowing() -> bool:

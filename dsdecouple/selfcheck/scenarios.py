@@ -96,8 +96,7 @@ def _edit_in_stock(loop: Loop) -> None:
 
 def _clamp(loop: Loop) -> None:
     for _ in loop.windows():
-        with loop.engine.keep_gathered():
-            _clamp_weights(loop)
+        _clamp_weights(loop)
         loop.update(loop.engine)
 
 

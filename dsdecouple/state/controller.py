@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dsdecouple import activation
+from dsdecouple import activation, rendezvous
 from dsdecouple.backend.engine import Backend, Traces
 from dsdecouple.backend.mode import Mode
 from dsdecouple.backend.params import follow_dtypes, name_in
@@ -21,12 +21,12 @@ from dsdecouple.optimizers.choosing import has_flat_state, open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
-from dsdecouple.state.empty_spans import EmptySpans
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.tasks import Tasks
 from dsdecouple.state.values import Activity, Damage, Fault, Progress, Window
 from dsdecouple.state.whole_grads import WholeGrads
+from dsdecouple.weights import copies, real
 from dsdecouple.weights.edits import WeightEdits
 
 _UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
@@ -65,7 +65,8 @@ class Controller:
         self.stock_loop = StockLoop(self.backend)
         """What matters only until the engine is driven."""
         self.tasks = Tasks()
-        self.empty_spans = EmptySpans(())
+        self.has_real_weights = False
+        """Whether its ZeRO-3 parameters, if any, behave as in PyTorch wherever the program touches them."""
         self.activity = Activity.IDLE
         self.progress = Progress.OPEN
         self.window = Window()
@@ -202,6 +203,12 @@ class Controller:
                 "states, on every rank."
             )
 
+    def require_same_edits(self) -> None:
+        """Raise unless all ranks have made the same edits of weights. All ranks call this."""
+        if self.has_real_weights and (self.is_driven or self.partitioning is not None):
+            self.weight_edits.sync_masters()
+            self.weight_edits.require_agreement()
+
     def require_not_withheld(self) -> None:
         if self.window.is_withheld and not self.window.had_backward:
             raise PhaseOrderError(
@@ -212,8 +219,10 @@ class Controller:
     # Events of the set-up. Those of switching make no collective: a dropped engine may linger on one rank.
 
     def hooks_coming(self) -> None:
-        scalars = self.partitioning.scalars if self.partitioning else ()
-        self.empty_spans = EmptySpans(param for param in scalars if id(param) in self.trained)
+        for weight in self.weight_edits.partitioned:
+            weight.name = weight.name or self.name_of(weight.param)
+            weight.end_setup()
+        self.cleanup.callback(setattr, self, "has_real_weights", False)
         if self.backend.has_store:
             self.cleanup.push(self.store.cleanup)
         self.cleanup.callback(self.close_view)
@@ -221,6 +230,8 @@ class Controller:
 
     def switched_on(self) -> None:
         """The engine has been without its hooks. Catch up with what stock has done meanwhile."""
+        if self.backend.mode.value is not Mode.STOCK:
+            self._make_weights_real()
         if self._left is not None:
             left, self._left = self._left, None
             self._catch_up(*left)
@@ -263,6 +274,7 @@ class Controller:
     def track_weight_edits(self) -> None:
         """The loop has used something of the layer's, so its edits of weights are kept from now on."""
         self.backend.mode.advance(Mode.MIXED)
+        self._make_weights_real()
         self.weight_edits.catch_up()
 
     def phase_called(self) -> None:
@@ -275,7 +287,9 @@ class Controller:
             self.open_view()
             self.backend.mode.advance(Mode.DRIVEN)
             gradients.start_driving()
-        self.weight_edits.catch_up()
+            self.weight_edits.start_comparing()
+        real.make_waiting_real()
+        self.track_weight_edits()
 
     def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
@@ -295,6 +309,7 @@ class Controller:
     def backward_called(self, *, with_inputs: bool) -> None:
         """Some engine's backward is called. This one catches up with what the loop has done unseen."""
         if with_inputs:
+            real.make_waiting_real()
             self.track_weight_edits()
             self.stock_loop.inputs_seen()
         if self.is_supported and self.activity is not Activity.GATHERED_GRADS:
@@ -331,6 +346,7 @@ class Controller:
 
     def backward_interrupted(self) -> None:
         self.fault = Fault.INTERRUPTED_BACKWARD
+        self.tasks.forget_shards()
         self.backend.abandon_backward()
         self.activity = Activity.IDLE
 
@@ -380,6 +396,8 @@ class Controller:
 
     def check_outside(self) -> bool:
         """Whether the optimizer's gradients outside the model are finite. If not, this update is skipped."""
+        if self.outside is not None:
+            rendezvous.serve_others()
         is_finite = self.outside is None or self.outside.are_finite(self.engine.device)
         if not is_finite:
             self.ledger.note_overflow()
@@ -446,6 +464,12 @@ class Controller:
     def zero_grad_outside(self, *, set_to_none: bool = True) -> None:
         if self.outside is not None:
             self.outside.zero_grad(set_to_none)
+
+    def _make_weights_real(self) -> None:
+        if not self.has_real_weights and self.backend.refusal is None:
+            self.has_real_weights = True
+            real.make_real(self.weight_edits.partitioned)
+            copies.watch(self.engine, self.cleanup)
 
     def _catch_up(self, before: Traces, view: View | None) -> None:
         now, store = self.backend.traces(), self.store

@@ -22,9 +22,7 @@ class Progress(Enum):
     STEPPED = auto()  # `step()` has applied a gradient and dropped it.
 
 
-KEEP_GATHERED = (
-    "Call zero_grad(), and put the forward, the loss and the backward inside `with engine.keep_gathered():`."
-)
+START_PHASES = "Call zero_grad(), and call engine.start_phases() before the first forward."
 
 
 class Fault(Enum):
@@ -56,8 +54,8 @@ class Fault(Enum):
         "engine.backward(loss) or dsdecouple.backward(loss)."
     )
     EMPTY_PARAMETER = (
-        "The loss has used {name} outside its module's forward, as a weight penalty does, and ZeRO-3 keeps "
-        f"a parameter empty there. {KEEP_GATHERED}"
+        "The loss has used {name} outside its module's forward, as a weight penalty does, and until the "
+        f"first phase call ZeRO-3 keeps a parameter empty there. {START_PHASES}"
     )
 
 

@@ -1,38 +1,88 @@
-"""Carries the loop's edits of weights into DeepSpeed's copies, from which they would be overwritten.
+"""Carries the loop's edits of weights into the master weights, from which they would be overwritten.
 
-An edit of a gathered ZeRO-3 parameter goes into its partition, and any edit into the master weights. Each
-rank looks after its own shard, so nothing is communicated. A weight that differs from its master has not
-therefore been edited, since DeepSpeed's setters write to the master alone. So weights are compared with what
-they were.
+Each rank looks after its own shard, and the ranks only compare stamps. A weight that differs from its master
+has not therefore been edited, since DeepSpeed's setters write to the master alone. So weights are compared
+with what they were: ZeRO-3's partitions by their versions, and whole weights by fingerprints.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from dsdecouple import rendezvous
 from dsdecouple.backend.engine import Backend
+from dsdecouple.backend.experts import replicas_of
 from dsdecouple.backend.mode import Mode
-from dsdecouple.backend.params import drop_secondary_partitions, is_gathered
+from dsdecouple.backend.params import drop_secondary_partitions
 from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.backend.partitions import version_of
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.shards import Run
+from dsdecouple.weights import partitioned
+from dsdecouple.weights.digests import digest
 from dsdecouple.weights.fingerprints import Fingerprints
+from dsdecouple.weights.stamps import Fact, edited_differently
+
+
+class _PartitionChanges:
+    """Finds the ZeRO-3 parameters whose partition has been written."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._params = params
+        self.note()
+
+    def note(self) -> None:
+        self._noted = list(map(version_of, self._params))
+
+    def flags(self) -> list[Tensor]:
+        return [torch.tensor(list(map(version_of, self._params)) != self._noted, device="cpu")]
+
+    def take(self) -> list[int]:
+        before = self._noted
+        self.note()
+        return [index for index, version in enumerate(self._noted) if version != before[index]]
+
+
+class _WholeChanges:
+    """Finds the whole weights that have changed, also in what another rank's masters stand for."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._params, self._fingerprints = params, Fingerprints()
+        self.note()
+
+    def note(self) -> None:
+        self._fingerprints.note(self._runs())
+
+    def flags(self) -> list[Tensor]:
+        return self._fingerprints.any_changed(self._runs())
+
+    def take(self) -> list[int]:
+        runs = self._runs()
+        changed = self._fingerprints.changed(runs)
+        self._fingerprints.note({index: runs[index] for index in changed})
+        return changed
+
+    def _runs(self) -> dict[int, Run]:
+        sizes = enumerate(param.numel() for param in self._params)  # 0 after offload_states().
+        return {index: Run(self._params[index], 0, size) for index, size in sizes if size}
 
 
 class WeightEdits:
-    """Finds the edits of one engine's weights by their fingerprints, and writes them back."""
+    """Finds the edits of one engine's weights, and writes them back."""
 
     def __init__(self, backend: Backend) -> None:
         self._store = (
             backend.store if backend.has_store and not backend.store.masters.are_the_params else None
         )
-        self._partitioning, self._device = backend.partitioning, backend.engine.device
-        self._of_weights, self._of_gathered = Fingerprints(), Fingerprints()
-        self._mode = backend.mode
-        self._masters_may_be_stale = False
-        self._start_afresh()
+        self._partitioning, self._engine, self._mode = backend.partitioning, backend.engine, backend.mode
+        self.partitioned = partitioned.weights_among(backend.engine.param_names)
+        self._changes = self._find_changes()
+        self._unsettled: set[int] = set()
+        """The whole weights that have been edited since the ranks last compared them."""
+        self._masters_may_be_stale = self._lost_track = False
 
     @property
     def _keeps_edits(self) -> bool:
@@ -41,48 +91,56 @@ class WeightEdits:
     def catch_up(self) -> None:
         """Take the weights as they are, if stock's updates have moved them unwatched."""
         if self._lost_track:
-            self._start_afresh()
+            self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Take the weights as they are, so that any change from here on counts as the loop's."""
+        self._changes.note()
+        self._lost_track = False
 
     def may_have_edits(self) -> Readout:
         """Whether `sync_masters()` could have anything to do, as it has not in most updates."""
         if not self._keeps_edits or self._masters_may_be_stale:
             return Readout(torch.tensor(True, device="cpu"))
-        flags = self._of_weights.any_changed(self._weights()) + self._of_gathered.any_changed(
-            self._gathered()
-        )
-        if not flags:
-            return Readout(torch.tensor(False, device="cpu"))
-        return Readout(torch.stack([flag.to(self._device, non_blocking=True) for flag in flags]).any())
+        self.store_gathered()
+        flags = self._changes.flags() or [torch.tensor(False, device="cpu")]
+        if len(flags) > 1:
+            flags = [torch.stack([flag.to(self._engine.device, non_blocking=True) for flag in flags]).any()]
+        return Readout(flags[0])
 
     def sync_masters(self) -> None:
         """Write every edit to the partitions and the master weights."""
-        self.write_back_gathered()
-        if self._keeps_edits:
-            weights = self._weights()
-            edited = weights if self._masters_may_be_stale else self._of_weights.changed(weights)
-            self._write_masters(weights, edited)
+        self.store_gathered()
+        if self._keeps_edits and self._store is not None:
+            edited = self._changes.take()
+            self._unsettled.update(edited if self._partitioning is None else ())
+            self._write_masters(range(len(self._store.params)) if self._masters_may_be_stale else edited)
             self._masters_may_be_stale = False
 
-    def write_back_gathered(self, among: Iterable[Tensor] | None = None) -> None:
+    def store_gathered(self) -> None:
         """Write edits of gathered ZeRO-3 parameters to their partitions, as a release would not."""
-        if (partitioning := self._partitioning) is None:
-            return
-        params = {
-            key: param
-            for key, param in partitioning.always_gathered(among).items()
-            if is_gathered(param) and (self._keeps_edits or partitioning.is_held(param))
-        }
-        if not params:
-            return
-        if self._store is not None:
-            self._store.masters.forget_weight_buffers()
-        parts = partitioning.own_parts(params)
-        edited = {key: parts[key] for key in self._of_gathered.changed(parts)}
-        for key, part in edited.items():
-            partitioning.write_partition(params[key], part.flat())
-        order_gathers_after_writes()
-        self._of_gathered.note(edited)
-        drop_secondary_partitions(params.values())  # Edited or not: the edit may be in another rank's part.
+        partitioned.store_edits([weight for weight in self.partitioned if not weight.is_stored])
+
+    def start_comparing(self) -> None:
+        """Set up where the ranks compare their edits of whole weights. All ranks call this."""
+        if self._store is not None and self._partitioning is None and self._engine.zero_optimization():
+            for group in dict.fromkeys(replicas_of(self._engine, param) for param in self._store.params):
+                rendezvous.of_group(group)
+
+    def require_agreement(self) -> None:
+        """Raise unless all ranks have made the same edits, to any partitioned model. All ranks call this."""
+        store, wholes = self._store, defaultdict[rendezvous.Rendezvous, dict[str, list[Fact]]](dict)
+        if store is not None and self._mode.is_driven and self._engine.zero_optimization():
+            for index in self._unsettled:
+                meeting = rendezvous.of_group(replicas_of(self._engine, store.params[index]))
+                wholes[meeting][store.name_of(index)] = [digest(store.params[index])]
+        differing = partitioned.compare_edits(wholes)
+        differing |= {weight.described for weight in self.partitioned if weight.is_torn}
+        self._unsettled = set()
+        if differing:
+            if store is not None and self._partitioning is None:
+                self._unsettled = {at for at in range(len(store.params)) if store.name_of(at) in differing}
+            raise edited_differently(differing)
 
     @contextmanager
     def holding(self, params: Sequence[Tensor]) -> Iterator[None]:
@@ -90,13 +148,13 @@ class WeightEdits:
         if self._partitioning is None:
             yield
             return
-        self.write_back_gathered(params)
-        with self._partitioning.holding(params):
-            self._of_gathered.note(self._gathered(params))
+        weights = partitioned.weights_among(dict.fromkeys(params))
+        self.forget_weight_buffers()
+        with self._partitioning.holding(params), partitioned.block(weights):
             try:
                 yield
             finally:
-                self.write_back_gathered(params)
+                partitioned.store_edits(weights)
 
     @contextmanager
     def tracking_edits_of(self, indices: Iterable[int]) -> Iterator[None]:
@@ -104,50 +162,58 @@ class WeightEdits:
         if self._keeps_edits:
             yield
             return
-        chosen, before = set(indices), Fingerprints()
-        before.note({index: weight for index, weight in self._weights().items() if index in chosen})
+        changes = self._find_changes()
         try:
             yield
         finally:
-            weights = self._weights()
-            self._write_masters(weights, before.changed(weights))
+            self._write_masters(set(indices).intersection(changes.take()))
+
+    def before_release(self) -> None:
+        """Get ready for DeepSpeed to release or move ZeRO-3's gathered parameters."""
+        self.store_gathered()
+        self.forget_weight_buffers()
+
+    def after_release(self) -> None:
+        if self._partitioning is not None and self._partitioning.is_holding:
+            self._partitioning.gather_held()
+            partitioned.note_as_stored(self.partitioned)
 
     def after_update(self) -> None:
+        partitioned.note_update()
         if self._partitioning is not None:
             order_gathers_after_writes()
-            self._partitioning.gather_held()
+            self.after_release()
         self._masters_may_be_stale = False
         if not self._keeps_edits:
             self._lost_track = True
             return
         if self._store is not None:
             self._store.masters.reattach_weights()
-        self._start_afresh()
+        self.start_afresh()
 
     def after_load(self, params: Iterable[Tensor]) -> None:
+        partitioned.note_update()
         if self._partitioning is not None:
             order_gathers_after_writes()
             self._partitioning.gather_held(anew=True)
             drop_secondary_partitions(params)  # DeepSpeed keeps those of frozen ones.
+            partitioned.note_as_stored(self.partitioned)
+            for weight in self.partitioned:
+                weight.note_loaded()
         # On ZeRO-0, a load without the optimizer's states leaves the masters as they were.
         self._masters_may_be_stale = self._store is not None and self._store.gradients.uses_dot_grad
-        self._start_afresh()
+        self._unsettled.clear()
+        self.start_afresh()
 
-    def _start_afresh(self) -> None:
-        """Fingerprint the weights, so that any change from here on counts as the loop's."""
-        self._of_gathered.note(self._gathered())
-        self._of_weights.note(self._weights())
-        self._lost_track = False
+    def _find_changes(self) -> _PartitionChanges | _WholeChanges:
+        params = [] if self._store is None else self._store.params
+        return _WholeChanges(params) if self._partitioning is None else _PartitionChanges(params)
 
-    def _gathered(self, among: Iterable[Tensor] | None = None) -> dict[int, Run]:
-        partitioning = self._partitioning
-        return {} if partitioning is None else partitioning.own_parts(partitioning.always_gathered(among))
+    def forget_weight_buffers(self) -> None:
+        if self._store is not None:
+            self._store.masters.forget_weight_buffers()
 
-    def _write_masters(self, weights: dict[int, Run], indices: Iterable[int]) -> None:
-        edited = {index: weights[index] for index in indices}
-        if self._store is not None and edited:
-            self._store.masters.take_edits(edited)
-            self._of_weights.note(edited)
-
-    def _weights(self) -> dict[int, Run]:
-        return {} if self._store is None else self._store.masters.copied_weights()
+    def _write_masters(self, indices: Collection[int]) -> None:
+        if self._store is not None and indices:
+            weights = self._store.masters.copied_weights()
+            self._store.masters.take_edits({index: weights[index] for index in indices if index in weights})

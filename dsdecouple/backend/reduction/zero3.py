@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.masters.base import MasterWeights
-from dsdecouple.backend.params import fill_missing_grads, full_shape, requires_grad_flipped
-from dsdecouple.backend.partitioning import params_in_bucket
+from dsdecouple.backend.params import fill_missing_grads, is_gathered, requires_grad_flipped
+from dsdecouple.backend.partitioning import params_in_bucket, replace_hook
 from dsdecouple.backend.reduction.base import ZeroReduction
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.overrides import Stock, do_nothing, intercept, overridden, while_alive
@@ -126,7 +126,7 @@ class Zero3Reduction(ZeroReduction):
         for handle, params in zip(handles, leaves, strict=True):
             hooks, indices = handle.hooks_dict_ref(), [self._wrapper.index_of[id(param)] for param in params]
             if handle.id in hooks:  # Not if it was destroyed while the layer was off.
-                self._wrapper.cleanup.callback(_replace_hook, hooks, handle.id, hooks[handle.id])
+                self._wrapper.cleanup.callback(replace_hook, hooks, handle.id, hooks[handle.id])
                 self._leaves[hooks[handle.id]] = indices
                 hooks[handle.id] = partial(gate, hooks[handle.id])
 
@@ -135,7 +135,7 @@ class Zero3Reduction(ZeroReduction):
             return False
         indices = self._leaves[hook]
         params = [self._wrapper.params[index] for index in indices]
-        if any(param.shape != full_shape(param) for param in params):
+        if not all(map(is_gathered, params)):
             # With no gradient for its input, it fires before the module's backward, and would fail.
             fill_missing_grads(param for param in params if param.requires_grad)
             return False
@@ -178,8 +178,3 @@ class Zero3Reduction(ZeroReduction):
         index_of, params = self._wrapper.index_of, params_in_bucket(self._optimizer, dtype)
         self.checksum = hash((self.checksum, *(index_of.get(id(param), -1) for param in params)))
         return stock(grads, dtype)
-
-
-def _replace_hook(hooks: dict[int, Any], key: int, hook: Any) -> None:
-    if key in hooks:
-        hooks[key] = hook

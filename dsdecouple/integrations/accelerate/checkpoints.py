@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from dsdecouple.backend import checkpoint_files as files
-from dsdecouple.backend.lifetime import is_destroyed, is_engine
-from dsdecouple.backend.params import has_partition, is_gathered
+from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of
+from dsdecouple.backend.params import has_partition, is_real
 from dsdecouple.checkpoints import checks, writes
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, state_folders, state_hooks, trainer, unprepared
@@ -73,15 +73,19 @@ def load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: Any
 
 
 def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A model's state dict, by its own ZeRO stage. Stock goes by that of the last prepared model."""
-    for engine in filter(is_engine, accelerator._models):
-        if engine.module is model and engine.zero_optimization_partition_weights():  # As a hook is given it.
-            if all(is_gathered(param) for param in model.parameters() if has_partition(param)):
-                return state_dicts.on_host(model)
-            model = engine
+    """A model's state dict, by its own ZeRO stage. Stock goes by that of the last prepared model.
+
+    On ZeRO-3 it is a copy on the host, which only the ranks that save get.
+    """
+    module = module_of(accelerator.unwrap_model(model))
+    checks.require_complete_updates([each for each in accelerator._models if module_of(each) is module])
+    if any(map(is_real, module.parameters())):
+        saves_on_each_node = accelerator.project_configuration.save_on_each_node
+        keeps = accelerator.is_local_main_process if saves_on_each_node else accelerator.is_main_process
+        weights = state_dicts.on_host(module, keep=keeps)
+        return weights if keeps else None
     if not is_engine(model) or "zero_optimization" not in model.config:
         return stock(model, *args, **kwargs)
-    checks.require_complete_updates([model])
     with added(accelerator, deepspeed_config=model.config):
         return stock(model, *args, **kwargs)
 

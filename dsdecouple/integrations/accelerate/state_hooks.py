@@ -1,4 +1,4 @@
-"""The hooks of `save_state()` and `load_state()`. As on DDP they come first, and get whole, bare modules.
+"""The hooks of `save_state()` and `load_state()`. As on DDP they come first, and get bare modules.
 
 Under DeepSpeed, stock calls them last, with engines and no weights to save, and with no models to load.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.utils import gather_object
 
+from dsdecouple import rendezvous
 from dsdecouple.backend.lifetime import is_engine, module_of
 from dsdecouple.backend.params import full_shape, has_partition
 from dsdecouple.checkpoints import ranks, staging
@@ -32,10 +33,9 @@ def saving(accelerator: Any, folder: Path, staged: Path) -> Iterator[None]:
         link = partial(staging.link_neighbours, folder, staged)
         ranks.on_some(accelerator.is_local_main_process, "Staging the checkpoint", link)
         modules = list(map(module_of, accelerator._models))
-        with _whole(accelerator._models):
-            weights = [module.state_dict() for module in modules]
-            step = "A hook of save_state()"
-            ranks.on_some(True, step, lambda: [hook(modules, weights, str(staged)) for hook in hooks])
+        weights = [module.state_dict() for module in modules]
+        step = "A hook of save_state()"
+        ranks.on_some(True, step, lambda: [hook(modules, weights, str(staged)) for hook in hooks])
     with overridden(accelerator, _save_model_state_pre_hook=OrderedDict()):
         yield
 
@@ -50,23 +50,22 @@ def loading(accelerator: Any, folder: str) -> Iterator[None]:
     kept: dict[Any, dict[str, Any]] = {}
     if any(gather_object([bool(hooks)])):
         modules = list(map(module_of, accelerator._models))
-        with _whole(accelerator._models) as is_whole:
-            for hook in hooks:
-                hook(modules, folder)
-            taken = [module_of(model) not in modules for model in accelerator._models]
-            if any(theirs != taken for theirs in gather_object([taken])):
-                raise RankMismatchError(
-                    "The hooks of load_state() have taken different models off the list on different "
-                    "ranks, and each rank holds a part of their weights. Run the same hooks on all."
-                )
-            for model in compress(accelerator._models, taken if is_whole else ()):
-                kept[model] = state_dicts.on_host(module_of(model))
+        for hook in hooks:
+            hook(modules, folder)
+        rendezvous.serve_others()
+        taken = [module_of(model) not in modules for model in accelerator._models]
+        if any(theirs != taken for theirs in gather_object([taken])):
+            raise RankMismatchError(
+                "The hooks of load_state() have taken different models off the list on different "
+                "ranks, and each rank holds a part of their weights. Run the same hooks on all."
+            )
+        for model in compress(accelerator._models, taken):
+            kept[model] = state_dicts.on_host(module_of(model))
 
     def load(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)  # DeepSpeed loads no optimizer without the weights.
         if model in kept:
-            with _gathered([model]):
-                module_of(model).load_state_dict(kept.pop(model))
+            module_of(model).load_state_dict(kept.pop(model))
 
     with ExitStack() as stack:
         for model in accelerator._models:
@@ -75,38 +74,3 @@ def loading(accelerator: Any, folder: str) -> Iterator[None]:
             )
         stack.enter_context(overridden(accelerator, _load_model_state_pre_hook=OrderedDict()))
         yield
-
-
-@contextmanager
-def _whole(models: Sequence[Any]) -> Iterator[bool]:
-    """Gather the models' ZeRO-3 weights if they fit, and give whether they do.
-
-    A model that is too large for DDP stays partitioned, since a hook may need only the folder.
-    """
-    partitioned = {param for model in models for param in model.parameters() if has_partition(param)}
-    size = sum(full_shape(param).numel() * param.element_size() for param in partitioned)
-    fits = not partitioned or all(gather_object([size < _free_memory()]))
-    if not fits and dist.get_rank() == 0:
-        warnings.warn(
-            f"The models' weights take {size / 2**30:.1f} GiB, which a device does not have free, so the "
-            "hooks of save_state() and load_state() find ZeRO-3's parameters empty. The checkpoint itself is "
-            "whole. Outside the hooks, accelerator.get_state_dict(model) gathers the weights on the host.",
-            stacklevel=2,
-        )
-    with _gathered(models if fits else []):
-        yield fits
-
-
-@contextmanager
-def _gathered(models: Iterable[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for engine in filter(is_engine, models):
-            stack.enter_context(Engine.keep_gathered(engine))
-        yield
-
-
-def _free_memory() -> int:
-    from deepspeed import get_accelerator  # A program without DeepSpeed loads this module too.
-
-    get_accelerator().empty_cache()
-    return int(get_accelerator().available_memory())

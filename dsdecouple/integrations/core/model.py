@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from dsdecouple.backend import lifetime
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.core.buffers import broadcast_buffers
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.state import registry
@@ -48,7 +47,8 @@ class ManagedModel:
         self.find_untrained(trained_ids())
         self._trained = {engine: registry.controller_of(engine).named_trained() for engine in engines}
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
-        state_dicts.refuse_empty_parameters(front)
+        if (controller := registry.find(front)) is not None:  # Also without an optimizer.
+            controller.track_weight_edits()
 
     @classmethod
     def find(cls: type[_Kind], front: object) -> _Kind | None:
@@ -205,7 +205,7 @@ def trained_ids() -> set[int]:
 def destroy(front: Any, others: Sequence[Any] = ()) -> None:
     """Destroy a module's engines, and leave it fit for new ones."""
     for controller in filter(None, map(registry.find, (*others, front))):
-        controller.weight_edits.write_back_gathered()  # The release would drop the loop's last edits.
+        controller.weight_edits.store_gathered()  # The release would drop the loop's last edits.
     lifetime.release_gathered(front)
     for engine in (*others, front):
         engine.destroy()

@@ -7,14 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsdecouple import activation
 from dsdecouple.backend.checkpoint_files import copied, is_lazy, materialized
 from dsdecouple.backend.params import full_shape, has_partition, write_full
-from dsdecouple.callers import is_deepspeeds_call
-from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.core.mapped_weights import keeping_no_file
-
-_CHECKED = "_dsdecouple_checks_loads"
 
 
 def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
@@ -36,10 +32,19 @@ def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
         module.load_state_dict(copied(others, but=[None]), strict=False)
 
 
-def on_host(module: nn.Module) -> dict[str, Any]:
-    """A copy of a module's state dict on the CPU."""
-    state = module.state_dict()
-    state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
+def on_host(module: nn.Module, *, keep: bool = True) -> dict[str, Any]:
+    """A copy of a module's state dict on the CPU, gathered one weight at a time. Tied weights stay tied.
+
+    A rank that does not `keep` it only takes part in the gathers.
+    """
+    state, copies = module.state_dict(), dict[int, Tensor]()
+    originals = module.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            key = id(originals[name])
+            if key not in copies:
+                copies[key] = value.to("cpu", copy=True) if keep else value.clone().new_empty(0)
+            state[name] = copies[key]
     return state
 
 
@@ -63,34 +68,3 @@ def check_fit(module: nn.Module, shapes: Mapping[str, list[int] | None], *, stri
 
 def shapes_of(weights: Mapping[str, Any]) -> dict[str, list[int] | None]:
     return {name: list(value.shape) if hasattr(value, "shape") else None for name, value in weights.items()}
-
-
-def refuse_empty_parameters(engine: Any) -> None:
-    """Make `load_state_dict()` refuse the empty tensors of a partitioned model.
-
-    On ZeRO-3, `target.load_state_dict(online.state_dict())` would copy nothing, with no error.
-    """
-    if engine.zero_optimization_partition_weights():
-        for module in engine.modules():
-            if not vars(module).get(_CHECKED):
-                module.register_load_state_dict_pre_hook(_check_none_empty)
-                vars(module)[_CHECKED] = True
-
-
-def _check_none_empty(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: object) -> None:
-    if prefix or not activation.is_integrating():
-        return
-    if is_deepspeeds_call():  # It loads the partitions in another way.
-        return
-    for name, param in module.named_parameters():
-        value = state_dict.get(name)
-        if (
-            has_partition(param)
-            and full_shape(param).numel()
-            and isinstance(value, Tensor)
-            and not value.numel()
-        ):
-            raise UnsupportedError(
-                f"{name} is empty in this state dict, because ZeRO-3 had it partitioned. Call state_dict() "
-                "and load_state_dict() inside engine.keep_gathered(), of each engine that they touch."
-            )

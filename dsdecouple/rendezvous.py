@@ -1,0 +1,202 @@
+"""Where ranks tell each other what they have come for, so that some can serve what only others ask for.
+
+A collective pairs with whatever the other ranks happen to call, and cannot be taken back. So the ranks first
+meet in torch.distributed's key-value store, from which one that waits in vain can withdraw.
+"""
+
+import json
+import os
+import threading
+import weakref
+import zlib
+from collections import defaultdict
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
+
+import torch.distributed as dist
+
+from dsdecouple.errors import RankMismatchError
+
+PATIENCE = timedelta(minutes=3)
+"""How long a request waits. It is less than NCCL's timeout, which would end the job without a cause."""
+_WITHDRAWN = "withdrawn"
+
+
+class Call(NamedTuple):
+    """A request that all ranks have heard, and now carry out together."""
+
+    service: str
+    first_rank: int
+    """The lowest rank in the group that has asked for it."""
+    is_unanimous: bool
+    stamps_agree: bool
+
+
+class Servant(Protocol):
+    """An object that each rank has under the same `key`."""
+
+    key: str
+
+    def stamp(self) -> int:
+        """A checksum of its state, on which the ranks have to agree."""
+
+    def serve(self, call: Call) -> None:
+        """Take part in what another rank has asked for."""
+
+
+class Rendezvous:
+    """The meetings of one set of ranks."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
+        self.servants: weakref.WeakValueDictionary[str, Servant] = weakref.WeakValueDictionary()
+        self._thread = threading.current_thread()
+        self._own = ranks.index(dist.get_rank())
+        # A launcher's store outlives a process group, and a restart of the job.
+        run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{_known.generation}"
+        name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}"
+        # A connection of its own, since a wait would block torch's other threads.
+        self._store: Any = dist.distributed_c10d.PrefixStore(name, _default_store().clone())
+        self._round = self._uncleared = 0
+
+    def wait(self, report: Any = None) -> list[Any]:
+        """Serve requests until every rank waits. Returns the different reports that they have brought."""
+        while True:
+            records = self._meet({"report": report})
+            requests = [record for record, _ in records if "request" in record]
+            if not requests:
+                return [record["report"] for record, _ in records]
+            self._serve_first(records, None)
+
+    def ask(self, service: str, servant: Servant, what: str) -> Call:
+        """Wait until the other ranks are ready to serve this request. `what` names it for an error."""
+        own = {"request": [service, servant.key], "stamp": servant.stamp()}
+        while True:
+            if not (records := self._meet(own, PATIENCE)):
+                raise RankMismatchError(
+                    f"Rank {dist.get_rank()} {what}, of which each rank holds a part, and the others have "
+                    f"not come within {PATIENCE.seconds} s. Make this call on every rank, or have the others "
+                    "wait right after it in a barrier, such as accelerator.wait_for_everyone()."
+                )
+            if (call := self._serve_first(records, own["request"])) is not None:
+                return call
+
+    def _serve_first(self, records: list[tuple[Any, int]], own: object) -> Call | None:
+        """Serve the lowest rank's request. If that is this rank's `own`, return it instead."""
+        request, rank = next((record["request"], rank) for record, rank in records if "request" in record)
+        service, key = request
+        servant, is_unanimous = self.servants.get(key), len(records) == 1
+        stamps_agree = is_unanimous or len(self._meet(None if servant is None else servant.stamp())) == 1
+        call = Call(service, rank, is_unanimous, stamps_agree)
+        if request == own:
+            return call
+        if servant is not None and stamps_agree:
+            servant.serve(call)
+        return None
+
+    def _meet(self, record: Any, patience: timedelta | None = None) -> list[tuple[Any, int]]:
+        """The ranks' different records, each with its lowest rank. Nothing, if `patience` has run out."""
+        if len(self.ranks) == 1:
+            return [(record, 0)]
+        store = self._store
+        while True:
+            number, self._round = self._round, self._round + 1
+            store.append(f"{number}/records", f"{self._own} {json.dumps(record)}\n")
+            is_last, outcome_key = store.add(f"{number}/count", 1) == len(self.ranks), f"{number}/outcome"
+            if is_last:
+                outcome = store.compare_set(outcome_key, "", _summary(store.get(f"{number}/records")))
+                self._clear_before(number)
+            else:
+                try:
+                    store.wait([outcome_key], patience or store.timeout)
+                    outcome = store.get(outcome_key)
+                except RuntimeError as error:  # Each kind of store has its own for a timeout.
+                    outcome = store.compare_set(outcome_key, "", _WITHDRAWN)
+                    if outcome.decode() == _WITHDRAWN and patience is not None:
+                        return []
+                    if outcome.decode() == _WITHDRAWN:
+                        raise RankMismatchError(
+                            f"Rank {dist.get_rank()} has waited {store.timeout} in a barrier, a norm or an "
+                            "update, and some rank has not come. Every rank has to make these calls."
+                        ) from error
+            if outcome.decode() != _WITHDRAWN:
+                self._uncleared = number
+                return [(json.loads(text), rank) for text, rank in json.loads(outcome).items()]
+
+    def _clear_before(self, number: int) -> None:
+        for earlier in range(self._uncleared, number):  # Every rank has left these.
+            for name in ("records", "count", "outcome"):
+                self._store.delete_key(f"{earlier}/{name}")
+
+
+def _summary(lines: bytes) -> str:
+    ranks_by_record = defaultdict(list)
+    for line in lines.decode().splitlines():
+        rank, _, record = line.partition(" ")
+        ranks_by_record[record].append(int(rank))
+    lowest = {record: min(ranks) for record, ranks in ranks_by_record.items()}
+    return json.dumps(dict(sorted(lowest.items(), key=lambda item: item[1])))
+
+
+def _default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+class _Known:
+    """Every `Rendezvous` of the present world. None is ever dropped, since ranks would differ in when."""
+
+    def __init__(self) -> None:
+        self.generation = 0
+        self._world: weakref.ref[Any] | None = None
+        self._by_ranks: dict[tuple[int, ...], Rendezvous] = {}
+
+    def by_ranks(self) -> dict[tuple[int, ...], Rendezvous]:
+        if self._by_ranks and (self._world is None or self._world() is not dist.group.WORLD):
+            self._by_ranks, self.generation = {}, self.generation + 1
+        if not self._by_ranks and dist.is_initialized():
+            self._world = weakref.ref(dist.group.WORLD)
+        return self._by_ranks
+
+
+_known = _Known()
+
+
+def of_group(group: Any) -> Rendezvous:
+    """The rendezvous of a process group. From its first call, which all its ranks make, barriers attend."""
+    ranks, known = _ranks_of(group), _known.by_ranks()
+    if ranks not in known:
+        known[ranks] = Rendezvous(ranks)
+    return known[ranks]
+
+
+def within(group: Any = None) -> list[Rendezvous]:
+    """Those whose ranks are all in this process group, by default the world."""
+    known = list(_known.by_ranks().values())
+    if group is None or not known:
+        return known
+    ranks = set(_ranks_of(group))
+    return [each for each in known if ranks.issuperset(each.ranks)]
+
+
+def serve_others(group: Any = None) -> None:
+    """Serve requests until all ranks of the group have come here. Call it ahead of their collective."""
+    for each in within(group):
+        if each._thread is threading.current_thread():  # Another's barriers come in no fixed order.
+            each.wait()
+
+
+def before_barrier(stock: Any, _instance: None, args: Any, kwargs: Any) -> Any:
+    def attend(group: Any = None, async_op: bool = False, *_args: Any, **_kwargs: Any) -> None:
+        if not async_op and group != dist.GroupMember.NON_GROUP_MEMBER:
+            serve_others(group)
+
+    attend(*args, **kwargs)
+    return stock(*args, **kwargs)
+
+
+def is_alive(group: Any) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def _ranks_of(group: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))

@@ -1,0 +1,242 @@
+"""The classes of a real ZeRO-3 parameter. They hand whatever the program does to an `Alias`."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils._pytree import tree_map_only
+
+from dsdecouple.backend.params import RECORD, assign_grad, native_data, unwatched
+from dsdecouple.backend.partitions import own_attributes
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.requirements import uses
+from dsdecouple.weights.aliases import Alias, hollow
+
+uses("torch", "_C._is_torch_function_enabled _C._are_functorch_transforms_active")
+
+is_watching: Callable[[], bool] = torch._C._is_torch_function_enabled
+
+
+class Real:
+    """What both classes have: `.data` and `.detach()` follow the weight, and copies are plain."""
+
+    @property
+    def data(self: Any) -> Any:
+        return vars(self)[RECORD].alias(shares_version=False) if is_watching() else native_data.__get__(self)
+
+    @data.setter
+    def data(self: Any, value: Tensor) -> None:
+        if is_watching():
+            vars(self)[RECORD].assign(value.data if isinstance(value, Real) else value)
+        else:
+            native_data.__set__(self, value)
+
+    def detach(self: Any) -> Any:
+        return vars(self)[RECORD].alias(shares_version=True) if is_watching() else Tensor.detach(self)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(_plain(self, vars(self)[RECORD].read()), {})
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _plain(self, vars(self)[RECORD].on_host()).__reduce_ex__(protocol)
+
+
+class InUse(Real):
+    """A parameter that is gathered for its module. Operations on it cost nothing extra."""
+
+
+class AtRest(Real):
+    """A parameter that is released, or may be at any time."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _handler_of(func)(func, args, kwargs or {})
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{self.data!r}"
+
+
+@functools.cache
+def subclass(state: type, own: type) -> type:
+    # Libraries go by the name, as for bitsandbytes' `Params4bit`.
+    return type(own.__name__, (state, own), {"__module__": own.__module__})
+
+
+def _plain(param: Any, values: Tensor) -> Any:
+    """A parameter of the class that this one had, which knows nothing of ZeRO."""
+    plain = Tensor._make_subclass(vars(param)[RECORD].own_class, values, param.requires_grad)
+    vars(plain).update(own_attributes(param))
+    return plain
+
+
+def stand_in(param: Any) -> Alias:
+    """The alias that takes a parameter's place in an operation, and passes its gradient on."""
+    weight = vars(param)[RECORD]
+    if torch._C._are_functorch_transforms_active():
+        raise cannot_transform()
+    with unwatched():
+        if not (param.requires_grad and torch.is_grad_enabled()):
+            alias: Alias = weight.alias(shares_version=True)
+            return alias
+        restore = _show_shape(weight)
+        try:
+            alias = _Use.apply(param, weight)  # type: ignore[no-untyped-call]
+        finally:
+            restore()
+    accumulator: Any = alias.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    if RECORD not in accumulator.metadata:
+        restores = accumulator.metadata[RECORD] = []
+        accumulator.register_prehook(lambda _grads: restores.append(_show_shape(weight)))
+        accumulator.register_hook(lambda *_: restores.pop()())
+    return alias
+
+
+def _show_shape(weight: Any) -> Callable[[], None]:
+    """Give a released parameter its shape, by which autograd checks and lays out the gradient."""
+    if weight.whole() is not None:
+        return lambda: None
+    with unwatched():
+        empty = native_data.__get__(weight.param)
+        native_data.__set__(weight.param, empty.new_empty(()).expand(weight.shape))
+
+    def restore() -> None:
+        if weight.whole() is None:
+            with unwatched():
+                native_data.__set__(weight.param, empty)
+
+    return restore
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, _param: Tensor, weight: Any) -> Any:
+        context.weight = weakref.ref(weight)
+        context.set_materialize_grads(False)
+        return weight.alias(shares_version=True)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        on_gradient = context.weight().on_gradient
+        return grad if grad is None or on_gradient is None else on_gradient(grad), None
+
+
+def cannot_transform() -> UnsupportedError:
+    return UnsupportedError(
+        "torch.func's transforms, such as jvp and vmap, and forward-mode differentiation cannot run on "
+        "weights that ZeRO-3 has partitioned. Use them on a copy.deepcopy() of the model, or use ZeRO-2."
+    )
+
+
+# What is done with each of torch's functions. A property comes as its descriptor's `__get__` or `__set__`.
+
+_Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+_OF_THE_VALUES = {"H", "T", "data", "imag", "mH", "mT", "real"}
+_OF_THE_LAYOUT = {
+    *("__len__", "dim", "dim_order", "is_contiguous", "nbytes", "ndim", "ndimension", "nelement", "numel"),
+    *("shape", "size", "storage_offset", "stride"),
+}
+_OF_THE_PARAMETER = {
+    *("__dir__", "detach_", "element_size", "get_device", "has_names", "is_complex", "is_floating_point"),
+    *("is_inference", "register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad"),
+}
+_WAYS_OUT = {"__dlpack__", "__format__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow"))}
+
+
+@functools.lru_cache(maxsize=1024)
+def _handler_of(func: Any) -> _Handler:
+    name = getattr(func, "__name__", "")
+    if is_property := name in ("__get__", "__set__", "__delete__"):
+        accessor, name = name, getattr(func.__self__, "__name__", "data")
+        if (accessor, name) == ("__set__", "grad"):
+            return lambda _func, args, _kwargs: assign_grad(*args)
+    if name in _OF_THE_LAYOUT:
+        return _on_layout
+    if name in _OF_THE_PARAMETER or (is_property and name not in _OF_THE_VALUES):
+        return _on_parameter
+    if name in _WAYS_OUT:
+        return _way_out
+    if func in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
+        return _with_edges
+    if name == "view_as":
+        return _view_as
+    is_method = getattr(Tensor, name, None) is func
+    return (
+        _edit
+        if is_method and (name in _IN_PLACE or name.endswith("_") != name.endswith("__"))
+        else _on_aliases
+    )
+
+
+def _on_parameter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with unwatched():
+        return func(*args, **kwargs)
+
+
+def _on_layout(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    weight = vars(args[0])[RECORD]
+    return func(_layout(weight.shape, weight.dtype), *args[1:], **kwargs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return hollow(shape, dtype, torch.device("cpu"))
+
+
+def _way_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    weight = vars(args[0])[RECORD]
+    alias = weight.alias(shares_version=False)
+    result = getattr(alias, func.__name__)(*args[1:], **kwargs)
+    weight.keep_until_update(vars(alias).get("storage_in_use"))
+    return result
+
+
+def _with_edges(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Name parameters to autograd by their nodes, so that the backward does not run `unwatched()`."""
+    fills = kwargs.get("materialize_grads")
+    with torch.enable_grad():
+        edged_args, edged_kwargs = tree_map_only(AtRest, _edge_of, (args, kwargs))
+    if not fills:
+        return func(*edged_args, **edged_kwargs)
+    grads = func(*edged_args, **{**edged_kwargs, "materialize_grads": False})
+    return tuple(
+        torch.zeros_like(each) if grad is None else grad for each, grad in zip(args[1], grads, strict=True)
+    )
+
+
+def _edge_of(param: Any) -> Any:
+    if not param.requires_grad:
+        return param.detach()  # torch has the error for that.
+    return GradientEdge(stand_in(param).grad_fn.next_functions[0][0], 0)  # type: ignore[union-attr, arg-type]
+
+
+def _view_as(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch finds a parameter's accumulator right behind `param.view_as(param)`."""
+    return stand_in(args[0]) if len(args) == 2 and args[0] is args[1] else _on_aliases(func, args, kwargs)
+
+
+def _edit(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], AtRest) and args[0].requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
+        raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+    return _on_aliases(func, args, kwargs)
+
+
+def _on_aliases(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    params = {}
+
+    def replace(param: Any) -> Alias:
+        alias = stand_in(param)
+        params[id(alias)] = alias, param
+        return alias
+
+    alias_args, alias_kwargs = tree_map_only(AtRest, replace, (args, kwargs))
+    if not params:  # It is in a container that torch looks into and pytree does not.
+        raise UnsupportedError(f"{func} was given ZeRO-3 parameters in an unusual container. Use a list.")
+    result = func(*alias_args, **alias_kwargs)
+    return params[id(result)][1] if id(result) in params else result

@@ -1,0 +1,313 @@
+"""`Weight`: the layer's record of one ZeRO-3 parameter, which keeps it right for whoever touches it.
+
+A *real* parameter behaves as in PyTorch. For that, its class follows its state:
+
+| State | Class | An edit is |
+|---|---|---|
+| In a module's forward or backward | `InUse` | Found by the version counter |
+| In a block such as `keep_gathered()` | Its own | Found by a digest |
+| Otherwise | `AtRest` | Seen as it is made |
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dsdecouple.backend.params import RECORD, has_partition, native_data, unwatched
+from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.backend.partitions import Partition, broadcast, compute_device
+from dsdecouple.errors import UnsupportedError
+from dsdecouple.rendezvous import Rendezvous, within
+from dsdecouple.weights.aliases import Alias
+from dsdecouple.weights.digests import as_numbers, digest
+from dsdecouple.weights.parameters import AtRest, InUse, subclass
+from dsdecouple.weights.sharded import Former, Sharded
+from dsdecouple.weights.stamps import Fact, stamps_of
+
+_KEY = "#"  # No name of a parameter starts with it.
+_all: weakref.WeakValueDictionary[int, "Weight"] = weakref.WeakValueDictionary()
+_lent: dict["Weight", object] = {}
+
+
+class Weight(Sharded):
+    """A parameter that ZeRO-3 has partitioned."""
+
+    def __init__(self, param: Tensor) -> None:
+        self._partition = Partition(param)
+        super().__init__(f"{_KEY}{self._partition.number}", self._partition.group)
+        self.param, self.own_class = param, type(param)
+        self.is_real = False
+        self.on_gradient: Callable[[Tensor], Tensor] | None = None
+        """What may replace the gradient of a use outside its module."""
+        self._classes = subclass(AtRest, self.own_class), subclass(InUse, self.own_class)
+        self._setup_lasts_for: int | None = None
+        self._blocks = self._suspensions = self._assignments = 0
+        self._version = 0
+        """The parameter's, when its partition last had all edits."""
+        self._digest: Tensor | None = None
+        """Likewise of its values, in a block."""
+        vars(param)[RECORD] = _all[id(self)] = self
+
+    @staticmethod
+    def of(param: Tensor) -> "Weight":
+        return vars(param).get(RECORD) or Weight(param)
+
+    # As a `Sharded`.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._partition.shape
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        with unwatched():
+            return self.param.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        with unwatched():
+            return self.param.device
+
+    def padded(self) -> Tensor:
+        return self._partition.padded()
+
+    def whole(self) -> Tensor | None:
+        if not self._partition.is_gathered:
+            return None
+        with unwatched():
+            whole: Tensor = native_data.__get__(self.param)
+        return whole
+
+    @property
+    def revision(self) -> object:
+        return Sharded.updates, self._partition.version, self.dtype
+
+    @property
+    def is_in_setup(self) -> bool:
+        return self._setup_lasts_for == Sharded.updates
+
+    @property
+    def is_stored(self) -> bool:
+        return not self._blocks and not self._partition.is_in_use
+
+    def before_write(self) -> None:
+        self._partition.before_write()
+
+    def after_write(self) -> None:
+        self._partition.after_write()
+        order_gathers_after_writes()
+
+    # Its class.
+
+    def make_real(self, *, begins_setup: bool = False) -> None:
+        if not self.is_real:
+            self.is_real, self._setup_lasts_for = True, Sharded.updates if begins_setup else None
+            self.offer()
+            self._watch(not self._suspensions)
+
+    def end_setup(self) -> None:
+        self._setup_lasts_for = None
+
+    def make_stock(self) -> None:
+        if self.is_real:
+            self.is_real = False
+            self._watch(False)
+
+    def suspend(self, change: int) -> None:
+        self._suspensions += change
+        self._watch(self.is_real and not self._suspensions)
+
+    def refresh_class(self) -> None:
+        if not self._partition.is_watched or (self._blocks and self._partition.is_gathered):
+            self.param.__class__ = self.own_class
+        else:
+            self.param.__class__ = self._classes[self._partition.is_in_use]
+
+    def _watch(self, is_on: bool) -> None:
+        if is_on == self._partition.is_watched:
+            return
+        if is_on:
+            self._version = self.param._version
+            self._partition.watch(self._use_changed)
+        else:
+            self._keep_edits_in_use()
+            self._partition.unwatch()
+        self.refresh_class()
+
+    def _use_changed(self, is_in_use: bool) -> None:
+        param = self.param
+        if self._blocks:
+            self.refresh_class()
+        elif is_in_use:
+            param.__class__ = self._classes[1]
+            self._version = param._version
+        else:
+            if param._version != self._version:
+                self._keep_edits_in_use()
+            param.__class__ = self._classes[0]
+
+    def _keep_edits_in_use(self) -> None:
+        if isinstance(self.param, InUse) and self.param._version != self._version:
+            self._version = self.param._version
+            if (whole := self.whole()) is not None:
+                self.write(whole)
+
+    # What the program does to it.
+
+    def alias(self, *, shares_version: bool) -> Alias:
+        with unwatched(), torch.inference_mode(False):
+            return Alias.of(self, Tensor.detach(self.param) if shares_version else None)
+
+    def keep_until_update(self, memory: object) -> None:
+        """Keep the memory whose address the parameter has given out."""
+        if memory is not None:
+            _lent[self] = memory
+
+    def assign(self, value: Tensor) -> None:
+        """Do what `param.data = value` does."""
+        if isinstance(value, Alias) and value.source is self and value.is_all and value.shape == self.shape:
+            return
+        if value.shape != self.shape and not self.is_in_setup:
+            raise self._cannot_reshape(value)
+        self._part_from_aliases()
+        with torch.no_grad():
+            if value.shape != self.shape:
+                self._replace(value.clone())
+            else:
+                self.convert(value.dtype, value.device)
+                self.alias(shares_version=False).copy_(value)
+
+    def convert(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Do what `module.to()` does. The partition stays on the device where ZeRO-3 keeps it."""
+        before = self.dtype
+        if (dtype, device) == (before, self.device):
+            return
+        self.before_write()
+        self._part_from_aliases()
+        with unwatched(), torch.inference_mode(False):
+            native_data.__set__(self.param, native_data.__get__(self.param).to(device, dtype))
+            self._convert_partition(before)
+
+    def broadcast_gathered(self, rank: int) -> None:
+        """Give the gathered parameter the values that it has on this rank of its group."""
+        if (whole := self.whole()) is not None:
+            whole = whole.to(compute_device()).contiguous()
+            broadcast(whole, self.group, rank)
+            with unwatched():
+                native_data.__set__(self.param, whole)
+
+    def note_loaded(self) -> None:
+        if self.is_real:
+            self.note_written([], overwrites=True)
+
+    def _convert_partition(self, before: torch.dtype) -> None:
+        if self.dtype != before:
+            self._partition.convert(self.dtype)
+            if torch.promote_types(before, self.dtype) == self.dtype:  # One rank may do this alone, to save.
+                self._sent_as = self._sent_as or before
+                self._partition.drop_secondary()
+            else:
+                self.note_written([str(self.dtype)], overwrites=False)
+
+    def _replace(self, whole: Tensor) -> None:
+        self.suspend(1)
+        self._partition.replace(whole)
+        self.suspend(-1)
+        self.write(whole)
+
+    def _part_from_aliases(self) -> None:
+        self._assignments += 1
+        if self.aliases:
+            with torch.inference_mode(False):
+                Former(f"{self.key}.{self._assignments}", self)
+
+    def _cannot_reshape(self, value: Tensor) -> UnsupportedError:
+        return UnsupportedError(
+            f"ZeRO-3 has laid out {self.described}, which cannot take the shape {tuple(value.shape)}. "
+            "Give the module a new nn.Parameter instead, before its engine is made."
+        )
+
+
+def weights_among(params: Iterable[Tensor]) -> list[Weight]:
+    return [Weight.of(param) for param in params if has_partition(param)]
+
+
+def all_weights() -> list[Weight]:
+    return list(_all.values())
+
+
+def note_update() -> None:
+    """Note that an engine has written its partitions."""
+    Sharded.updates += 1
+    _lent.clear()
+
+
+def compare_edits(more: Mapping[Rendezvous, Mapping[str, list[Fact]]]) -> set[str]:
+    """The names of the weights that the ranks have edited differently, among all and `more`.
+
+    All ranks call this, and serve the others' reads meanwhile.
+    """
+    names, every = set(), within()
+    for each in every:
+        for key in stamps_of(each).compare(each, more.get(each, {})):
+            if isinstance(servant := each.servants.get(key), Sharded):
+                servant.is_torn = True
+                names.add(servant.described)
+            elif not key.startswith(_KEY):
+                names.add(key)
+    for each in every if len(every) > 1 else ():  # Only an expert's own replicas have compared it.
+        names.update(*each.wait(sorted(names)))
+    return names
+
+
+# Blocks in which the program has plain, gathered parameters.
+
+
+@contextmanager
+def block(weights: list[Weight], *, compares: bool = True) -> Iterator[None]:
+    """Give these gathered weights their own class. Unless it `compares`, they all count as edited."""
+    for weight in weights:
+        weight._keep_edits_in_use()
+        weight._blocks += 1
+        weight.refresh_class()
+    try:
+        note_as_stored([weight for weight in weights if weight._blocks == 1 and compares])
+        yield
+    finally:
+        for weight in weights:
+            weight._blocks -= 1
+            if not weight._blocks:
+                weight._digest, weight._version = None, weight.param._version
+            weight.refresh_class()
+
+
+def note_as_stored(weights: Iterable[Weight]) -> None:
+    """Note that the gathered values of those that are in a block are the partitions'."""
+    for weight in (each for each in weights if each._blocks):
+        weight._digest = None if (whole := weight.whole()) is None else digest(whole)
+        weight.refresh_class()
+
+
+def store_edits(weights: Iterable[Weight], *, are_agreed: bool = False) -> None:
+    """Write to the partitions what has been done to gathered weights unseen."""
+    wholes = {}
+    for weight in weights:
+        if not weight._blocks:
+            weight._keep_edits_in_use()
+        elif (whole := weight.whole()) is not None:
+            wholes[weight] = whole
+    before = {weight: weight._digest for weight in wholes if weight._digest is not None}
+    digests = {weight: digest(wholes[weight]) for weight in before}
+    changes = as_numbers([digests[weight] - was for weight, was in before.items()])
+    unchanged = {weight for weight, change in zip(digests, changes, strict=True) if not change}
+    for weight, whole in wholes.items():
+        if weight not in unchanged:
+            if whole.numel() != weight.shape.numel():
+                raise weight._cannot_reshape(whole)
+            weight._convert_partition(weight.padded().dtype)
+            weight.write(whole, is_agreed=are_agreed or not weight.is_real)
+            weight._digest = digests.get(weight)
+        weight.is_torn &= not are_agreed

@@ -1,0 +1,207 @@
+"""A tensor of which each rank holds one flat shard: reading it whole, and editing it in place."""
+
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsdecouple.backend import partitions
+from dsdecouple.rendezvous import Call, Rendezvous, of_group
+from dsdecouple.weights.digests import digest
+from dsdecouple.weights.stamps import Fact, edited_differently, stamps_of
+
+_READ, _TAKE_FIRST, _SUM = "read", "take rank 0's", "sum"
+
+
+class Sharded:
+    """A tensor that is split evenly over a process group, with the last shards padded."""
+
+    updates: ClassVar[int] = 0
+    """A count of all engines' updates and loads, which write shards past this class."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def __init__(self, key: str, group: dist.ProcessGroup) -> None:
+        self.key, self.group, self.name = key, group, ""
+        self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.is_torn = False
+        """The ranks have been found to hold parts of different values."""
+        self._sent_as: torch.dtype | None = None
+        """A narrower dtype that holds its values, and that other ranks may still have."""
+        self._host: weakref.ref[torch.UntypedStorage] | None = None
+        self._host_revision: object = None
+        self._is_on_host = False
+
+    # What a subclass knows.
+
+    def padded(self) -> Tensor:
+        raise NotImplementedError
+
+    def whole(self) -> Tensor | None:
+        """The tensor, if it is gathered now."""
+        return None
+
+    @property
+    def revision(self) -> object:
+        """A value that changes when the tensor's do."""
+        return self.padded()._version
+
+    @property
+    def is_in_setup(self) -> bool:
+        """Whether rank 0's edits count for all, as they do before DDP wraps a model."""
+        return False
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the shard is sure to have every edit of `whole()`."""
+        return True
+
+    def before_write(self) -> None:
+        pass
+
+    def after_write(self) -> None:
+        torch.autograd.graph.increment_version(self.padded())
+
+    # Reading.
+
+    @property
+    def span(self) -> range:
+        """The elements in this rank's shard."""
+        size = len(self.padded())
+        start = min(size * dist.get_rank(self.group), self.shape.numel())
+        return range(start, min(start + size, self.shape.numel()))
+
+    def read(self) -> Tensor:
+        """The whole tensor. If it has to be gathered, the other ranks read it too, or wait in a barrier."""
+        if (whole := self.whole()) is not None:
+            return whole
+        self._ask(_READ, "reads")
+        gathered = self._gather()[: self.shape.numel()]
+        return gathered.view(self.shape).to(self.device, self.dtype)
+
+    def host_memory(self) -> torch.UntypedStorage:
+        """Room for a copy on the host, shared by all who hold it. It takes no memory until `on_host()`."""
+        storage = None if self._host is None else self._host()
+        if storage is None or self._host_revision != self.revision:
+            storage = torch.UntypedStorage(self.shape.numel() * self.dtype.itemsize, device="cpu")
+            self._host, self._host_revision, self._is_on_host = weakref.ref(storage), self.revision, False
+        return storage
+
+    def on_host(self) -> Tensor:
+        """A copy on the host, to be saved. Tied weights share it, as the file has to show."""
+        copy = torch.empty(0, dtype=self.dtype, device="cpu").set_(self.host_memory()).view(self.shape)
+        if not (self._is_on_host and self.is_stored):
+            copy.copy_(self.read())
+            self._is_on_host = True
+        return copy
+
+    def sum_over_ranks(self, whole: Tensor) -> Tensor | None:
+        """This rank's shard of the sum of a tensor of this shape, or None unless every rank has one."""
+        call = self.rendezvous.ask(_SUM, self, f"has a gradient for {self.described}")
+        return partitions.reduce_scatter(whole, self.group) if call.is_unanimous else None
+
+    # Editing.
+
+    def write(self, whole: Tensor, *, is_agreed: bool = False) -> None:
+        """Take the values of a whole tensor, which may be `whole()` itself after an edit."""
+        self.before_write()
+        if self.is_in_setup and not is_agreed and self.whole() is None:
+            if self._ask(_TAKE_FIRST, "edits").first_rank == 0:
+                self._take_first(whole.to(partitions.compute_device(), self.dtype).contiguous())
+            return
+        if (gathered := self.whole()) is not None and not gathered.is_set_to(whole):
+            whole = gathered.copy_(whole)
+        whole, span = whole.to(self.dtype), self.span
+        self.padded()[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
+        self.note_written([] if is_agreed else [digest(whole)], overwrites=True)
+
+    def facts(self) -> list[Fact]:
+        """What stands for this tensor in the stamp of an edit that uses it."""
+        return [self.key, *stamps_of(self.rendezvous).facts(self.key)]
+
+    def note_written(self, facts: Sequence[Fact], *, overwrites: bool) -> None:
+        """Note an edit of `padded()`. With no `facts`, the ranks are known to agree on the result."""
+        self.after_write()
+        self._sent_as = None
+        self.is_torn &= not overwrites
+        if facts:
+            stamps_of(self.rendezvous).note(self.key, facts, overwrites=overwrites)
+        else:
+            stamps_of(self.rendezvous).forget(self.key)
+
+    # With the other ranks.
+
+    @cached_property
+    def rendezvous(self) -> Rendezvous:
+        return of_group(self.group)
+
+    @property
+    def described(self) -> str:
+        return self.name or f"a weight of the shape {tuple(self.shape)}"
+
+    def offer(self) -> None:
+        """Serve other ranks' requests from now on."""
+        self.rendezvous.servants[self.key] = self
+
+    def stamp(self) -> int:
+        return stamps_of(self.rendezvous).stamp(self.key)
+
+    def serve(self, call: Call) -> None:
+        if call.service == _READ and not self.is_torn:
+            self._gather()
+        elif call.service == _TAKE_FIRST and call.first_rank == 0:
+            self._take_first(torch.empty(self.shape, dtype=self.dtype, device=partitions.compute_device()))
+
+    def _ask(self, service: str, verb: str) -> Call:
+        self.padded()  # It may raise, and no other rank is to wait then.
+        is_torn = self.is_torn and service == _READ
+        if (
+            is_torn
+            or not (call := self.rendezvous.ask(service, self, f"{verb} {self.described}")).stamps_agree
+        ):
+            raise edited_differently([self.described])
+        return call
+
+    def _gather(self) -> Tensor:
+        padded = self.padded()
+        return partitions.all_gather(padded.to(self._sent_as or padded.dtype), self.group)
+
+    def _take_first(self, whole: Tensor) -> None:
+        partitions.broadcast(whole, self.group)
+        self.write(whole, is_agreed=True)
+
+
+class Former(Sharded):
+    """What a weight was when it was given new `.data`, for those who still hold the old."""
+
+    def __init__(self, key: str, weight: Sharded) -> None:
+        super().__init__(key, weight.group)
+        self.shape, self.dtype, self.device = weight.shape, weight.dtype, weight.device
+        self.name, self.is_torn = weight.name, weight.is_torn
+        self._padded = weight.padded().clone()
+        self._whole = None if (whole := weight.whole()) is None else whole.clone()
+        self._inherited = weight.facts()
+        self.aliases.update(weight.aliases)
+        weight.aliases.clear()
+        for alias in self.aliases.values():
+            alias.source = self
+        self.offer()
+
+    def padded(self) -> Tensor:
+        return self._padded
+
+    def whole(self) -> Tensor | None:
+        return self._whole
+
+    @property
+    def revision(self) -> object:
+        return self.key, self._padded._version
+
+    def facts(self) -> list[Fact]:
+        return [*super().facts(), *self._inherited]
