@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import branches, features, growth, loading, models, optimizers, update, whole_grads
+from benchmarks import branches, features, growth, loading, models, optimizers, update, weights, whole_grads
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--optimizer-size", choices=models.SIZES, default="small", help="of their model")
     parser.add_argument("--branches", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     parser.add_argument("--grads", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
+    parser.add_argument("--weights", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -63,6 +64,10 @@ def main() -> None:
         _table(branches.HEADER, branches.rows(size, tokens, args.rounds))
     for size in args.grads:
         _table(whole_grads.HEADER, whole_grads.rows(size, tokens, args.rounds))
+    for size in args.weights:
+        count, width = (30, 64) if size == "tiny" else (300, 512)
+        _table(weights.IDLE_HEADER, weights.idle_rows(size, tokens, count, args.rounds))
+        _table(weights.USE_HEADER, weights.use_rows([count // 10, count], width, args.rounds))
     if args.optimizers:
         _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:

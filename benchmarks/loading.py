@@ -32,7 +32,7 @@ Works = Iterator[tuple[str, Callable[[], object]]]
 def rows(width: int) -> Iterator[list[str]]:
     """For an fp32 model of 32 layers. It needs Accelerate and Lightning."""
     layer = 4 * width * width
-    with _shared_folder() as folder:
+    with shared_folder() as folder:
         works = (_accelerate(width, folder / "accelerate"), *(_fabric(width, z, folder) for z in (2, 3)))
         for name, work in itertools.chain(*works):
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # DeepSpeed's converter.
@@ -82,7 +82,7 @@ def _accelerate(width: int, folder: Path) -> Works:
 
     with _opted_in("accelerate"):
         accelerator = Accelerator(
-            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=_config(3)),
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config_for(3)),
             kwargs_handlers=[InitProcessGroupKwargs(backend=dist.get_backend())],
         )
         accelerator.prepare(models.mlp(width, _DEPTH).requires_grad_(False))
@@ -106,7 +106,7 @@ def _fabric(width: int, stage: int, folder: Path) -> Works:
 
     with _opted_in("lightning"):
         cluster = TorchElasticEnvironment()
-        strategy = AnyDevice(config=_config(stage), parallel_devices=devices, cluster_environment=cluster)
+        strategy = AnyDevice(config=config_for(stage), parallel_devices=devices, cluster_environment=cluster)
         fabric = Fabric(strategy=strategy, accelerator=device.type, precision="32-true")
         fabric.launch()
         half_frozen, raw = models.mlp(width, _DEPTH), folder / "raw.pt"
@@ -124,7 +124,7 @@ def _fabric(width: int, stage: int, folder: Path) -> Works:
         frozen._forward_module.destroy()
 
 
-def _config(stage: int) -> dict[str, Any]:
+def config_for(stage: int) -> dict[str, Any]:
     zero = {"stage": stage, "reduce_bucket_size": 5_000_000}
     return {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
 
@@ -142,7 +142,7 @@ def _opted_in(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _shared_folder() -> Iterator[Path]:
+def shared_folder() -> Iterator[Path]:
     names = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
     dist.broadcast_object_list(names)
     yield Path(names[0])

@@ -31,6 +31,13 @@ def cannot_add_group() -> UnsupportedError:
     )
 
 
+def cannot_transform() -> UnsupportedError:
+    return UnsupportedError(
+        "torch.func's transforms, such as jvp and vmap, and forward-mode differentiation cannot run on "
+        "weights that ZeRO-3 has partitioned. Use them on a copy.deepcopy() of the model, or use ZeRO-2."
+    )
+
+
 def incomplete_checkpoint(folder: object, faults: list[str]) -> DecoupleError:
     return DecoupleError(
         f"The checkpoint {folder} is incomplete: {'; '.join(faults)}. Nothing has been loaded. "

@@ -44,7 +44,7 @@ def is_private(name):
     return (
         name.startswith(("_", "ds_"))
         and name != "_"
-        and not name.endswith("__")
+        and not name.endswith("_")  # Also a prefix of names.
         and not name.startswith("_dsdecouple")
     )
 
@@ -93,7 +93,7 @@ def test_only_the_backend_knows_deepspeeds_insides():
     "folder", ["backend", "backprop", "checkpoints", "engine", "gradients", "state", "weights"]
 )
 def test_each_private_name_is_declared(folder):
-    own = {node.name for _, node in nodes(ast.FunctionDef)} | {"_replace", "_Result"}
+    own = {node.name for _, node in nodes(ast.FunctionDef | ast.ClassDef)} | {"_replace"}
     optional = {"_destroyed", "_remove_obj_from_tls"}  # The layer does without them in older releases.
     used = {name for _, name in private_names(inside=folder)}
     assert used - declared() - own - optional == set()

@@ -16,7 +16,10 @@ from dsdecouple.requirements import uses
 
 uses(
     "engine",
-    "_commit_decoupled_checkpoint _copy_recovery_script _write_latest_tag>=0.20.2",
+    """
+    _commit_decoupled_checkpoint _copy_recovery_script _write_latest_tag>=0.20.2
+    _zero3_consolidated_16bit_state_dict
+    """,
 )
 
 _FRAGMENTS = "frozen_param_fragments"
@@ -114,6 +117,11 @@ def own_state_dict(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     rank = dist.get_rank(wrapper.dp_process_group)
     is_there = rank in by_rank if isinstance(by_rank, Mapping) else rank < len(by_rank)
     return by_rank[rank] if is_there else None, loads_states
+
+
+def consolidating_by(engine: Any, gather: Callable[..., object]) -> AbstractContextManager[None]:
+    """Have `gather(exclude_frozen_parameters=)` stand in for ZeRO-3's own gather of the state dict."""
+    return overridden(engine, _zero3_consolidated_16bit_state_dict=gather)
 
 
 def refresh_masters(engines: Iterable[Any]) -> None:

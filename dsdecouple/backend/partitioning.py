@@ -16,12 +16,17 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from dsdecouple.backend.compiler import eager
 from dsdecouple.backend.params import has_partition, is_gathered, unwatched
 from dsdecouple.backend.prefetches import offloads, wait_for_prefetches
 from dsdecouple.backend.weight_gathers import gather_weights
+from dsdecouple.errors import cannot_transform
 from dsdecouple.overrides import intercept, while_alive
-from dsdecouple.requirements import require, require_in_code
+from dsdecouple.requirements import require, require_in_code, uses
+
+uses("torch", "_C._functorch.get_interpreter_stack autograd.forward_ad._current_level")
 
 ModuleHook: TypeAlias = Callable[[Callable[[nn.Module], None], nn.Module], None]
 """A handler for one of ZeRO-3's module hooks, called with `(stock, module)`."""
@@ -46,8 +51,8 @@ class Partitioning:
         require_in_code(
             "deepspeed.runtime.zero.parameter_offload",
             """
-            _in_forward applied_pre_backward_ref_cnt ds_grads_remaining ds_inflight_param_registry
-            post_bwd_fn pre_bwd_fn
+            _external_params _in_forward _original_parameters applied_pre_backward_ref_cnt ds_grads_remaining
+            ds_inflight_param_registry ds_model_granularity ds_recompute_parameters post_bwd_fn pre_bwd_fn
             """,
         )
         require_in_code(
@@ -55,6 +60,7 @@ class Partitioning:
             """
             ds_active_sub_modules ds_external_parameters ds_id ds_numel ds_persist ds_process_group
             ds_secondary_tensor ds_shape ds_status ds_tensor final_location is_external_param nvme_swapper
+            all_gather_coalesced ds_quant_scale src_rank src_rank_by_group
             """,
         )
         self._offload = offloads[id(offload)] = offload
@@ -198,6 +204,8 @@ class Partitioning:
                 param.partition()
 
     def _gather(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
+        if is_transforming():  # The program has called a module past its engine.
+            raise cannot_transform()
         self.submodules_entered += module is not self._offload.module
         # An engine waits only for its own prefetches, and another may share this module.
         if len(offloads) > 1:
@@ -210,6 +218,14 @@ class Partitioning:
         # A double backward leaves modules that it has not entered, and stock asserts that none does.
         if self.is_in_module_backward:
             stock(module)
+
+
+def is_transforming() -> bool:
+    """Whether `vmap` or forward-mode differentiation is running, for which ZeRO-3's hooks have no rules."""
+    if forward_ad._current_level >= 0:
+        return True
+    transforms = torch._C._functorch.get_interpreter_stack()
+    return bool(transforms) and any(each.key().name == "Vmap" for each in transforms)
 
 
 def order_gathers_after_writes() -> None:
@@ -251,6 +267,7 @@ def params_in_bucket(optimizer: Any, dtype: object) -> list[Tensor]:
     return list(optimizer.ipg_buckets[dtype].params)
 
 
+@eager
 def _with_any_output(
     stock: Any, on_other_output: Any, module: nn.Module, inputs: object, output: object
 ) -> Any:

@@ -1,7 +1,7 @@
 """One ZeRO-3 parameter's partition, and DeepSpeed's attributes around it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import deepspeed.comm as dist
@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 from dsdecouple.backend.params import native_data, unwatched
 from dsdecouple.backend.prefetches import wait_for_prefetches
+from dsdecouple.backend.weight_gathers import has_plain_partition
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.requirements import uses
+
+uses("engine", "_parameters")
 
 _AVAILABLE = ZeroParamStatus.AVAILABLE
 _OF_PARAMS = {"comm_dtype", "is_external_param", "nvme_swapper", "use_muon", "_z3_optimizer"}
@@ -50,6 +54,12 @@ class Partition:
     @property
     def version(self) -> tuple[int, int]:
         return version_of(self._param)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the partition is in memory as it is, and has the parameter's dtype."""
+        stored = self._param.ds_tensor
+        return has_plain_partition(self._param) and stored.numel() == stored.ds_numel
 
     def padded(self) -> Tensor:
         """The partition, which has the same size on every rank."""
@@ -176,6 +186,30 @@ def _is_foreign(function: object) -> bool:
         function = function.func
     home = getattr(function, "__module__", None) if callable(function) else None
     return str(home).partition(".")[0] in ("deepspeed", "dsdecouple")
+
+
+def keep_attributes_on_compiled(model: nn.Module) -> None:
+    """Let ZeRO-3 set its attributes on `torch.compile()`'s wrappers, which pass them to the module inside."""
+    from torch._dynamo import OptimizedModule
+
+    for module in model.modules():
+        if isinstance(module, OptimizedModule) and not isinstance(module, _KeepsAttributes):
+            wrapper: Any = type(module)
+            object.__setattr__(module, "__class__", _keeping_attributes(wrapper))
+
+
+class _KeepsAttributes:
+    def __setattr__(self, name: str, value: object) -> None:
+        is_zeros = name in _OF_MODULES or name == "_parameters"
+        (partial(object.__setattr__, self) if is_zeros else super().__setattr__)(name, value)
+
+    def __reduce__(self) -> Any:
+        return type(self).__bases__[1], *super().__reduce__()[1:]
+
+
+@cache
+def _keeping_attributes(wrapper: Any) -> type:
+    return type(wrapper.__name__, (_KeepsAttributes, wrapper), {})
 
 
 def modifiers_of(block: Any) -> list[int] | None:

@@ -1,12 +1,18 @@
 """Where DeepSpeed does each thing that the layer has to hear of, as `(module, path)`."""
 
-from typing import TypeAlias
+import sys
+from typing import Any, TypeAlias
 
 Points: TypeAlias = list[tuple[str, str]]
 
 
 def of_engine(*names: str) -> Points:
     return [("deepspeed.runtime.engine", f"DeepSpeedEngine.{name}") for name in names]
+
+
+def kept_by_zero_init(function: str) -> tuple[dict[str, Any], str]:
+    """Where `zero.Init` keeps one of torch's functions, to put it back when its block ends."""
+    return vars(sys.modules[_PARTITIONS]), f"_orig_torch_{function}"
 
 
 WRAPPING = of_engine("_do_optimizer_sanity_check")

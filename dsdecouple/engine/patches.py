@@ -91,6 +91,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),
     (points.GATHER_SEVERAL, waiting_for_each),
+    (of_engine("forward"), weight_calls.forward),
     (points.PARTITION, weight_calls.partition),
     (points.ENTER_GATHERED, weight_calls.enter_gathered),
     (points.LEAVE_GATHERED, weight_calls.leave_gathered),

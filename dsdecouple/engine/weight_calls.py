@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from dsdecouple import activation, rendezvous
 from dsdecouple.backend import partitions
 from dsdecouple.backend.params import as_in_stock
-from dsdecouple.backend.partitioning import order_gathers_after_writes
+from dsdecouple.backend.partitioning import is_transforming, order_gathers_after_writes
+from dsdecouple.errors import cannot_transform
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -38,6 +39,8 @@ def making_engine(model: object) -> Iterator[None]:
     has_real_ones = any(weight.is_real for weight in partitioned.weights_among(params))
     if has_real_ones and (differing := partitioned.compare_edits({})):
         raise edited_differently(differing)
+    if isinstance(model, nn.Module):
+        partitions.keep_attributes_on_compiled(model)
     token = _is_making_engine.set(True)
     try:
         with as_in_stock(params):
@@ -57,6 +60,13 @@ def take_weights(controller: Controller) -> bool:
     if controller.backend.has_optimizer or controller.backend.refusal is not None:
         real.stop_waiting(weights)
     return any(weight.is_real for weight in weights)
+
+
+def forward(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuse a transform that ZeRO-3's hooks cannot follow, before any of them has run."""
+    if is_transforming() and (controller := registry.find(engine)) and controller.partitioning is not None:
+        raise cannot_transform()
+    return stock(*args, **kwargs)
 
 
 def save(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsdecouple.backend.compiler import eager
 from dsdecouple.backend.params import native_data
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.requirements import uses
@@ -20,8 +22,8 @@ from dsdecouple.weights.stamps import Fact
 uses(
     "torch",
     """
-    _C._construct_storage_from_data_pointer _C._disabled_torch_function_impl _C._set_throw_on_mutable_data_ptr
-    Tensor._make_subclass
+    _C._disabled_torch_function_impl _has_compatible_shallow_copy_type Tensor._make_subclass
+    Tensor._make_wrapper_subclass
     """,
 )
 
@@ -52,33 +54,27 @@ class Alias(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     source: Sharded
-    layout_tensor: Tensor
-    """The same view of what was gathered when this was made, for compiled kernels, or else of no memory."""
+    backing: Tensor
+    """The same view of what was gathered when this was made, for compiled kernels, or else a meta tensor."""
     base_offset: int
     """The byte in that storage at which the whole tensor starts."""
     gathered_at: object
-    """The `revision` of the values that `layout_tensor` has, if it has any."""
+    """The `revision` of the values that `backing` has, if it has any."""
 
     @staticmethod
     def of(source: Sharded, counter: Tensor | None = None) -> "Alias":
-        """An alias of all of `source`, with the version counter of `counter`."""
-        with torch.inference_mode(False):
-            whole = source.whole()
-            layout = hollow(source.shape, source.dtype, source.device) if whole is None else whole
-            if counter is not None:
-                native_data.__set__(counter, layout)
-            alias = Tensor._make_subclass(Alias, layout if counter is None else counter)
-        alias.source, alias.layout_tensor = source, layout
-        alias.base_offset = int(layout.storage_offset()) * layout.itemsize
+        """An alias of all of `source`. It takes over the version counter of a `counter`."""
+        whole = source.whole()
+        backing = meta_tensor(source.shape, source.dtype) if whole is None else whole
+        alias = _backed_by(backing, source.device, counter)
+        alias.source, alias.base_offset = source, int(backing.storage_offset()) * backing.itemsize
         alias.gathered_at = None if whole is None else source.revision
         source.aliases[id(alias)] = alias
         return alias
 
-    def viewed_as(self, layout: Tensor) -> "Alias":
-        with torch.inference_mode(False):
-            alias = Tensor._make_subclass(Alias, layout)
-        alias.source, alias.layout_tensor = self.source, layout
-        alias.base_offset, alias.gathered_at = self.base_offset, self.gathered_at
+    def viewed_as(self, backing: Tensor) -> "Alias":
+        alias = _backed_by(backing, self.device)
+        alias.source, alias.base_offset, alias.gathered_at = self.source, self.base_offset, self.gathered_at
         self.source.aliases[id(alias)] = alias
         return alias
 
@@ -104,18 +100,18 @@ class Alias(Tensor):
     def read(self) -> Tensor:
         """Its values, as a plain tensor that may share memory with the gathered weight."""
         if self.source.whole() is None and self.gathered_at == self.source.revision:
-            return self.layout_tensor
+            return self.backing
         return self.within(self.source.read())
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _handler_of(op)(op, args, kwargs or {})
+        return _run(op, args, kwargs or {})
 
     # The ways out of a tensor that pass no operator.
 
     @property
     def data(self) -> Tensor:
-        return self.viewed_as(native_data.__get__(self.layout_tensor))
+        return self.viewed_as(native_data.__get__(self.backing))
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -142,7 +138,8 @@ class Alias(Tensor):
         return int(storage.data_ptr()) + self.start * self.itemsize
 
     def untyped_storage(self) -> Any:
-        vars(self)["storage_in_use"] = storage = _Storage(self.source)
+        storage = _Storage(self.source)
+        vars(self)["storage_in_use"] = storage = _storages.setdefault(storage.data_ptr(), storage)
         return storage
 
     def storage(self) -> Any:
@@ -186,15 +183,35 @@ class _Storage:
     size = nbytes
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(torch.UntypedStorage, name):
+            raise AttributeError(name)
         _refuse(f"untyped_storage().{name}")
 
 
-def hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A contiguous tensor with no memory behind it, of which only the layout may be asked."""
-    storage = torch._C._construct_storage_from_data_pointer(0, device, shape.numel() * dtype.itemsize)
-    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+_storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=1024)
+def meta_tensor(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _backed_by(backing: Tensor, device: torch.device, counter: Tensor | None = None) -> Alias:
+    with torch.inference_mode(False):  # Or it could not be a view of a tensor from outside.
+        made: Any = backing
+        if backing.is_meta:
+            layout = backing.shape, backing.stride(), backing.storage_offset()
+            size = backing.untyped_storage().nbytes()
+            made = Tensor._make_wrapper_subclass(
+                Alias, *layout, dtype=backing.dtype, device=device, storage_size=size
+            )
+        if counter is not None:
+            native_data.__set__(counter, made)
+            made = counter
+        alias: Alias = made if type(made) is Alias else Tensor._make_subclass(Alias, made)
+    alias.backing = backing
+    return alias
 
 
 def _refuse(what: str) -> NoReturn:
@@ -207,10 +224,15 @@ def _refuse(what: str) -> NoReturn:
 # The operators.
 
 
+@eager
+def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _handler_of(op)(op, args, kwargs)
+
+
 @functools.cache
 def _handler_of(op: Any) -> _Handler:
     name = op.overloadpacket.__name__
-    if name.startswith("new_") or name.endswith("_like") or name in _OF_LAYOUT:
+    if name.startswith("new_") or name.rpartition("_")[2] == "like" or name in _OF_LAYOUT:
         return _on_layouts
     if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):  # In inference mode.
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
@@ -229,11 +251,14 @@ def _handler_of(op: Any) -> _Handler:
 
 
 def _on_layouts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*tree_map_only(Alias, lambda alias: alias.layout_tensor, args), **kwargs)
+    def without_values(alias: Alias) -> Tensor:
+        return torch.empty((), dtype=alias.dtype, device=alias.device).expand(alias.shape)
+
+    return op(*tree_map_only(Alias, without_values, args), **kwargs)
 
 
 def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return tree_map_only(Tensor, args[0].viewed_as, _on_layouts(op, args, kwargs))
+    return tree_map_only(Tensor, args[0].viewed_as, op(args[0].backing, *args[1:], **kwargs))
 
 
 def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Has `copy.deepcopy()` and `torch.save()` of an engine's modules give plain ones, without ZeRO's hooks."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +13,10 @@ _METHODS = ("__deepcopy__", "__reduce_ex__")
 
 
 class EngineCopy(nn.Module):
-    """A deep copy of an engine: as one of DDP's wrapper, it has the model as `module`, and calls it."""
+    """A deep copy of an engine: as one of DDP's wrapper, it has the model as `module`, and calls it.
+
+    Users' pickles name this class, so it stays where it is.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -35,25 +37,28 @@ class EngineCopy(nn.Module):
 
 def watch(engine: Any, cleanup: ExitStack) -> None:
     """Set the methods on each object, which is where `copy` and `pickle` look first."""
-    vars(engine)["__deepcopy__"] = partial(_copy_engine, engine.module)
-    cleanup.callback(vars(engine).pop, "__deepcopy__", None)
+    _set(engine, "__reduce_ex__", partial(_reduce_engine, engine.module), cleanup)
     for module in engine.module.modules():
-        if _METHODS[0] not in vars(module):
-            vars(module)["__deepcopy__"] = partial(_as_plain, module, copy.deepcopy)
-            vars(module)["__reduce_ex__"] = partial(_as_plain, module, type(module).__reduce_ex__)
-            for name in _METHODS:
-                cleanup.callback(vars(module).pop, name, None)
+        # No `__deepcopy__` that its class lacks: a wrapper's `__getattr__` would take it for the wrapper's.
+        for name in (each for each in _METHODS if hasattr(type(module), each)):
+            _set(module, name, partial(_as_plain, module, getattr(type(module), name)), cleanup)
 
 
-def _copy_engine(module: nn.Module, memo: dict[int, Any]) -> EngineCopy:
-    return EngineCopy(copy.deepcopy(module, memo))
+def _set(target: object, name: str, method: object, cleanup: ExitStack) -> None:
+    if name not in vars(target):
+        vars(target)[name] = method
+        cleanup.callback(vars(target).pop, name, None)
 
 
-def _as_plain(module: nn.Module, work: Callable[..., Any], argument: object) -> Any:
+def _reduce_engine(module: nn.Module, _protocol: int) -> tuple[type, tuple[nn.Module]]:
+    return EngineCopy, (module,)
+
+
+def _as_plain(module: nn.Module, method: Callable[..., Any], argument: object) -> Any:
     attributes = vars(module)
     plain = {name: value for name, value in own_state(module).items() if name not in _METHODS}
     object.__setattr__(module, "__dict__", plain)
     try:
-        return work(module, argument)
+        return method(module, argument)
     finally:
         object.__setattr__(module, "__dict__", attributes)

@@ -14,10 +14,11 @@ def digest(tensor: Tensor) -> Tensor:
     raw = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    count = raw.numel() // (8 * _WORDS)
-    parts = [raw[8 * _WORDS * count :].long()]
+    words = raw[: len(raw) // 8 * 8].view(torch.int64)
+    count = len(words) // _WORDS
+    parts = [words[count * _WORDS :], raw[8 * len(words) :].long()]
     if count:
-        rows = raw[: 8 * _WORDS * count].view(torch.int64).view(count, _WORDS)
+        rows = words[: count * _WORDS].view(count, _WORDS)
         parts += [rows.sum(1), rows.new_empty(_WORDS)]
         device_of(rows).column_sums(rows, out=parts[-1])
     values = torch.cat(parts)

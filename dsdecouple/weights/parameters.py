@@ -1,4 +1,4 @@
-"""The classes of a real ZeRO-3 parameter. They hand whatever the program does to an `Alias`."""
+"""The class of a real ZeRO-3 parameter outside its module. It hands what the program does to an `Alias`."""
 
 import copy
 import functools
@@ -11,53 +11,32 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_map_only
 
+from dsdecouple.backend.compiler import break_graph, eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, assign_grad, native_data, unwatched
 from dsdecouple.backend.partitions import own_attributes
-from dsdecouple.errors import UnsupportedError
+from dsdecouple.errors import UnsupportedError, cannot_transform
 from dsdecouple.requirements import uses
-from dsdecouple.weights.aliases import Alias, hollow
+from dsdecouple.weights.aliases import Alias, meta_tensor
 
 uses("torch", "_C._is_torch_function_enabled _C._are_functorch_transforms_active")
 
 is_watching: Callable[[], bool] = torch._C._is_torch_function_enabled
 
 
-class Real:
-    """What both classes have: `.data` and `.detach()` follow the weight, and copies are plain."""
-
-    @property
-    def data(self: Any) -> Any:
-        return vars(self)[RECORD].alias(shares_version=False) if is_watching() else native_data.__get__(self)
-
-    @data.setter
-    def data(self: Any, value: Tensor) -> None:
-        if is_watching():
-            vars(self)[RECORD].assign(value.data if isinstance(value, Real) else value)
-        else:
-            native_data.__set__(self, value)
-
-    def detach(self: Any) -> Any:
-        return vars(self)[RECORD].alias(shares_version=True) if is_watching() else Tensor.detach(self)
-
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(_plain(self, vars(self)[RECORD].read()), {})
-
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return _plain(self, vars(self)[RECORD].on_host()).__reduce_ex__(protocol)
-
-
-class InUse(Real):
-    """A parameter that is gathered for its module. Operations on it cost nothing extra."""
-
-
-class AtRest(Real):
+class AtRest:
     """A parameter that is released, or may be at any time."""
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _handler_of(func)(func, args, kwargs or {})
+        return _call(func, args, kwargs or {})
 
-    def __repr__(self) -> str:
+    def __deepcopy__(self, _memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(_plain(self, vars(self)[RECORD].read()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self, vars(self)[RECORD].on_host()).__reduce_ex__(protocol)
+
+    def __repr__(self: Any) -> str:
         return f"Parameter containing:\n{self.data!r}"
 
 
@@ -88,12 +67,22 @@ def stand_in(param: Any) -> Alias:
             alias = _Use.apply(param, weight)  # type: ignore[no-untyped-call]
         finally:
             restore()
-    accumulator: Any = alias.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    accumulator = _accumulator_behind(alias)
     if RECORD not in accumulator.metadata:
         restores = accumulator.metadata[RECORD] = []
         accumulator.register_prehook(lambda _grads: restores.append(_show_shape(weight)))
         accumulator.register_hook(lambda *_: restores.pop()())
     return alias
+
+
+def accumulator_of(param: Any) -> Any:
+    """The node that accumulates a parameter's gradient. While it is held, autograd expects the true shape."""
+    with torch.enable_grad():
+        return _accumulator_behind(stand_in(param))
+
+
+def _accumulator_behind(alias: Any) -> Any:
+    return alias.grad_fn.next_functions[0][0]
 
 
 def _show_shape(weight: Any) -> Callable[[], None]:
@@ -125,18 +114,11 @@ class _Use(torch.autograd.Function):
         return grad if grad is None or on_gradient is None else on_gradient(grad), None
 
 
-def cannot_transform() -> UnsupportedError:
-    return UnsupportedError(
-        "torch.func's transforms, such as jvp and vmap, and forward-mode differentiation cannot run on "
-        "weights that ZeRO-3 has partitioned. Use them on a copy.deepcopy() of the model, or use ZeRO-2."
-    )
-
-
 # What is done with each of torch's functions. A property comes as its descriptor's `__get__` or `__set__`.
 
 _Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
-_OF_THE_VALUES = {"H", "T", "data", "imag", "mH", "mT", "real"}
+_OF_THE_VALUES = {"H", "T", "imag", "mH", "mT", "real"}
 _OF_THE_LAYOUT = {
     *("__len__", "dim", "dim_order", "is_contiguous", "nbytes", "ndim", "ndimension", "nelement", "numel"),
     *("shape", "size", "storage_offset", "stride"),
@@ -146,20 +128,34 @@ _OF_THE_PARAMETER = {
     *("is_inference", "register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad"),
 }
 _WAYS_OUT = {"__dlpack__", "__format__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
-_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow"))}
+_IN_PLACE = {"__iadd__", "__idiv__", "__imul__", "__ipow__", "__isub__", "__itruediv__", "__setitem__"}
+
+
+@eager
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = _handler_of(func)
+    if handler is None:
+        with unwatched():
+            return func(*args, **kwargs)
+    if handler is _way_out and is_compilers_call():  # It would compile for the empty tensor.
+        break_graph("ZeRO-3 has partitioned this weight, and it is used outside its module's forward")
+    return handler(func, args, kwargs)
 
 
 @functools.lru_cache(maxsize=1024)
-def _handler_of(func: Any) -> _Handler:
+def _handler_of(func: Any) -> _Handler | None:
+    """What runs this function, or None if it is about the parameter itself and not its values."""
     name = getattr(func, "__name__", "")
     if is_property := name in ("__get__", "__set__", "__delete__"):
-        accessor, name = name, getattr(func.__self__, "__name__", "data")
+        accessor, name = name, getattr(func.__self__, "__name__", "")
         if (accessor, name) == ("__set__", "grad"):
             return lambda _func, args, _kwargs: assign_grad(*args)
     if name in _OF_THE_LAYOUT:
         return _on_layout
     if name in _OF_THE_PARAMETER or (is_property and name not in _OF_THE_VALUES):
-        return _on_parameter
+        return None
+    if name == "detach":
+        return lambda _func, args, _kwargs: vars(args[0])[RECORD].alias(shares_version=True)
     if name in _WAYS_OUT:
         return _way_out
     if func in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
@@ -174,19 +170,9 @@ def _handler_of(func: Any) -> _Handler:
     )
 
 
-def _on_parameter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with unwatched():
-        return func(*args, **kwargs)
-
-
 def _on_layout(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weight = vars(args[0])[RECORD]
-    return func(_layout(weight.shape, weight.dtype), *args[1:], **kwargs)
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return hollow(shape, dtype, torch.device("cpu"))
+    return func(meta_tensor(weight.shape, weight.dtype), *args[1:], **kwargs)
 
 
 def _way_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -200,8 +186,7 @@ def _way_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _with_edges(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Name parameters to autograd by their nodes, so that the backward does not run `unwatched()`."""
     fills = kwargs.get("materialize_grads")
-    with torch.enable_grad():
-        edged_args, edged_kwargs = tree_map_only(AtRest, _edge_of, (args, kwargs))
+    edged_args, edged_kwargs = tree_map_only(AtRest, _edge_of, (args, kwargs))
     if not fills:
         return func(*edged_args, **edged_kwargs)
     grads = func(*edged_args, **{**edged_kwargs, "materialize_grads": False})
@@ -213,7 +198,7 @@ def _with_edges(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _edge_of(param: Any) -> Any:
     if not param.requires_grad:
         return param.detach()  # torch has the error for that.
-    return GradientEdge(stand_in(param).grad_fn.next_functions[0][0], 0)  # type: ignore[union-attr, arg-type]
+    return GradientEdge(accumulator_of(param), 0)
 
 
 def _view_as(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ A *real* parameter behaves as in PyTorch. For that, its class follows its state:
 
 | State | Class | An edit is |
 |---|---|---|
-| In a module's forward or backward | `InUse` | Found by the version counter |
+| In its module's forward or backward | Its own; `.data` and `.detach()` are aliases | Found by its version |
 | In a block such as `keep_gathered()` | Its own | Found by a digest |
 | Otherwise | `AtRest` | Seen as it is made |
 """
@@ -16,6 +16,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, has_partition, native_data, unwatched
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.partitions import Partition, broadcast, compute_device
@@ -23,7 +24,7 @@ from dsdecouple.errors import UnsupportedError
 from dsdecouple.rendezvous import Rendezvous, within
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.digests import as_numbers, digest
-from dsdecouple.weights.parameters import AtRest, InUse, subclass
+from dsdecouple.weights.parameters import AtRest, is_watching, subclass
 from dsdecouple.weights.sharded import Former, Sharded
 from dsdecouple.weights.stamps import Fact, stamps_of
 
@@ -42,12 +43,14 @@ class Weight(Sharded):
         self.is_real = False
         self.on_gradient: Callable[[Tensor], Tensor] | None = None
         """What may replace the gradient of a use outside its module."""
-        self._classes = subclass(AtRest, self.own_class), subclass(InUse, self.own_class)
+        self._at_rest = subclass(AtRest, self.own_class)
+        self.has_aliases = False
+        """Whether `.data` and `.detach()` give an `Alias` now."""
         self._setup_lasts_for: int | None = None
-        self._blocks = self._suspensions = self._assignments = 0
-        self._version = 0
+        self.blocks = self._suspensions = self._assignments = 0
+        self.stored_version = 0
         """The parameter's, when its partition last had all edits."""
-        self._digest: Tensor | None = None
+        self.stored_digest: Tensor | None = None
         """Likewise of its values, in a block."""
         vars(param)[RECORD] = _all[id(self)] = self
 
@@ -91,7 +94,7 @@ class Weight(Sharded):
 
     @property
     def is_stored(self) -> bool:
-        return not self._blocks and not self._partition.is_in_use
+        return not self.blocks and not self._partition.is_in_use
 
     def before_write(self) -> None:
         self._partition.before_write()
@@ -106,6 +109,7 @@ class Weight(Sharded):
         if not self.is_real:
             self.is_real, self._setup_lasts_for = True, Sharded.updates if begins_setup else None
             self.offer()
+            self._keep_earlier_edits()
             self._watch(not self._suspensions)
 
     def end_setup(self) -> None:
@@ -121,45 +125,66 @@ class Weight(Sharded):
         self._watch(self.is_real and not self._suspensions)
 
     def refresh_class(self) -> None:
-        if not self._partition.is_watched or (self._blocks and self._partition.is_gathered):
-            self.param.__class__ = self.own_class
-        else:
-            self.param.__class__ = self._classes[self._partition.is_in_use]
+        partition = self._partition
+        self.has_aliases = partition.is_watched and not (self.blocks and partition.is_gathered)
+        self.param.__class__ = (
+            self._at_rest if self.has_aliases and not partition.is_in_use else self.own_class
+        )
 
     def _watch(self, is_on: bool) -> None:
         if is_on == self._partition.is_watched:
             return
         if is_on:
-            self._version = self.param._version
+            self.stored_version = self.param._version
             self._partition.watch(self._use_changed)
+            vars(self.param)["detach"] = self._detach
         else:
-            self._keep_edits_in_use()
+            self.keep_edits_in_use()
             self._partition.unwatch()
+            del vars(self.param)["detach"]
         self.refresh_class()
 
     def _use_changed(self, is_in_use: bool) -> None:
         param = self.param
-        if self._blocks:
+        if self.blocks:
             self.refresh_class()
         elif is_in_use:
-            param.__class__ = self._classes[1]
-            self._version = param._version
+            param.__class__ = self.own_class
+            self.stored_version = param._version
         else:
-            if param._version != self._version:
-                self._keep_edits_in_use()
-            param.__class__ = self._classes[0]
+            if param._version != self.stored_version:
+                self.keep_edits_in_use()
+            param.__class__ = self._at_rest
 
-    def _keep_edits_in_use(self) -> None:
-        if isinstance(self.param, InUse) and self.param._version != self._version:
-            self._version = self.param._version
+    def keep_edits_in_use(self) -> None:
+        if (
+            self.has_aliases
+            and type(self.param) is self.own_class
+            and self.param._version != self.stored_version
+        ):
+            self.stored_version = self.param._version
             if (whole := self.whole()) is not None:
                 self.write(whole)
+
+    def _keep_earlier_edits(self) -> None:
+        """Store what was done to the gathered parameter before it became real."""
+        if (whole := self.whole()) is not None and not self.blocks and self._partition.is_plain:
+            span = self.span
+            own = whole.reshape(-1)[span.start : span.stop]
+            if not torch.equal(own, self.padded()[: len(span)].to(own)):
+                self.write(whole, is_agreed=True)
+            self._partition.drop_secondary()  # The edit may be in another rank's part.
 
     # What the program does to it.
 
     def alias(self, *, shares_version: bool) -> Alias:
         with unwatched(), torch.inference_mode(False):
             return Alias.of(self, Tensor.detach(self.param) if shares_version else None)
+
+    @eager
+    def _detach(self) -> Tensor:
+        is_plain = not (self.has_aliases and is_watching()) or is_compilers_call()
+        return Tensor.detach(self.param) if is_plain else self.alias(shares_version=True)
 
     def keep_until_update(self, memory: object) -> None:
         """Keep the memory whose address the parameter has given out."""
@@ -171,7 +196,7 @@ class Weight(Sharded):
         if isinstance(value, Alias) and value.source is self and value.is_all and value.shape == self.shape:
             return
         if value.shape != self.shape and not self.is_in_setup:
-            raise self._cannot_reshape(value)
+            raise self.cannot_reshape(value)
         self._part_from_aliases()
         with torch.no_grad():
             if value.shape != self.shape:
@@ -189,7 +214,7 @@ class Weight(Sharded):
         self._part_from_aliases()
         with unwatched(), torch.inference_mode(False):
             native_data.__set__(self.param, native_data.__get__(self.param).to(device, dtype))
-            self._convert_partition(before)
+            self.convert_partition(before)
 
     def broadcast_gathered(self, rank: int) -> None:
         """Give the gathered parameter the values that it has on this rank of its group."""
@@ -203,7 +228,7 @@ class Weight(Sharded):
         if self.is_real:
             self.note_written([], overwrites=True)
 
-    def _convert_partition(self, before: torch.dtype) -> None:
+    def convert_partition(self, before: torch.dtype) -> None:
         if self.dtype != before:
             self._partition.convert(self.dtype)
             if torch.promote_types(before, self.dtype) == self.dtype:  # One rank may do this alone, to save.
@@ -224,7 +249,7 @@ class Weight(Sharded):
             with torch.inference_mode(False):
                 Former(f"{self.key}.{self._assignments}", self)
 
-    def _cannot_reshape(self, value: Tensor) -> UnsupportedError:
+    def cannot_reshape(self, value: Tensor) -> UnsupportedError:
         return UnsupportedError(
             f"ZeRO-3 has laid out {self.described}, which cannot take the shape {tuple(value.shape)}. "
             "Give the module a new nn.Parameter instead, before its engine is made."
@@ -270,24 +295,24 @@ def compare_edits(more: Mapping[Rendezvous, Mapping[str, list[Fact]]]) -> set[st
 def block(weights: list[Weight], *, compares: bool = True) -> Iterator[None]:
     """Give these gathered weights their own class. Unless it `compares`, they all count as edited."""
     for weight in weights:
-        weight._keep_edits_in_use()
-        weight._blocks += 1
+        weight.keep_edits_in_use()
+        weight.blocks += 1
         weight.refresh_class()
     try:
-        note_as_stored([weight for weight in weights if weight._blocks == 1 and compares])
+        note_as_stored([weight for weight in weights if weight.blocks == 1 and compares])
         yield
     finally:
         for weight in weights:
-            weight._blocks -= 1
-            if not weight._blocks:
-                weight._digest, weight._version = None, weight.param._version
+            weight.blocks -= 1
+            if not weight.blocks:
+                weight.stored_digest, weight.stored_version = None, weight.param._version
             weight.refresh_class()
 
 
 def note_as_stored(weights: Iterable[Weight]) -> None:
     """Note that the gathered values of those that are in a block are the partitions'."""
-    for weight in (each for each in weights if each._blocks):
-        weight._digest = None if (whole := weight.whole()) is None else digest(whole)
+    for weight in (each for each in weights if each.blocks):
+        weight.stored_digest = None if (whole := weight.whole()) is None else digest(whole)
         weight.refresh_class()
 
 
@@ -295,19 +320,19 @@ def store_edits(weights: Iterable[Weight], *, are_agreed: bool = False) -> None:
     """Write to the partitions what has been done to gathered weights unseen."""
     wholes = {}
     for weight in weights:
-        if not weight._blocks:
-            weight._keep_edits_in_use()
+        if not weight.blocks:
+            weight.keep_edits_in_use()
         elif (whole := weight.whole()) is not None:
             wholes[weight] = whole
-    before = {weight: weight._digest for weight in wholes if weight._digest is not None}
+    before = {weight: weight.stored_digest for weight in wholes if weight.stored_digest is not None}
     digests = {weight: digest(wholes[weight]) for weight in before}
     changes = as_numbers([digests[weight] - was for weight, was in before.items()])
     unchanged = {weight for weight, change in zip(digests, changes, strict=True) if not change}
     for weight, whole in wholes.items():
         if weight not in unchanged:
             if whole.numel() != weight.shape.numel():
-                raise weight._cannot_reshape(whole)
-            weight._convert_partition(weight.padded().dtype)
+                raise weight.cannot_reshape(whole)
+            weight.convert_partition(weight.padded().dtype)
             weight.write(whole, is_agreed=are_agreed or not weight.is_real)
-            weight._digest = digests.get(weight)
+            weight.stored_digest = digests.get(weight)
         weight.is_torn &= not are_agreed

@@ -3,29 +3,41 @@
 The patches are applied with the first such parameter, so that every other program goes without.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
 from dsdecouple import rendezvous
 from dsdecouple.activation.patches import Patch, Shadow, Wrap, apply_all
 from dsdecouple.backend import patch_points as points
+from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, native_data, unwatched
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.weights.aliases import Alias
-from dsdecouple.weights.parameters import AtRest, InUse, Real, is_watching, stand_in
+from dsdecouple.weights.parameters import AtRest, accumulator_of, is_watching, stand_in
 from dsdecouple.weights.partitioned import Weight, all_weights
 
-uses("torch", "Tensor._base _functorch.utils.unwrap_dead_wrappers")
+uses(
+    "torch",
+    """
+    Tensor._base _C._VariableFunctions _C._dispatch_tls_is_dispatch_key_excluded
+    _functorch.utils.unwrap_dead_wrappers jit._builtins._register_builtin
+    """,
+)
 
 _waiting: weakref.WeakSet[Weight] = weakref.WeakSet()
 """Those that no stock loop trains. They become real with the next phase call of any engine."""
 _groups_waiting: list[Any] = []
 _applied: list[Patch] = []
+_accumulators: list[object] = []
+"""Those of the latest custom function's parameters, which have to live until it has made its node."""
+_NOTHING: dict[str, Any] = {}
 
 
 def make_real(weights: Iterable[Weight], *, begins_setup: bool = False) -> None:
@@ -74,6 +86,7 @@ def switch_off() -> None:
 # DeepSpeed's gathers and releases.
 
 
+@eager
 def _unwatched(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
     with unwatched():
         return stock(*args, **kwargs)
@@ -82,40 +95,96 @@ def _unwatched(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
 # What takes a tensor apart without asking its class.
 
 
+def _weight_of(tensor: object) -> Any:
+    """The `Weight` of a parameter whose `.data` is an alias now, or None."""
+    weight = getattr(tensor, "__dict__", _NOTHING).get(RECORD)
+    return weight if weight is not None and weight.has_aliases and is_watching() else None
+
+
 def _plain(value: Any) -> Any:
     """A copy of a real parameter or an alias, for what would otherwise share its memory."""
-    return value.detach().clone() if isinstance(value, Alias | AtRest) and is_watching() else value
+    return value.detach().clone() if isinstance(value, Alias) or _weight_of(value) else value
 
 
+def _is_in_dispatch() -> bool:
+    """Whether a dispatch mode is running, such as the compiler's, which expects a parameter's plain data."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.ADInplaceOrView)
+
+
+@eager
 def _get_data(tensor: Tensor) -> Any:
-    if type(tensor) is Tensor:
-        with torch._C.DisableTorchFunction():
-            base: Any = tensor._base
-        if base is not None and isinstance(base, InUse):  # As in `self.weight[0].data.zero_()`.
-            alias = base.data
-            if alias.layout_tensor.untyped_storage() is tensor.untyped_storage():
-                return alias.viewed_as(native_data.__get__(tensor))
+    if type(tensor) is not Tensor:
+        weight = _weight_of(tensor)
+        if weight is None or is_compilers_call() or (_is_in_dispatch() and weight.whole() is not None):
+            return native_data.__get__(tensor)
+        return weight.alias(shares_version=False)
+    with torch._C.DisableTorchFunction():
+        base = tensor._base
+    if base is not None and (weight := _weight_of(base)):  # As in a forward's `self.weight[0].data.zero_()`.
+        alias = weight.alias(shares_version=False)
+        if alias.backing.untyped_storage() is tensor.untyped_storage():
+            return alias.viewed_as(native_data.__get__(tensor))
     return native_data.__get__(tensor)
 
 
+@eager
 def _set_data(tensor: Tensor, value: Any) -> None:
-    native_data.__set__(tensor, value if type(value) is Tensor else _plain(value))
+    if type(tensor) is not Tensor and (weight := _weight_of(tensor)):
+        weight.assign(value.data if _weight_of(value) else value)
+    else:
+        native_data.__set__(tensor, value if type(value) is Tensor else _plain(value))
 
 
 def _new_parameter(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
-    def plain(value: Any) -> Any:
-        return _plain(value.data if isinstance(value, Real) else value)
-
-    return stock(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+    return stock(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
 
 
 def _arguments_of_custom_function(stock: Stock, _instance: None, args: Any, _kwargs: Any) -> Any:
     """`Function.apply()` passes its arguments through this, also where it was bound before any patch."""
-    given = stock(*args)
-    for each in given:
-        if isinstance(each, AtRest) and is_watching():
-            return tuple(stand_in(each) if isinstance(each, AtRest) else each for each in given)
-    return given
+    _accumulators.clear()
+    for each in args[0]:
+        if isinstance(each, AtRest) and is_watching() and each.requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
+            earlier = _accumulators.copy()  # The call comes through here too.
+            _accumulators[:] = accumulator_of(each), *earlier
+    return stock(*args)
+
+
+class _Constructor(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """One of torch's functions that make a tensor of any data, and ask nothing of a tensor's class."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _memo: object) -> "_Constructor":
+        return self
+
+
+def _construct(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
+    if args and isinstance(args[0], AtRest) and is_watching():
+        made = stock(alias := stand_in(args[0]), *args[1:], **kwargs)
+        return args[0] if made is alias else made
+    return stock(*args, **kwargs)
+
+
+class _WrapConstructor(Patch):
+    """Wraps a `_Constructor`, also in the copy that `zero.Init` keeps and puts back."""
+
+    @functools.cached_property
+    def _wrapper(self) -> _Constructor:
+        wrapper = _Constructor(getattr(torch._C._VariableFunctions, self.path), _construct)
+        torch.jit._builtins._register_builtin(wrapper, f"aten::{self.path}")
+        return wrapper
+
+    def apply(self) -> None:
+        self._swap(self._wrapper.__wrapped__, self._wrapper)
+
+    def remove(self) -> None:
+        self._swap(self._wrapper, self._wrapper.__wrapped__)
+
+    def _swap(self, old: object, new: object) -> None:
+        for attributes, name in ((vars(torch), self.path), points.kept_by_zero_init(self.path)):
+            if attributes.get(name) is old:
+                attributes[name] = new
 
 
 def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -123,9 +192,8 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     function = args[0] if args else kwargs.pop("fn")
 
     def convert(tensor: Any) -> Any:
-        if not isinstance(tensor, Real):
+        if (weight := _weight_of(tensor)) is None:
             return function(tensor)
-        weight = vars(tensor)[RECORD]
         converted = function(torch.empty(0, dtype=weight.dtype, device=weight.device))
         if converted.is_meta:
             return converted.new_empty(weight.shape)
@@ -139,6 +207,7 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
 PATCHES: list[Patch] = [
     *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS),
     Shadow("torch", "Tensor.data", property(_get_data, _set_data)),
+    *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
     Wrap("torch.nn.parameter", "Parameter.__new__", _new_parameter),
     Wrap("torch._functorch.utils", "unwrap_dead_wrappers", _arguments_of_custom_function),
     Wrap("torch.nn.modules.module", "Module._apply", _apply),

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from diffusers import UNet2DModel
 from torch import nn
 
@@ -15,7 +14,7 @@ from dsdecouple.integrations.core import meeting
 from tests.accelerate_opt_in import runs
 from tests.accelerate_opt_in.runs import assert_as_ddp, prepared, train
 from tests.harness import models
-from tests.harness.parity import assert_close
+from tests.harness.parity import assert_close, is_released
 from tests.harness.setups import STAGES, dtype_of
 
 pytestmark = runs.on_two_ranks
@@ -148,24 +147,21 @@ def test_what_a_hook_writes_is_replaced_with_the_rest_or_not_at_all(tmp_path):
         assert not any(each.is_symlink() for each in tmp_path.rglob("*"))
 
 
-def test_a_model_that_one_rank_cannot_hold_stays_partitioned_and_warns(tmp_path):
-    with runs.fresh_process(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(get_accelerator(), "available_memory", lambda: 100 if dist.get_rank() else 10**9)
-        accelerator, sizes = runs.make_accelerator("z3"), []
-        model, optimizer = prepared(accelerator)
-        accelerator.register_save_state_pre_hook(lambda nets, *_: sizes.append(nets[0].last.weight.numel()))
-        accelerator.register_load_state_pre_hook(lambda nets, _: nets.pop())
-        at_save = runs.weights(model)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            accelerator.save_state(tmp_path)
-        assert sizes == [0]
-        assert any("find ZeRO-3's parameters empty" in str(w.message) for w in caught) == (
-            not dist.get_rank()
-        )
-        train(accelerator, model, optimizer)
+def test_the_hooks_gather_only_what_they_read(tmp_path):
+    with runs.fresh_process():
+        accelerator, seen = runs.make_accelerator("z3"), []
+        model, _ = prepared(accelerator)
+
+        def look(nets, *_):
+            if accelerator.is_main_process:
+                seen.append(nets[0].last.weight.detach().cpu().clone())
+            assert all(map(is_released, nets[0].parameters()))
+
+        accelerator.register_save_state_pre_hook(look)
+        accelerator.register_load_state_pre_hook(look)
+        accelerator.save_state(tmp_path)
         accelerator.load_state(tmp_path)
-        assert_close(runs.weights(model), at_save, 0)
+        assert_close(seen, [runs.weights(model)["last.weight"]] * 2 * accelerator.is_main_process, 0)
 
 
 def test_hooks_on_the_main_process_only(tmp_path):

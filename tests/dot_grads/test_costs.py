@@ -10,7 +10,7 @@ from torch import nn
 import dsdecouple
 from tests.dot_grads.loops import grads_of
 from tests.harness import models
-from tests.harness.parity import backward_on, make_engine
+from tests.harness.parity import backward_on, is_released, make_engine
 from tests.harness.setups import BASIC, FP16, device
 from tests.harness.traffic import Traffic
 
@@ -82,7 +82,7 @@ def test_the_update_frees_the_weights_and_zero_grad_the_gradients(setup):
     assert weight.grad.device.type == device().type
     storage = weakref.ref(weight.grad.untyped_storage())
     assert engine.optimizer_step()
-    assert weight.numel() == (0 if setup.startswith("z3") else 35)
+    assert is_released(weight) == setup.startswith("z3")
     assert storage() is not None
     gc.disable()
     try:

@@ -6,7 +6,16 @@ import torch
 import dsdecouple
 from tests.engines import loops
 from tests.engines.loops import pair
-from tests.harness.parity import backward_on, batch, check, check_many, make_engine, refused, update
+from tests.harness.parity import (
+    backward_on,
+    batch,
+    check,
+    check_many,
+    is_released,
+    make_engine,
+    refused,
+    update,
+)
 from tests.harness.reference import Reference
 from tests.harness.setups import BASIC, FP16, STAGES
 
@@ -35,7 +44,7 @@ def test_a_penalty_with_accumulation(setup):
             loops.train_generator(g, d, number)
 
     _, d = check_many(loop, *pair(setup, gas=2))
-    assert not setup.startswith("z3") or not any(param.numel() for param in d.parameters())
+    assert not setup.startswith("z3") or all(map(is_released, d.parameters()))
 
 
 def test_zero3_names_keep_gathered():
@@ -85,9 +94,9 @@ def test_keep_gathered_nests_and_releases_after_an_exception():
         with engine.keep_gathered():
             with engine.keep_gathered():
                 backward_on(engine, 0)
-            assert all(param.numel() for param in engine.parameters())
+            assert not any(map(is_released, engine.parameters()))
             raise KeyError("planted")
 
     with pytest.raises(KeyError, match="planted"):
         fail()
-    assert not any(param.numel() for param in engine.parameters())
+    assert all(map(is_released, engine.parameters()))

@@ -18,6 +18,7 @@ from tests.harness.parity import (
     batch,
     check,
     check_many,
+    is_released,
     loss_on,
     make_engine,
     make_reference,
@@ -134,11 +135,7 @@ def test_a_frozen_reward_engine_in_the_path(with_inputs, reward_setup, setup):
         for number in range(4):
             g.backward(generator_loss(g, reward, number), inputs=g if with_inputs else None)
             update(g)
-        assert (
-            reward_setup != "z3"
-            or isinstance(g, Reference)
-            or not any(p.numel() for p in reward.parameters())
-        )
+        assert reward_setup != "z3" or isinstance(g, Reference) or all(map(is_released, reward.parameters()))
 
     check(loop, setup + "-bf16" * ("bf16" in reward_setup), model=loops.generator, gas=2)
 

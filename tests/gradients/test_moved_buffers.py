@@ -12,7 +12,16 @@ from deepspeed.utils import groups, safe_get_full_grad
 
 from dsdecouple import PhaseOrderError
 from tests.harness import models
-from tests.harness.parity import assert_close, backward_on, batch, check, make_engine, refused, update
+from tests.harness.parity import (
+    assert_close,
+    backward_on,
+    batch,
+    check,
+    is_released,
+    make_engine,
+    refused,
+    update,
+)
 from tests.harness.reference import Reference
 from tests.harness.setups import device
 
@@ -75,7 +84,7 @@ def test_an_offload_after_an_update_frees_the_weights(setup):
     backward_on(engine, 0)
     update(engine)
     weight = engine.module.first.weight
-    holders = [each for each in (weight, getattr(weight, "ds_tensor", weight)) if each.numel()]
+    holders = [each for each in (weight, getattr(weight, "ds_tensor", weight)) if not is_released(each)]
     storages = [weakref.ref(each.untyped_storage()) for each in holders]
     with offloaded(engine, "lp_params"):
         assert not any(storage() for storage in storages)

@@ -21,6 +21,7 @@ from tests.harness.parity import (
     batch,
     check,
     check_many,
+    is_released,
     loss_on,
     make_engine,
     make_reference,
@@ -295,7 +296,7 @@ def test_keep_gathered_holds_only_what_it_is_given(setup):
         for params, error in [([], ValueError), (torch.ones(1), ValueError), ("first", TypeError)]:
             refused(engine, error, "params", lambda params=params: engine.keep_gathered(params).__enter__())
         with engine.keep_gathered(module.first):
-            assert (module.last.weight.numel() == 0) == (setup == "z3" and not isinstance(engine, Reference))
+            assert is_released(module.last.weight) == (setup == "z3" and not isinstance(engine, Reference))
             module.first.weight.data.neg_()
         backward_on(engine, 0)
         update(engine)

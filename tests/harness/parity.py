@@ -79,6 +79,12 @@ def refused(engine, error, text, call):
             call()
 
 
+def is_released(param):
+    """Whether ZeRO-3 has freed this parameter's whole tensor, whatever shape it shows."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return param.numel() == 0
+
+
 def weights_of(engine):
     """The master weights, whole, by name."""
     optimizer = engine.optimizer

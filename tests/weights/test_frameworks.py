@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from accelerate import DeepSpeedPlugin
 from lightning.pytorch import Callback
 from torch.optim.swa_utils import AveragedModel
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
@@ -54,7 +55,9 @@ def with_save_model(accelerator, model, folder):
 
 
 @pytest.mark.parametrize("setup", ["z3", "z3-bf16-offload-params"])
-@pytest.mark.parametrize("save", [with_torch_save, with_get_state_dict, with_get_state_dict_on_main, with_save_model])
+@pytest.mark.parametrize(
+    "save", [with_torch_save, with_get_state_dict, with_get_state_dict_on_main, with_save_model]
+)
 def test_accelerate_saves_the_weights(save, setup, tmp_path):
     def script(accelerator):
         (folder := tmp_path / accelerator.distributed_type).mkdir(exist_ok=True)
@@ -118,16 +121,15 @@ def language_loss(model, number):
 
 
 def zero_init(setup):
-    from accelerate import DeepSpeedPlugin
-
     return DeepSpeedPlugin(hf_ds_config=runs.auto_config(setup, gas=1, **CONFIG), zero3_init_flag=True)
 
 
-def on_both(script, setup):
-    expected, _ = runs.run(script, runs.DDP, opt_in="engine")
+def on_both(script, setup, tolerance=TOLERANCE):
+    with runs.fresh_process("engine"):
+        expected = script(runs.make_accelerator(runs.DDP))
     with runs.fresh_process():
         actual = script(runs.make_accelerator(setup, plugin=zero_init(setup)))
-    assert_close(actual, expected, max(tolerance_of(setup), TOLERANCE))
+    assert_close(actual, expected, tolerance)
 
 
 def changes_in(file, base):
@@ -182,10 +184,7 @@ def test_muon_gets_the_matrices_of_a_pretrained_model(tmp_path):
         optimizer.step()
         return torch.cat([p.detach().flatten() for p in matrices]) - start
 
-    expected, _ = runs.run(script, runs.DDP, opt_in="engine")
-    with runs.fresh_process():
-        actual = script(runs.make_accelerator("z3", plugin=zero_init("z3")))
-    assert_close(actual, expected, tolerance_of("z3-bf16"))  # Muon iterates in bf16.
+    on_both(script, "z3", tolerance_of("z3-bf16"))  # Muon iterates in bf16.
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
@@ -248,7 +247,10 @@ def test_the_trainer_saves_weights_without_the_gather_flag(who, make_model, tmp_
             dist.barrier()
             files = sorted((tmp_path / setup).glob("*/*model.safetensors"))
             assert len(files) == 2
-            return [*(plain(safetensors.torch.load_file(file)) for file in files), plain(callback.average.state_dict())]
+            return [
+                *(plain(safetensors.torch.load_file(file)) for file in files),
+                plain(callback.average.state_dict()),
+            ]
 
     assert_close(saved("z3"), saved(runs.DDP), TOLERANCE)
 
@@ -311,7 +313,7 @@ class SavingOnRank0(Callback):
 @pytest.mark.parametrize("setup", ["z3", "z3-bf16", "z3-offload"])
 def test_lightning(setup, tmp_path):
     _, module = running.check_fit(WithTeacher, setup, config=CONFIG, callbacks=[SavingOnRank0(tmp_path)])
-    assert_close(plain(copy.deepcopy(module.net).state_dict()), plain(module.net.state_dict()), 0)
+    assert_close(plain(copy.deepcopy(module.net).state_dict()), running.state_of(module.net), 0)
 
 
 def test_fabric_with_init_module():

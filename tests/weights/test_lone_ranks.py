@@ -129,7 +129,9 @@ LONE_EDITS = {
 }
 
 
-@pytest.mark.parametrize("setup", ["z1", "z1-bf16-accum32", "z2-bf16", "z2-offload", "z3", "z3-bf16-persistent"])
+@pytest.mark.parametrize(
+    "setup", ["z1", "z1-bf16-accum32", "z2-bf16", "z2-offload", "z3", "z3-bf16-persistent"]
+)
 @pytest.mark.parametrize("edit", LONE_EDITS)
 def test_an_edit_that_differs_raises_on_all_until_it_is_mended(edit, setup, tmp_path):
     def loop(engine):
@@ -223,7 +225,9 @@ def test_before_the_engine_rank_0s_values_win(edit):
         return module
 
     dsdecouple.enable("accelerate")
-    expected = [{name: each.detach().cpu() for name, each in build(contextlib.nullcontext()).named_parameters()}]
+    expected = [
+        {name: each.detach().cpu() for name, each in build(contextlib.nullcontext()).named_parameters()}
+    ]
     dist.broadcast_object_list(expected)
     config = config_for("z3", zero=RELEASING)
     module = build(deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(config)))

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import dsdecouple
 from tests.harness import models
-from tests.harness.parity import backward_on, batch, check, loss_on, make_engine, update
+from tests.harness.parity import backward_on, batch, check, make_engine, update
 from tests.harness.reference import Reference
 from tests.harness.setups import config_for, device
 from tests.weights.test_uses import MIXED, RELEASING
@@ -30,7 +30,9 @@ def test_a_teacher_that_never_gets_an_engine(opt_in):
     dsdecouple.enable(opt_in)
 
     def loop(engine):
-        with deepspeed.zero.Init(config_dict_or_path=config_for("z3"), enabled=not isinstance(engine, Reference)):
+        with deepspeed.zero.Init(
+            config_dict_or_path=config_for("z3"), enabled=not isinstance(engine, Reference)
+        ):
             torch.manual_seed(1)
             teacher = models.Net().to(device()).requires_grad_(False)
         engine.start_phases()
@@ -127,6 +129,46 @@ def test_a_model_that_was_compiled_first(how, zero):
     check(loop, "z3", model=lambda: compiled(how), zero=zero)
 
 
+class Shrinking(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        self.gain.data.mul_(0.75)
+        return super().forward(x * self.gain) + self[0].weight.detach().mean()
+
+
+def test_compiled_code_that_touches_weights():
+    dsdecouple.enable("accelerate")
+
+    def loop(engine):
+        torch.compiler.reset()
+        engine.start_phases()
+        with deepspeed.zero.Init(
+            config_dict_or_path=config_for("z3"), enabled=not isinstance(engine, Reference)
+        ):
+            torch.manual_seed(1)
+            teacher = Mlp().to(device()).requires_grad_(False)
+        teacher.compile(backend="aot_eager")
+        engine.module.compile(backend="aot_eager")
+
+        @torch.compile(backend="aot_eager")
+        def penalty(params):
+            return sum(param.square().sum() / param.numel() + param.data.mean() for param in params)
+
+        penalties = []
+        for number in range(3):
+            x = batch(engine, number)
+            loss = (engine(x) - teacher(x)).square().mean()
+            penalties.append(penalty(list(engine.parameters())))
+            engine.backward(loss + penalties[-1])
+            update(engine)
+        return penalties
+
+    check(loop, "z3", model=Shrinking, zero=RELEASING)
+
+
 def in_forward_mode(function, x):
     with forward_ad.dual_level():
         return function(forward_ad.make_dual(x, x))
@@ -156,4 +198,4 @@ def test_a_result_that_outlives_its_hold_names_the_remedy():
     with engine.keep_gathered():
         penalty = engine.module.first.weight.square().sum()
     with pytest.raises(dsdecouple.UnsupportedError, match="keep_gathered"):
-        engine.backward(loss_on(engine, 0) + penalty)
+        engine.backward(penalty)

@@ -10,13 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import dsdecouple
+from tests.gradients.test_moved_buffers import HPZ, forgetting_the_hpz_group
 from tests.harness import models
 from tests.harness.parity import backward_on, batch, check, check_many, loss_on, make_engine, update
 from tests.harness.reference import Reference
@@ -67,6 +68,7 @@ READS = {
     "copies": lambda p: [p.clone(), p.cpu() + 0, p.double(), copy.deepcopy(p), copy.deepcopy(p.data)],
     "constructors": lambda p: [torch.ones_like(p), p.new_ones(2), nn.Parameter(p), nn.Parameter(p.data)],
     "conversions": lambda p: [torch.tensor(p.tolist()), torch.as_tensor(p, dtype=torch.float64)],
+    "torch.tensor": lambda p: [torch.tensor(p), torch.tensor(p.data), torch.as_tensor(p) is p],
     "numpy": lambda p: torch.tensor(np.array(p.detach().cpu().float())),
     "formats": lambda p: float(f"{p[0, 0]:.6f}"),
     "in lists": lambda p: [torch.cat([p, p]), torch.stack((p, p.data)), *torch._foreach_norm([p, p.data])],
@@ -128,7 +130,9 @@ def into_a_plain_tensor(p):
 EDITS = {
     "numbers": lambda p: p.data.clamp_(-0.25, 0.25).mul_(1.5).abs_(),
     "the parameter": lambda p: p.neg_().add_(0.125),
-    "whole tensors": lambda p: p.detach().lerp_(values(p), 0.5).mul_(values(p[0])).masked_fill_(values(p) > 0, 0),
+    "whole tensors": lambda p: (
+        p.detach().lerp_(values(p), 0.5).mul_(values(p[0])).masked_fill_(values(p) > 0, 0)
+    ),
     "foreach": lambda p: torch._foreach_add_([p, p.data], [values(p), values(p, 1)], alpha=0.5),
     "views": lambda p: [p.data[2:5].zero_(), p.t()[1].fill_(0.5), p.data.view(-1)[::3].mul_(2)],
     "a view's data": lambda p: p[0].data.add_(1),
@@ -175,8 +179,17 @@ def test_edits_on_one_and_three_ranks(world):
     check(around_updates(several_edits), "z3-bf16", zero=MIXED)
 
 
-def test_edits_with_hierarchical_partitions():
-    check(around_updates(several_edits), "z3", zero={"zero_hpz_partition_size": 2})
+def in_deepspeeds_blocks(module):
+    for modifier_rank in (None, 1):
+        with deepspeed.zero.GatheredParameters(list(module.parameters()), modifier_rank):
+            module.frozen.weight.data[0].mul_(0.5)
+            module.first.weight.data[-1].neg_().add_(0.125)
+
+
+@pytest.mark.parametrize("use", [several_edits, in_deepspeeds_blocks])
+def test_edits_with_hierarchical_partitions(use):
+    with forgetting_the_hpz_group():
+        check(around_updates(use), "z3", zero=HPZ)
 
 
 def test_edits_with_fast_leaves():
@@ -243,7 +256,9 @@ def test_a_target_network_in_an_engine_of_its_own(setup):
         for number in range(3):
             with torch.no_grad():
                 wanted = target(batch(target, number))
-            online.backward(loss_on(online, number) + (online(batch(online, number)) - wanted).square().mean())
+            online.backward(
+                loss_on(online, number) + (online(batch(online, number)) - wanted).square().mean()
+            )
             update(online)
             for own, followed in zip(target.parameters(), online.parameters(), strict=True):
                 own.data.mul_(0.5).add_(followed.data, alpha=0.5)
@@ -269,7 +284,9 @@ class EditsItself(nn.Module):
         return self.student(x) + self.teacher(x)
 
 
-@pytest.mark.parametrize("zero", [{}, MIXED, {"stage3_prefetch_bucket_size": 500, "stage3_max_reuse_distance": 0}])
+@pytest.mark.parametrize(
+    "zero", [{}, MIXED, {"stage3_prefetch_bucket_size": 500, "stage3_max_reuse_distance": 0}]
+)
 @pytest.mark.parametrize("setup", ["z3", "z3-bf16"])
 def test_edits_inside_a_forward(setup, zero):
     check(around_updates(lambda _: None), setup, model=EditsItself, zero=zero)
@@ -414,7 +431,9 @@ def test_what_cannot_be_done_to_a_partitioned_weight_raises():
     engine.start_phases()
     weight = engine.module.first.weight
     before = weight.detach().clone()
-    with pytest.raises(dsdecouple.UnsupportedError, match=r"first\.weight, which cannot take the shape \(3,\)"):
+    with pytest.raises(
+        dsdecouple.UnsupportedError, match=r"first\.weight, which cannot take the shape \(3,\)"
+    ):
         weight.data = torch.zeros(3, device=device())
     with pytest.raises(dsdecouple.UnsupportedError, match=r"t_\(\).*keep_gathered"):
         weight.data.t_()

@@ -3,23 +3,19 @@
 Under DeepSpeed, stock calls them last, with engines and no weights to save, and with no models to load.
 """
 
-import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from accelerate.utils import gather_object
 
 from dsdecouple import rendezvous
-from dsdecouple.backend.lifetime import is_engine, module_of
-from dsdecouple.backend.params import full_shape, has_partition
+from dsdecouple.backend.lifetime import module_of
 from dsdecouple.checkpoints import ranks, staging
-from dsdecouple.engine.api import Engine
 from dsdecouple.errors import RankMismatchError
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.overrides import Stock, overridden

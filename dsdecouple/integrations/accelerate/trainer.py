@@ -7,9 +7,13 @@ from functools import partial
 from typing import Any
 
 from dsdecouple.activation.patches import method
+from dsdecouple.backend.checkpoints import consolidating_by
 from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.backend.params import is_real
+from dsdecouple.checkpoints import checks
 from dsdecouple.integrations.accelerate import trainer_checkpoints, training_arguments
 from dsdecouple.integrations.accelerate.prepared import Prepared
+from dsdecouple.integrations.core import state_dicts
 from dsdecouple.overrides import Stock, added, overridden
 
 _KEPT = "_dsdecouple_kept_engine"
@@ -71,6 +75,24 @@ def _can_reuse_engine(trainer: Any, engine: Any) -> bool:
     return not is_replaced and has_same_optimizer and engine.lr_scheduler is None
 
 
+def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gather a PEFT model's weights as any other's, so that the main process can save alone."""
+    engine = trainer.model_wrapped
+    if not is_engine(engine) or not any(map(is_real, engine.parameters())):
+        return stock(*args, **kwargs)
+
+    def gather(exclude_frozen_parameters: bool = False) -> object:
+        checks.require_complete_updates([engine])
+        frozen = {
+            param for param in engine.parameters() if exclude_frozen_parameters and not param.requires_grad
+        }
+        weights = state_dicts.on_host(engine.module, keep=trainer.args.should_save, but=frozen)
+        return weights if trainer.args.should_save else None
+
+    with consolidating_by(engine, gather):
+        return stock(*args, **kwargs)
+
+
 def _deepspeed_init(stock: Stock, _instance: None, *args: Any, **kwargs: Any) -> Any:
     """Run the Trainer's `deepspeed_init`, but keep the optimizer and scheduler given, which stock drops."""
     trainer = args[0] if args else kwargs["trainer"]
@@ -109,5 +131,6 @@ PATCHES = [
     method("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
     method("transformers.trainer", "Trainer.train", _train),
     method("transformers.trainer", "Trainer._save_checkpoint", trainer_checkpoints.save),
+    method("transformers.trainer", "Trainer.save_model", _save_model),
     method("transformers.trainer", "deepspeed_init", _deepspeed_init),
 ]

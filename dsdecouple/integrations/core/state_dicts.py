@@ -1,7 +1,7 @@
 """State dicts of modules whose parameters ZeRO-3 may have partitioned."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -32,19 +32,23 @@ def load(module: nn.Module, weights: Mapping[str, Any]) -> None:
         module.load_state_dict(copied(others, but=[None]), strict=False)
 
 
-def on_host(module: nn.Module, *, keep: bool = True) -> dict[str, Any]:
-    """A copy of a module's state dict on the CPU, gathered one weight at a time. Tied weights stay tied.
+def on_host(module: nn.Module, *, keep: bool = True, but: Container[Tensor] = frozenset()) -> dict[str, Any]:
+    """A copy of a module's state dict on the CPU, `but` for some parameters. Tied weights stay tied.
 
-    A rank that does not `keep` it only takes part in the gathers.
+    Partitioned weights are gathered one at a time. A rank that does not `keep` them only takes part in that.
     """
     state, copies = module.state_dict(), dict[int, Tensor]()
-    originals = module.state_dict(keep_vars=True)
-    for name, value in state.items():
-        if isinstance(value, Tensor):
-            key = id(originals[name])
-            if key not in copies:
-                copies[key] = value.to("cpu", copy=True) if keep else value.clone().new_empty(0)
-            state[name] = copies[key]
+    for name, original in module.state_dict(keep_vars=True).items():
+        if not isinstance(original, Tensor):
+            continue
+        if original in but:
+            del state[name]
+            continue
+        if id(original) not in copies:
+            copies[id(original)] = (
+                state[name].to("cpu", copy=True) if keep else state[name].clone().new_empty(0)
+            )
+        state[name] = copies[id(original)]
     return state
 
 

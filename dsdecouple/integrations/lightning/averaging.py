@@ -1,15 +1,11 @@
 """Patches the `WeightAveraging` callback, which edits the weights of a checkpoint."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
-
-from torch.optim.swa_utils import AveragedModel
 
 from dsdecouple.activation.patches import Patch, methods
 from dsdecouple.integrations.core import state_dicts
-from dsdecouple.integrations.core.buckets import buckets
-from dsdecouple.integrations.lightning.assembly import Assembly, assembly_training
+from dsdecouple.integrations.lightning.assembly import assembly_training
 from dsdecouple.overrides import overridden
 
 CURRENT = "current_model_state"
