@@ -20,6 +20,7 @@ from dsdecouple.errors import RankMismatchError
 PATIENCE = timedelta(minutes=3)
 """How long a request waits. It is less than NCCL's timeout, which would end the job without a cause."""
 _WITHDRAWN = "withdrawn"
+_KEYS = ("records", "count", "outcome")
 
 
 class Call(NamedTuple):
@@ -28,7 +29,6 @@ class Call(NamedTuple):
     service: str
     first_rank: int
     """The lowest rank in the group that has asked for it."""
-    is_unanimous: bool
     stamps_agree: bool
 
 
@@ -57,7 +57,9 @@ class Rendezvous:
         name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}"
         # A connection of its own, since a wait would block torch's other threads.
         self._store: Any = dist.distributed_c10d.PrefixStore(name, _default_store().clone())
-        self._round = self._uncleared = 0
+        self._round = self._latest = 0
+        self._spent = range(0)
+        """The rounds that every rank has left, and whose keys are still in the store."""
 
     def wait(self, report: Any = None) -> list[Any]:
         """Serve requests until every rank waits. Returns the different reports that they have brought."""
@@ -87,7 +89,7 @@ class Rendezvous:
         service, key = request
         servant, is_unanimous = self.servants.get(key), len(records) == 1
         stamps_agree = is_unanimous or len(self._meet(None if servant is None else servant.stamp())) == 1
-        call = Call(service, rank, is_unanimous, stamps_agree)
+        call = Call(service, rank, stamps_agree)
         if request == own:
             return call
         if servant is not None and stamps_agree:
@@ -98,35 +100,36 @@ class Rendezvous:
         """The ranks' different records, each with its lowest rank. Nothing, if `patience` has run out."""
         if len(self.ranks) == 1:
             return [(record, 0)]
-        store = self._store
         while True:
             number, self._round = self._round, self._round + 1
-            store.append(f"{number}/records", f"{self._own} {json.dumps(record)}\n")
-            is_last, outcome_key = store.add(f"{number}/count", 1) == len(self.ranks), f"{number}/outcome"
-            if is_last:
-                outcome = store.compare_set(outcome_key, "", _summary(store.get(f"{number}/records")))
-                self._clear_before(number)
-            else:
-                try:
-                    store.wait([outcome_key], patience or store.timeout)
-                    outcome = store.get(outcome_key)
-                except RuntimeError as error:  # Each kind of store has its own for a timeout.
-                    outcome = store.compare_set(outcome_key, "", _WITHDRAWN)
-                    if outcome.decode() == _WITHDRAWN and patience is not None:
-                        return []
-                    if outcome.decode() == _WITHDRAWN:
-                        raise RankMismatchError(
-                            f"Rank {dist.get_rank()} has waited {store.timeout} in a barrier, a norm or an "
-                            "update, and some rank has not come. Every rank has to make these calls."
-                        ) from error
-            if outcome.decode() != _WITHDRAWN:
-                self._uncleared = number
+            outcome, has_timed_out = self._attend(number, record, patience or self._store.timeout)
+            if outcome != _WITHDRAWN:
+                self._spent, self._latest = range(self._latest, number), number
                 return [(json.loads(text), rank) for text, rank in json.loads(outcome).items()]
+            if has_timed_out and patience is not None:
+                return []
+            if has_timed_out:
+                raise RankMismatchError(
+                    f"Rank {dist.get_rank()} has waited {self._store.timeout} in a barrier, a norm or an "
+                    "update, and some rank has not come. Every rank has to make these calls."
+                )
 
-    def _clear_before(self, number: int) -> None:
-        for earlier in range(self._uncleared, number):  # Every rank has left these.
-            for name in ("records", "count", "outcome"):
-                self._store.delete_key(f"{earlier}/{name}")
+    def _attend(self, number: int, record: Any, patience: timedelta) -> tuple[str, bool]:
+        """One round's outcome, which the last rank to arrive or the first to give up decides."""
+        store, proposal, has_timed_out = self._store, _WITHDRAWN, False
+        records, count, outcome = (f"{number}/{name}" for name in _KEYS)
+        store.append(records, f"{self._own} {json.dumps(record)}\n")
+        arrived = store.add(count, 1)
+        if arrived == len(self.ranks):
+            proposal = _summary(store.compare_set(records, "", ""))  # A get() takes two round trips.
+        else:
+            for key in (f"{spent}/{name}" for spent in self._spent for name in _KEYS if arrived == 1):
+                store.delete_key(key)
+            try:
+                store.wait([outcome], patience)
+            except RuntimeError:  # Each kind of store has its own for a timeout.
+                has_timed_out = True
+        return store.compare_set(outcome, "", proposal).decode(), has_timed_out
 
 
 def _summary(lines: bytes) -> str:

@@ -9,6 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from dsdecouple.backend.params import native_data, unwatched
 from dsdecouple.backend.prefetches import wait_for_prefetches
@@ -232,16 +233,19 @@ def all_gather(padded: Tensor, group: Any) -> Tensor:
     return gathered
 
 
-def reduce_scatter(whole: Tensor, group: Any) -> Tensor:
-    """This rank's partition of the sum of a tensor over the ranks."""
-    ranks = dist.get_world_size(group)
-    own = whole.new_empty(-(-whole.numel() // ranks))
-    padded = torch.nn.functional.pad(whole.reshape(-1), (0, ranks * own.numel() - whole.numel()))
-    dist.reduce_scatter_fn(own, padded, group=group)
-    return own
+def scatter(whole: Tensor | None, padded: Tensor, group: Any, rank: int) -> None:
+    """Fill every rank's partition from the whole tensor that this rank of the group has."""
+    own, parts = torch.empty_like(padded, device=compute_device()), None
+    if whole is not None and dist.get_rank(group) == rank:
+        flat, size = whole.to(own).reshape(-1), len(own)
+        parts = [flat[start : start + size] for start in range(0, dist.get_world_size(group) * size, size)]
+        parts = [part if len(part) == size else pad(part, (0, size - len(part))) for part in parts]
+    as_bytes = parts and [part.view(torch.uint8) for part in parts]
+    torch.distributed.scatter(own.view(torch.uint8), as_bytes, group=group, group_src=rank)
+    padded.copy_(own)
 
 
-def broadcast(whole: Tensor, group: Any, rank: int = 0) -> None:
+def broadcast(whole: Tensor, group: Any, rank: int) -> None:
     """Give every rank the values that this rank of the group has in a contiguous tensor."""
     source = torch.distributed.get_global_rank(group, rank)
     dist.broadcast(whole.view(-1).view(torch.uint8), source, group=group)

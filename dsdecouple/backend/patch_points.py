@@ -47,6 +47,7 @@ MOVING_PARTITIONS = [
         "AllGatherCoalescedHandle.wait",
     )
 ]
+COUNTING_PARAMETERS = [("deepspeed.runtime.zero.stage3", "count_used_parameters_in_backward")]
 GATHER_SEVERAL = [(_PARTITIONS, "Init._allgather_params_coalesced")]
 ENTER_GATHERED = [(_PARTITIONS, "GatheredParameters.__enter__")]
 LEAVE_GATHERED = [(_PARTITIONS, "GatheredParameters.__exit__")]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dsdecouple.backprop import autograd, branches, empty_parameters, outside_uses
+from dsdecouple.backprop import autograd, branches, empty_parameters
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.overrides import Stock
@@ -24,14 +24,11 @@ def watch_parameters(controller: Controller) -> None:
         alive = reference()
         if alive is None:
             return None
-        store, given = alive.store, grad
-        if alive.tasks.kept_shards:
-            grad = outside_uses.with_kept_shard(alive, store.params[index], grad)
+        store = alive.store
         is_plain = store.reduction.plain_task == autograd.current_task() and store.params[index].requires_grad
         if is_plain and grad is not None and store.reduction.note_plain(index, grad):
-            return None if grad is given else grad
-        scaled = _on_gradient(alive, index, grad)
-        return grad if scaled is None and grad is not given else scaled
+            return None
+        return _on_gradient(alive, index, grad)
 
     controller.store.hook_parameters(hook)
 

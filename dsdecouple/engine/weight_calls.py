@@ -124,17 +124,13 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
         return stock(*exception)
     weights, alive = partitioned.weights_among(block.params), registry.controllers()
     with vars(block).pop(_BLOCK, ExitStack()), ExitStack() as stack:
-        sources = partitions.modifiers_of(block)
-        if sources is None and _are_in_setup(weights):
-            sources = [0] * len(weights)
-        are_agreed = sources is not None and all(weight.is_real for weight in weights)
-        if sources is not None and are_agreed:
-            if not exception[0]:
-                rendezvous.serve_others(weights[0].group)  # The modifier may touch other weights too.
-            for weight, source in zip(weights, sources, strict=True):
-                weight.broadcast_gathered(source)
+        modifiers = partitions.modifiers_of(block) or [0] * len(weights) * _are_in_setup(weights)
+        if modifiers and all(weight.is_real for weight in weights):
+            rendezvous.serve_others(weights[0].group)  # The modifier may touch other weights too.
+            stack.enter_context(partitioned.storing_from(dict(zip(weights, modifiers, strict=True))))
             stack.enter_context(overridden(block, src_rank=None))
-        partitioned.store_edits(weights, are_agreed=are_agreed)
+        else:
+            partitioned.store_edits(weights)
         for controller in alive:
             controller.weight_edits.forget_weight_buffers()
         result = stock(*exception)

@@ -346,7 +346,6 @@ class Controller:
 
     def backward_interrupted(self) -> None:
         self.fault = Fault.INTERRUPTED_BACKWARD
-        self.tasks.forget_shards()
         self.backend.abandon_backward()
         self.activity = Activity.IDLE
 

@@ -1,13 +1,12 @@
-"""What an engine remembers of the backward that is running."""
+"""What an engine remembers of the backward that is running, if torch has started that by itself."""
 
 from enum import Enum, auto
 
-from torch import Tensor
 from torch.autograd.graph import Node
 
 
 class Chore(Enum):
-    """What is done once for an engine in a backward that torch has started by itself."""
+    """What is done once for an engine in such a backward."""
 
     JOIN = auto()
     REDUCE_AT_THE_END = auto()
@@ -20,8 +19,6 @@ class Tasks:
     def __init__(self) -> None:
         self._done: dict[Chore, int] = {}
         self._dividing: tuple[int, list[Node]] = -1, []
-        self.kept_shards: dict[tuple[int, int], Tensor] = {}
-        """Shards of gradients that wait for the rest of a parameter's, by the task and its `id`."""
 
     def has_done(self, chore: Chore, task: int) -> bool:
         return self._done.get(chore) == task
@@ -38,16 +35,6 @@ class Tasks:
 
     def note_division(self, task: int, node: Node) -> None:
         self._dividing = task, [*self.dividing_nodes(task), node]
-
-    def keep_shard(self, task: int, param: Tensor, shard: Tensor) -> None:
-        earlier = self.take_shard(task, param)
-        self.kept_shards[task, id(param)] = shard if earlier is None else earlier.add_(shard)
-
-    def take_shard(self, task: int, param: Tensor) -> Tensor | None:
-        return self.kept_shards.pop((task, id(param)), None)
-
-    def forget_shards(self) -> None:
-        self.kept_shards.clear()
 
     def forget_divisions(self) -> None:
         self._dividing = -1, []

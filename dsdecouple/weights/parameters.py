@@ -23,8 +23,28 @@ uses("torch", "_C._is_torch_function_enabled _C._are_functorch_transforms_active
 is_watching: Callable[[], bool] = torch._C._is_torch_function_enabled
 
 
+def _native(name: str, setter: Callable[[Any, Any], None] | None = None) -> Any:
+    """A property that DeepSpeed reads often, at a fraction of the cost of `__torch_function__`."""
+    descriptor = vars(torch._C.TensorBase)[name]
+
+    def get(param: Tensor) -> Any:
+        with unwatched():
+            return descriptor.__get__(param)
+
+    def set_natively(param: Tensor, value: Any) -> None:
+        with unwatched():
+            descriptor.__set__(param, value)
+
+    def set_value(param: Tensor, value: Any) -> None:
+        (setter if setter and value is not None and is_watching() else set_natively)(param, value)
+
+    return property(get, set_value)
+
+
 class AtRest:
     """A parameter that is released, or may be at any time."""
+
+    dtype, requires_grad, grad = _native("dtype"), _native("requires_grad"), _native("grad", assign_grad)
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,9 +167,7 @@ def _handler_of(func: Any) -> _Handler | None:
     """What runs this function, or None if it is about the parameter itself and not its values."""
     name = getattr(func, "__name__", "")
     if is_property := name in ("__get__", "__set__", "__delete__"):
-        accessor, name = name, getattr(func.__self__, "__name__", "")
-        if (accessor, name) == ("__set__", "grad"):
-            return lambda _func, args, _kwargs: assign_grad(*args)
+        name = getattr(func.__self__, "__name__", "")
     if name in _OF_THE_LAYOUT:
         return _on_layout
     if name in _OF_THE_PARAMETER or (is_property and name not in _OF_THE_VALUES):
@@ -207,7 +225,7 @@ def _view_as(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _edit(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if isinstance(args[0], AtRest) and args[0].requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
+    if isinstance(args[0], AtRest) and args[0].requires_grad and torch.is_grad_enabled():
         raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
     return _on_aliases(func, args, kwargs)
 

@@ -41,7 +41,7 @@ class Weight(Sharded):
         super().__init__(f"{_KEY}{self._partition.number}", self._partition.group)
         self.param, self.own_class = param, type(param)
         self.is_real = False
-        self.on_gradient: Callable[[Tensor], Tensor] | None = None
+        self.on_gradient: Callable[[Tensor], Tensor | None] | None = None
         """What may replace the gradient of a use outside its module."""
         self._at_rest = subclass(AtRest, self.own_class)
         self.has_aliases = False
@@ -196,7 +196,7 @@ class Weight(Sharded):
         if isinstance(value, Alias) and value.source is self and value.is_all and value.shape == self.shape:
             return
         if value.shape != self.shape and not self.is_in_setup:
-            raise self.cannot_reshape(value)
+            raise self._cannot_reshape(value)
         self._part_from_aliases()
         with torch.no_grad():
             if value.shape != self.shape:
@@ -214,21 +214,25 @@ class Weight(Sharded):
         self._part_from_aliases()
         with unwatched(), torch.inference_mode(False):
             native_data.__set__(self.param, native_data.__get__(self.param).to(device, dtype))
-            self.convert_partition(before)
+            self._convert_partition(before)
 
-    def broadcast_gathered(self, rank: int) -> None:
-        """Give the gathered parameter the values that it has on this rank of its group."""
-        if (whole := self.whole()) is not None:
-            whole = whole.to(compute_device()).contiguous()
-            broadcast(whole, self.group, rank)
+    def whole_to_store(self) -> Tensor | None:
+        """The gathered tensor in a block, where the program may have given it any `.data`."""
+        if (whole := self.whole()) is None:
+            return None
+        if whole.numel() != self.shape.numel():
+            raise self._cannot_reshape(whole)
+        self._convert_partition(self.padded().dtype)
+        if whole.device != compute_device() or not whole.is_contiguous():
             with unwatched():
-                native_data.__set__(self.param, whole)
+                native_data.__set__(self.param, whole := whole.to(compute_device()).contiguous())
+        return whole
 
     def note_loaded(self) -> None:
         if self.is_real:
             self.note_written([], overwrites=True)
 
-    def convert_partition(self, before: torch.dtype) -> None:
+    def _convert_partition(self, before: torch.dtype) -> None:
         if self.dtype != before:
             self._partition.convert(self.dtype)
             if torch.promote_types(before, self.dtype) == self.dtype:  # One rank may do this alone, to save.
@@ -249,7 +253,7 @@ class Weight(Sharded):
             with torch.inference_mode(False):
                 Former(f"{self.key}.{self._assignments}", self)
 
-    def cannot_reshape(self, value: Tensor) -> UnsupportedError:
+    def _cannot_reshape(self, value: Tensor) -> UnsupportedError:
         return UnsupportedError(
             f"ZeRO-3 has laid out {self.described}, which cannot take the shape {tuple(value.shape)}. "
             "Give the module a new nn.Parameter instead, before its engine is made."
@@ -322,7 +326,7 @@ def store_edits(weights: Iterable[Weight], *, are_agreed: bool = False) -> None:
     for weight in weights:
         if not weight.blocks:
             weight.keep_edits_in_use()
-        elif (whole := weight.whole()) is not None:
+        elif (whole := weight.whole_to_store()) is not None:
             wholes[weight] = whole
     before = {weight: weight.stored_digest for weight in wholes if weight.stored_digest is not None}
     digests = {weight: digest(wholes[weight]) for weight in before}
@@ -330,9 +334,21 @@ def store_edits(weights: Iterable[Weight], *, are_agreed: bool = False) -> None:
     unchanged = {weight for weight, change in zip(digests, changes, strict=True) if not change}
     for weight, whole in wholes.items():
         if weight not in unchanged:
-            if whole.numel() != weight.shape.numel():
-                raise weight.cannot_reshape(whole)
-            weight.convert_partition(weight.padded().dtype)
             weight.write(whole, is_agreed=are_agreed or not weight.is_real)
             weight.stored_digest = digests.get(weight)
         weight.is_torn &= not are_agreed
+
+
+@contextmanager
+def storing_from(modifiers: Mapping[Weight, int]) -> Iterator[None]:
+    """Store the values that one rank of each weight's group has gathered. They are released within."""
+    scattered = {weight for weight in modifiers if weight.stored_digest is None and weight.blocks == 1}
+    for weight, rank in modifiers.items():
+        if weight in scattered:  # It counts as edited anyway, so a rank needs only its shard.
+            weight.take_from(rank, weight.whole_to_store())
+        elif (whole := weight.whole_to_store()) is not None:
+            broadcast(whole, weight.group, rank)
+    store_edits([weight for weight in modifiers if weight not in scattered], are_agreed=True)
+    yield
+    for weight in scattered:
+        weight.after_write()  # The release has made hpZ's copy from what this rank had gathered.

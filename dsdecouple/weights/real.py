@@ -143,7 +143,7 @@ def _arguments_of_custom_function(stock: Stock, _instance: None, args: Any, _kwa
     """`Function.apply()` passes its arguments through this, also where it was bound before any patch."""
     _accumulators.clear()
     for each in args[0]:
-        if isinstance(each, AtRest) and is_watching() and each.requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
+        if isinstance(each, AtRest) and each.requires_grad and is_watching() and torch.is_grad_enabled():
             earlier = _accumulators.copy()  # The call comes through here too.
             _accumulators[:] = accumulator_of(each), *earlier
     return stock(*args)
@@ -205,7 +205,7 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 PATCHES: list[Patch] = [
-    *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS),
+    *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS + points.COUNTING_PARAMETERS),
     Shadow("torch", "Tensor.data", property(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
     Wrap("torch.nn.parameter", "Parameter.__new__", _new_parameter),

@@ -14,7 +14,7 @@ from dsdecouple.rendezvous import Call, Rendezvous, of_group
 from dsdecouple.weights.digests import digest
 from dsdecouple.weights.stamps import Fact, edited_differently, stamps_of
 
-_READ, _TAKE_FIRST, _SUM = "read", "take rank 0's", "sum"
+_READ, _TAKE_FIRST = "read", "take rank 0's"
 
 
 class Sharded:
@@ -101,11 +101,6 @@ class Sharded:
             self._is_on_host = True
         return copy
 
-    def sum_over_ranks(self, whole: Tensor) -> Tensor | None:
-        """This rank's shard of the sum of a tensor of this shape, or None unless every rank has one."""
-        call = self.rendezvous.ask(_SUM, self, f"has a gradient for {self.described}")
-        return partitions.reduce_scatter(whole, self.group) if call.is_unanimous else None
-
     # Editing.
 
     def write(self, whole: Tensor, *, is_agreed: bool = False) -> None:
@@ -113,13 +108,18 @@ class Sharded:
         self.before_write()
         if self.is_in_setup and not is_agreed and self.whole() is None:
             if self._ask(_TAKE_FIRST, "edits").first_rank == 0:
-                self._take_first(whole.to(partitions.compute_device(), self.dtype).contiguous())
+                self.take_from(0, whole)
             return
         if (gathered := self.whole()) is not None and not gathered.is_set_to(whole):
             whole = gathered.copy_(whole)
         whole, span = whole.to(self.dtype), self.span
         self.padded()[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
         self.note_written([] if is_agreed else [digest(whole)], overwrites=True)
+
+    def take_from(self, rank: int, whole: Tensor | None) -> None:
+        """Give every shard the values that this rank of the group has whole. All ranks call this."""
+        partitions.scatter(whole, self.padded(), self.group, rank)
+        self.note_written([], overwrites=True)
 
     def facts(self) -> list[Fact]:
         """What stands for this tensor in the stamp of an edit that uses it."""
@@ -156,7 +156,7 @@ class Sharded:
         if call.service == _READ and not self.is_torn:
             self._gather()
         elif call.service == _TAKE_FIRST and call.first_rank == 0:
-            self._take_first(torch.empty(self.shape, dtype=self.dtype, device=partitions.compute_device()))
+            self.take_from(0, None)
 
     def _ask(self, service: str, verb: str) -> Call:
         self.padded()  # It may raise, and no other rank is to wait then.
@@ -171,10 +171,6 @@ class Sharded:
     def _gather(self) -> Tensor:
         padded = self.padded()
         return partitions.all_gather(padded.to(self._sent_as or padded.dtype), self.group)
-
-    def _take_first(self, whole: Tensor) -> None:
-        partitions.broadcast(whole, self.group)
-        self.write(whole, is_agreed=True)
 
 
 class Former(Sharded):

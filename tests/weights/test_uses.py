@@ -352,6 +352,21 @@ def test_a_loss_that_reaches_only_some_modules(world, options):
     check(with_loss("a product", **options), "z3", zero=RELEASING)
 
 
+@pytest.mark.parametrize("setup", ["z3", "z3-bf16-offload"])
+def test_a_penalty_on_leaf_modules(setup):
+    check(with_loss("squares"), setup, zero={**RELEASING, "stage3_module_granularity_threshold": 1000})
+
+
+def test_a_penalty_through_a_bare_backward():
+    def loop(engine):
+        engine.start_phases()
+        for number in range(3):
+            (loss_on(engine, number) + LOSSES["squares"](engine.module, None)).backward()
+            update(engine)
+
+    check(loop, "z3", zero=RELEASING)
+
+
 def test_a_hook_and_autograd_grad_get_this_ranks_whole_gradient():
     def loop(engine):
         engine.start_phases()
