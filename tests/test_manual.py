@@ -1,5 +1,6 @@
 """The manual's code runs, and does on DeepSpeed what it does in plain PyTorch."""
 
+import copy
 import re
 
 import pytest
@@ -63,11 +64,11 @@ def test_several_engines(setup):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", SETUPS)
-def test_editing_weights(setup):
+def test_touching_weights(setup, tmp_path):
     def loop(engine):
-        manual.run(manual.block_with("docs/gradients.md", "keep_gathered"), engine=engine)
-        engine.backward(loss_on(engine, 0))
-        engine.step()
+        names = {"copy": copy, "torch": torch, "path": tmp_path / "model.pt", "loss_of": loss_on}
+        manual.run(manual.block_with("docs/weights.md", "teacher"), engine=engine, batches=range(3), **names)
+        return {name: weight.float() for name, weight in torch.load(names["path"]).items()}
 
     check(loop, setup)
 

@@ -40,17 +40,26 @@ def is_real(param: Tensor) -> bool:
     return RECORD in vars(param) and vars(param)[RECORD].is_real
 
 
-@contextmanager
-def as_in_stock(params: Iterable[Tensor]) -> Iterator[None]:
+def as_in_stock(params: Iterable[Tensor]) -> AbstractContextManager[None]:
     """Give real ZeRO-3 parameters their own class for a block, and with that their empty data."""
+    return _suspending(params, 1)
+
+
+def as_in_pytorch(params: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Undo `as_in_stock()` for a block within it, in which the program's code runs."""
+    return _suspending(params, -1)
+
+
+@contextmanager
+def _suspending(params: Iterable[Tensor], change: int) -> Iterator[None]:
     weights = [weight for param in params if (weight := vars(param).get(RECORD))]
     for weight in weights:
-        weight.suspend(1)
+        weight.suspend(change)
     try:
         yield
     finally:
         for weight in weights:
-            weight.suspend(-1)
+            weight.suspend(-change)
 
 
 def hide_partitions(params: Iterable[Tensor]) -> Callable[[], None]:

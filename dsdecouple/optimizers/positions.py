@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsdecouple.backend.params import as_in_pytorch
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.overrides import Stock, do_nothing, overridden
 
@@ -35,11 +36,12 @@ def note(optimizer: Any) -> None:
             vars(each)[_GIVEN] = _Given(groups)
 
 
-def configure_optimizer(stock: Stock, _engine: object, optimizer: Any, parameters: object) -> None:
+def configure_optimizer(stock: Stock, engine: Any, optimizer: Any, parameters: object) -> None:
     """Record the groups as DeepSpeed is given an optimizer, a function that makes one, or None."""
 
     def make(params: object) -> Any:
-        note(made := optimizer(params))
+        with as_in_pytorch(engine.module.parameters()):  # It may group them by their shapes.
+            note(made := optimizer(params))
         return made
 
     if hasattr(optimizer, "param_groups"):

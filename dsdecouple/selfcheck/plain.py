@@ -1,7 +1,6 @@
 """The phases in plain PyTorch, on the global batch: what an engine is compared with."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +21,9 @@ class PlainEngine(nn.Module):
     def backward(self, loss: Tensor, *, inputs: nn.Module | None = None) -> None:
         (loss / self._divisor).backward(inputs=None if inputs is None else list(inputs.parameters()))
 
+    def start_phases(self) -> None:
+        pass
+
     def accumulation_boundary(self, force: bool = False) -> bool:
         self._count = 0 if force else (self._count + 1) % self._window
         return self._count == 0
@@ -32,9 +34,6 @@ class PlainEngine(nn.Module):
 
     def scale_grads_(self, factor: float) -> None:
         torch._foreach_mul_(self._grads(), factor)
-
-    def keep_gathered(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def optimizer_step(self) -> None:
         if all(grad.isfinite().all() for grad in self._grads()):

@@ -1,5 +1,6 @@
 """Short training loops, each written with the phases, and as one would try it in stock DeepSpeed."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -110,6 +111,28 @@ def _clamp_weights(loop: Loop) -> None:
         param.data.clamp_(-0.125, 0.125)
 
 
+def _anchor(loop: Loop) -> None:
+    loop.engine.start_phases()
+    for _ in _anchored_backwards(loop):
+        if loop.engine.accumulation_boundary():
+            loop.update(loop.engine)
+
+
+def _anchor_in_stock(loop: Loop) -> None:
+    for _ in _anchored_backwards(loop):
+        loop.engine.step()
+
+
+def _anchored_backwards(loop: Loop) -> Iterator[None]:
+    """Make backwards of a loss that draws the weights to half of what they were at first."""
+    start = copy.deepcopy(loop.engine.module.state_dict())
+    for number in range(WINDOWS * loop.steps):
+        named = loop.engine.module.named_parameters()
+        distance = sum((param - start[name] / 2).float().square().mean() for name, param in named)
+        loop.engine.backward(loop.loss(number) + distance * _SMALL * loop.loss_factor)
+        yield
+
+
 def _skip(loop: Loop) -> None:
     for window in loop.windows():
         loop.update(loop.engine, apply=window > 0)
@@ -186,6 +209,7 @@ SCENARIOS = [
     Scenario("a threshold that changes", _clip, _clip_in_stock),
     Scenario("an edited gradient", _edit, _edit_in_stock),
     Scenario("clamped weights", _clamp, _clamp_in_stock),
+    Scenario("a penalty on the weights", _anchor, _anchor_in_stock),
     Scenario("a skipped window", _skip, _skip_in_stock),
     Scenario("a short last window", _short, _short_in_stock),
     Scenario("a NaN batch", lambda loop: _accumulate(loop, 0), lambda loop: _accumulate_in_stock(loop, 0)),

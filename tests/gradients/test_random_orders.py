@@ -4,6 +4,7 @@ Every rank runs the same seeded state machine. A failure on one rank is made a f
 they go on to shrink it together.
 """
 
+import contextlib
 import math
 import os
 from functools import partial
@@ -55,6 +56,13 @@ class WithCounts(zoo.Simple):
 OPTIMIZERS = [models.sgd, models.sgd, *map(zoo.of_groups, (WithCounts, PerTensor, AcrossTensors))]
 parts = st.sampled_from([None, None, "first", "tied", "last", "experts"])
 names = st.sampled_from(["first.weight", "middle.weight", "tied.bias", "last.bias", "experts.b.weight"])
+weights = names | st.just("frozen.weight")
+# They assign what every precision holds exactly, since an edit starts from the rounded weight.
+WEIGHT_EDITS = {
+    "a row": lambda param: param.data[0].fill_(0.125),
+    "an index": lambda param: param.index_fill_(-1, torch.tensor([0], device=param.device), -0.25),
+    "new data": lambda param: setattr(param, "data", torch.full_like(param, 0.0625)),
+}
 # Of experts, for each rank.
 choices = st.lists(st.text("abc", max_size=3), min_size=1, max_size=3)
 
@@ -174,12 +182,28 @@ class Loop(RuleBasedStateMachine):
                 if param.grad is not None:
                     param.grad[0] = 0.25
 
-    @rule(name=names)
-    def edit_weight(self, name):
+    @rule(name=weights, how=st.sampled_from(list(WEIGHT_EDITS)), is_held=st.booleans())
+    def edit_weight(self, name, how, is_held):
         for engine in self.pair:
             param = engine.module.get_parameter(name)
-            with engine.keep_gathered(param):
-                param.data[0] = 0.125
+            with engine.keep_gathered(param) if is_held else contextlib.nullcontext(), torch.no_grad():
+                WEIGHT_EDITS[how](param)
+
+    @rule(name=weights, reader=st.sampled_from([None, 0, 1]))
+    def read_weight(self, name, reader):
+        def read(engine):
+            value = engine.module.state_dict()[name].clone() if reader in (None, dist.get_rank()) else None
+            dist.barrier()
+            return value
+
+        self.both(read, floor=1.0)
+
+    @rule(name=names, taken=choices)
+    def backward_with_penalty(self, name, taken):
+        self.batches += 1
+        for engine in self.pair:
+            penalty = engine.module.get_parameter(name).float().square().mean()
+            engine.backward(routes.loss_on(engine, self.batches, taken, None) / 4 + penalty)
 
     @rule(name=names)
     def forget_state(self, name):

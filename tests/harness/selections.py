@@ -93,6 +93,9 @@ SELECTIONS = {
             "tests/gradients/test_weight_edits.py::test_a_clamp_after_each_update[z3-bf16]",
             "tests/gradients/test_weight_edits.py::test_edits_in_the_other_blocks_that_gather[z3]",
             "tests/lightning_opt_in/test_checkpoints.py::test_a_new_trainer_tests_what_another_has_fitted[z3-Gan]",
+            "tests/weights/test_frameworks.py::test_lightning[z3]",
+            "tests/weights/test_lone_ranks.py::test_before_the_engine_rank_0s_values_win[noise]",
+            "tests/weights/test_uses.py::test_edits_in_every_configuration[z3-offload-params]",
         ),
         never=(
             "tests/simulated/",  # `make test` runs them on the device.
@@ -107,6 +110,7 @@ SELECTIONS = {
             "tests/lightning_opt_in/test_packages.py",
             "tests/test_boundaries.py",
             "tests/test_engine_type.py",
+            "tests/weights/test_costs.py",  # As tests/simulated/.
         ),
     ),
 }
@@ -129,6 +133,8 @@ NOT_SIMULATED = (
     "tests/optimizers/test_bitsandbytes.py",
     "tests/optimizers/test_offload.py",
     "tests/optimizers/test_quantized.py",
+    "tests/weights/test_models.py::test_a_model_that_was_compiled_first",
+    "tests/weights/test_models.py::test_compiled_code",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.

@@ -49,6 +49,20 @@ def test_a_teacher_that_never_gets_an_engine(opt_in):
     check(loop, "z3")
 
 
+def test_a_function_that_makes_the_optimizer_sees_the_true_shapes():
+    dsdecouple.enable("accelerate")
+    with deepspeed.zero.Init(config_dict_or_path=config_for("z3")):
+        module = Mlp()
+    engine, *_ = deepspeed.initialize(
+        model=module,
+        model_parameters=module.parameters(),
+        optimizer=lambda params: torch.optim.SGD([param for param in params if param.ndim == 2], lr=0.1),
+        config=config_for("z3"),
+    )
+    engine.start_phases()
+    assert list(engine.grad_norms()) == ["0.weight", "3.weight"]
+
+
 @dataclass
 class Result:
     value: torch.Tensor
