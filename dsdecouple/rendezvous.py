@@ -16,6 +16,15 @@ from typing import Any, NamedTuple, Protocol
 import torch.distributed as dist
 
 from dsdecouple.errors import RankMismatchError
+from dsdecouple.requirements import uses
+
+uses(
+    "torch",
+    """
+    distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend distributed.Store.clone
+    distributed.distributed_c10d._get_default_store distributed.distributed_c10d._world.pg_map
+    """,
+)
 
 PATIENCE = timedelta(minutes=3)
 """How long a request waits. It is less than NCCL's timeout, which would end the job without a cause."""
@@ -61,10 +70,10 @@ class Rendezvous:
         self._spent = range(0)
         """The rounds that every rank has left, and whose keys are still in the store."""
 
-    def wait(self, report: Any = None) -> list[Any]:
+    def wait(self, report: Any = None, timeout: timedelta | None = None) -> list[Any]:
         """Serve requests until every rank waits. Returns the different reports that they have brought."""
         while True:
-            records = self._meet({"report": report})
+            records = self._meet_all({"report": report}, timeout)
             requests = [record for record, _ in records if "request" in record]
             if not requests:
                 return [record["report"] for record, _ in records]
@@ -88,7 +97,7 @@ class Rendezvous:
         request, rank = next((record["request"], rank) for record, rank in records if "request" in record)
         service, key = request
         servant, is_unanimous = self.servants.get(key), len(records) == 1
-        stamps_agree = is_unanimous or len(self._meet(None if servant is None else servant.stamp())) == 1
+        stamps_agree = is_unanimous or len(self._meet_all(None if servant is None else servant.stamp())) == 1
         call = Call(service, rank, stamps_agree)
         if request == own:
             return call
@@ -96,23 +105,27 @@ class Rendezvous:
             servant.serve(call)
         return None
 
-    def _meet(self, record: Any, patience: timedelta | None = None) -> list[tuple[Any, int]]:
+    def _meet_all(self, record: Any, timeout: timedelta | None = None) -> list[tuple[Any, int]]:
+        timeout = timeout or _timeout_of(None)
+        if not (records := self._meet(record, timeout)):
+            raise RankMismatchError(
+                f"Rank {dist.get_rank()} has waited {timeout} in a barrier, a norm or an update, and some rank "
+                "has not come. Every rank has to make these calls."
+            )
+        return records
+
+    def _meet(self, record: Any, patience: timedelta) -> list[tuple[Any, int]]:
         """The ranks' different records, each with its lowest rank. Nothing, if `patience` has run out."""
         if len(self.ranks) == 1:
             return [(record, 0)]
         while True:
             number, self._round = self._round, self._round + 1
-            outcome, has_timed_out = self._attend(number, record, patience or self._store.timeout)
+            outcome, has_timed_out = self._attend(number, record, patience)
             if outcome != _WITHDRAWN:
                 self._spent, self._latest = range(self._latest, number), number
                 return [(json.loads(text), rank) for text, rank in json.loads(outcome).items()]
-            if has_timed_out and patience is not None:
-                return []
             if has_timed_out:
-                raise RankMismatchError(
-                    f"Rank {dist.get_rank()} has waited {self._store.timeout} in a barrier, a norm or an "
-                    "update, and some rank has not come. Every rank has to make these calls."
-                )
+                return []
 
     def _attend(self, number: int, record: Any, patience: timedelta) -> tuple[str, bool]:
         """One round's outcome, which the last rank to arrive or the first to give up decides."""
@@ -181,17 +194,19 @@ def within(group: Any = None) -> list[Rendezvous]:
     return [each for each in known if ranks.issuperset(each.ranks)]
 
 
-def serve_others(group: Any = None) -> None:
+def serve_others(group: Any = None, timeout: timedelta | None = None) -> None:
     """Serve requests until all ranks of the group have come here. Call it ahead of their collective."""
     for each in within(group):
         if each._thread is threading.current_thread():  # Another's barriers come in no fixed order.
-            each.wait()
+            each.wait(timeout=timeout or _timeout_of(group))
 
 
 def before_barrier(stock: Any, _instance: None, args: Any, kwargs: Any) -> Any:
-    def attend(group: Any = None, async_op: bool = False, *_args: Any, **_kwargs: Any) -> None:
+    def attend(
+        group: Any = None, async_op: bool = False, device_ids: Any = None, timeout: Any = None
+    ) -> None:
         if not async_op and group != dist.GroupMember.NON_GROUP_MEMBER:
-            serve_others(group)
+            serve_others(group, timeout)
 
     attend(*args, **kwargs)
     return stock(*args, **kwargs)
@@ -199,6 +214,13 @@ def before_barrier(stock: Any, _instance: None, args: Any, kwargs: Any) -> Any:
 
 def is_alive(group: Any) -> bool:
     return group in dist.distributed_c10d._world.pg_map
+
+
+def _timeout_of(group: Any) -> timedelta:
+    """How long a collective of this process group would wait."""
+    group = group or dist.group.WORLD
+    timeout: timedelta = max(group._get_backend(device).options._timeout for device in group._device_types)
+    return timeout
 
 
 def _ranks_of(group: Any) -> tuple[int, ...]:

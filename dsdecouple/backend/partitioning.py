@@ -274,7 +274,7 @@ def _with_any_output(
     """ZeRO-3's hook after a forward, which fails on an output that has no `__dict__`."""
     if type(output) is not Tensor:
         hidden = on_other_output(module, output)
-        output = output if isinstance(output, Tensor | list | tuple | dict) else hidden
+        output = output if isinstance(output, list | tuple | dict) or hasattr(output, "__dict__") else hidden
     return stock(module, inputs, output)
 
 

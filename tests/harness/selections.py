@@ -134,7 +134,7 @@ NOT_SIMULATED = (
     "tests/optimizers/test_offload.py",
     "tests/optimizers/test_quantized.py",
     "tests/weights/test_models.py::test_a_model_that_was_compiled_first",
-    "tests/weights/test_models.py::test_compiled_code",
+    "tests/weights/test_models.py::test_compiled_code_that_touches_weights",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.

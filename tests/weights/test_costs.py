@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dsdecouple.backend.params import unwatched
+from dsdecouple.weights.aliases import Alias
 from tests.harness import models
 from tests.harness.parity import check_many, is_released, make_engine, update
 from tests.harness.setups import device
@@ -48,9 +50,12 @@ class DeviceMemory(TorchDispatchMode):
 
     @staticmethod
     def storages(values):
-        plain = (each for each in tree_leaves(values) if type(each) in (torch.Tensor, nn.Parameter))
-        on_device = (each.untyped_storage() for each in plain if each.device.type == device().type)
-        return {storage for storage in on_device if storage.nbytes() >= TENSOR / 2}
+        with unwatched():
+            plain = (
+                each for each in tree_leaves(values) if torch.is_tensor(each) and type(each) is not Alias
+            )
+            on_device = (each.untyped_storage() for each in plain if each.device.type == device().type)
+            return {storage for storage in on_device if storage.nbytes() >= TENSOR / 2}
 
 
 def penalize(engine):

@@ -172,6 +172,20 @@ def test_a_pretrained_model_with_groups_by_ndim_and_a_teacher(who, setup, tmp_pa
     on_both(script, setup)
 
 
+def test_a_load_on_the_main_process_before_prepare(tmp_path):
+    base = pretrained(tmp_path)
+
+    def script(accelerator):
+        model = AutoModelForCausalLM.from_pretrained(base)
+        if accelerator.is_main_process:
+            saved = safetensors.torch.load_file(base / "model.safetensors")
+            model.load_state_dict({name: -weight for name, weight in saved.items()}, strict=False)
+        model, *_ = accelerator.prepare(model, torch.optim.SGD(model.parameters()), runs.loader(2))
+        return copy.deepcopy(accelerator.unwrap_model(model).state_dict())
+
+    on_both(script, "z3", 0)
+
+
 def test_muon_gets_the_matrices_of_a_pretrained_model(tmp_path):
     base = pretrained(tmp_path)
 

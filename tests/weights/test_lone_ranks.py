@@ -99,6 +99,17 @@ def test_a_read_that_nobody_serves_raises_and_the_loop_goes_on():
     check(loop, "z3")
 
 
+def test_a_barrier_waits_as_long_as_its_group_would():
+    make_engine("z3").start_phases()
+    brief = dist.new_group(backend="gloo", timeout=timedelta(seconds=1))
+    if is_rank(0):
+        with pytest.raises(RuntimeError, match="has waited 0:00:01 in a barrier"):
+            dist.barrier(brief)
+    dist.all_reduce(torch.ones(1, device=device()))
+    dist.barrier(brief)
+    dist.destroy_process_group(brief)
+
+
 def test_a_read_raises_if_the_others_have_edited_their_shards_meanwhile():
     engine = make_engine("z3")
     engine.start_phases()
