@@ -109,8 +109,8 @@ class Rendezvous:
         timeout = timeout or _timeout_of(None)
         if not (records := self._meet(record, timeout)):
             raise RankMismatchError(
-                f"Rank {dist.get_rank()} has waited {timeout} in a barrier, a norm or an update, and some rank "
-                "has not come. Every rank has to make these calls."
+                f"Rank {dist.get_rank()} has waited {timeout} in a barrier, a norm or an update, and some "
+                "rank has not come. Every rank has to make these calls."
             )
         return records
 
@@ -219,8 +219,11 @@ def is_alive(group: Any) -> bool:
 def _timeout_of(group: Any) -> timedelta:
     """How long a collective of this process group would wait."""
     group = group or dist.group.WORLD
-    timeout: timedelta = max(group._get_backend(device).options._timeout for device in group._device_types)
-    return timeout
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    timeouts: list[timedelta] = [
+        each._timeout for each in options if each is not None
+    ]  # Not all backends say.
+    return max(timeouts, default=_default_store().timeout)
 
 
 def _ranks_of(group: Any) -> tuple[int, ...]:
