@@ -57,15 +57,19 @@ class Partition:
         return version_of(self._param)
 
     @property
+    def is_in_memory(self) -> bool:
+        return self._param.nvme_swapper is None and not hasattr(self._param.ds_tensor, "ds_quant_scale")
+
+    @property
     def is_plain(self) -> bool:
         """Whether the partition is in memory as it is, and has the parameter's dtype."""
         stored = self._param.ds_tensor
-        return has_plain_partition(self._param) and stored.numel() == stored.ds_numel
+        return self.is_in_memory and has_plain_partition(self._param) and stored.numel() == stored.ds_numel
 
     def padded(self) -> Tensor:
         """The partition, which has the same size on every rank."""
         stored = self._param.ds_tensor
-        if stored.final_location == "nvme" or hasattr(stored, "ds_quant_scale"):
+        if not self.is_in_memory:
             raise UnsupportedError(
                 "This weight is on NVMe or quantized by ZeRO++. Turn that off, or read and edit the weights "
                 "inside deepspeed.zero.GatheredParameters()."

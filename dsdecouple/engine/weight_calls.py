@@ -26,7 +26,7 @@ def partition(stock: Stock, _init: object, param: Tensor) -> None:
     """`zero.Init` takes a parameter."""
     stock(param)
     weights = partitioned.weights_among([param])
-    if activation.drives_from_the_start() and not _is_making_engine.get():
+    if activation.drives_from_the_start() and not _is_making_engine.get() and weights[0].is_in_memory:
         real.make_real(weights, begins_setup=True)
     else:
         real.let_wait(weights)
@@ -36,9 +36,11 @@ def partition(stock: Stock, _init: object, param: Tensor) -> None:
 def making_engine(model: object) -> Iterator[None]:
     """Settle the edits that a model has had so far, and show DeepSpeed's set-up its own parameters."""
     params = list(model.parameters()) if isinstance(model, nn.Module) else []
-    has_real_ones = any(weight.is_real for weight in partitioned.weights_among(params))
-    if has_real_ones and (differing := partitioned.compare_edits({})):
+    real_ones = [weight for weight in partitioned.weights_among(params) if weight.is_real]
+    if real_ones and (differing := partitioned.compare_edits({})):
         raise edited_differently(differing)
+    for weight in real_ones:  # DeepSpeed moves no partitioned model, and gathers to where it is.
+        weight.convert(weight.dtype, partitions.compute_device())
     if isinstance(model, nn.Module):
         partitions.keep_attributes_on_compiled(model)
     token = _is_making_engine.set(True)
@@ -124,8 +126,8 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
         return stock(*exception)
     weights, alive = partitioned.weights_among(block.params), registry.controllers()
     with vars(block).pop(_BLOCK, ExitStack()), ExitStack() as stack:
-        modifiers = partitions.modifiers_of(block) or [0] * len(weights) * _are_in_setup(weights)
-        if modifiers and all(weight.is_real for weight in weights):
+        modifiers = partitions.modifiers_of(block) or ([0] * len(weights) if _are_in_setup(weights) else [])
+        if modifiers and all(weight.is_real and weight.is_in_memory for weight in weights):
             rendezvous.serve_others(weights[0].group)  # The modifier may touch other weights too.
             stack.enter_context(partitioned.storing_from(dict(zip(weights, modifiers, strict=True))))
             stack.enter_context(overridden(block, src_rank=None))

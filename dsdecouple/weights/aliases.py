@@ -294,9 +294,12 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     facts: list[Fact] = [
         repr((str(op), target.start, [each for each in others if not torch.is_tensor(each)]))
     ]
+    overwrites = target.is_all and op.overloadpacket.__name__.removeprefix("_foreach_") in _OVERWRITES
 
     def own_part(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Alias) and (tensor is target or _is_alike(tensor, target)):
+            if tensor is not target or not overwrites:
+                tensor.source.require_current()
             if tensor is not target:
                 facts.extend(tensor.source.facts())
             return tensor.source.padded()[first - span.start : last - span.start].to(device)
@@ -307,7 +310,6 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return whole.to(device)
 
     own_args, own_kwargs = tree_map_only(Tensor, own_part, (args, kwargs))
-    overwrites = target.is_all and op.overloadpacket.__name__.removeprefix("_foreach_") in _OVERWRITES
     op(*own_args, **own_kwargs)
     source.note_written(facts, overwrites=overwrites)
     return target if op._schema.returns else None

@@ -79,6 +79,7 @@ class WeightEdits:
         )
         self._partitioning, self._engine, self._mode = backend.partitioning, backend.engine, backend.mode
         self.partitioned = partitioned.weights_among(backend.engine.param_names)
+        self._trained = partitioned.weights_among(self._store.params if self._store else ())
         self._changes = self._find_changes()
         self._unsettled: set[int] = set()
         """The whole weights that have been edited since the ranks last compared them."""
@@ -183,6 +184,8 @@ class WeightEdits:
         if self._partitioning is not None:
             order_gathers_after_writes()
             self.after_release()
+            for weight in self._trained:
+                weight.outdate_sharers()
         self._masters_may_be_stale = False
         if not self._keeps_edits:
             self._lost_track = True

@@ -162,6 +162,11 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return handler(func, args, kwargs)
 
 
+def reads_no_values(func: Any) -> bool:
+    is_data = getattr(getattr(func, "__self__", None), "fget", None) is not None  # The layer's property.
+    return (_handler_of(func) in (None, _on_layout) and not is_data) or func.__name__ == "__set__"
+
+
 @functools.lru_cache(maxsize=1024)
 def _handler_of(func: Any) -> _Handler | None:
     """What runs this function, or None if it is about the parameter itself and not its values."""

@@ -10,11 +10,12 @@ A *real* parameter behaves as in PyTorch. For that, its class follows its state:
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, has_partition, native_data, unwatched
@@ -22,6 +23,7 @@ from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.partitions import Partition, broadcast, compute_device
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.rendezvous import Rendezvous, within
+from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.digests import as_numbers, digest
 from dsdecouple.weights.parameters import AtRest, is_watching, subclass
@@ -47,11 +49,14 @@ class Weight(Sharded):
         self.has_aliases = False
         """Whether `.data` and `.detach()` give an `Alias` now."""
         self._setup_lasts_for: int | None = None
-        self.blocks = self._suspensions = self._assignments = 0
+        self.blocks = self._suspensions = self.assignments = 0
         self.stored_version = 0
         """The parameter's, when its partition last had all edits."""
         self.stored_digest: Tensor | None = None
         """Likewise of its values, in a block."""
+        self._sharers = WeakIdKeyDictionary()
+        """The tensors that would share its memory in PyTorch, each with its `_data_id()` of that time."""
+        self.missed_change_of: str | None = None
         vars(param)[RECORD] = _all[id(self)] = self
 
     @staticmethod
@@ -96,12 +101,42 @@ class Weight(Sharded):
     def is_stored(self) -> bool:
         return not self.blocks and not self._partition.is_in_use
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether the partition is neither on NVMe nor quantized, so that the layer can read and write it."""
+        return self._partition.is_in_memory
+
     def before_write(self) -> None:
         self._partition.before_write()
 
     def after_write(self) -> None:
         self._partition.after_write()
         order_gathers_after_writes()
+        self.outdate_sharers()
+
+    # Tensors that would share its memory. See `sharing.py`.
+
+    def note_shared_with(self, tensor: Tensor) -> None:
+        self._sharers[tensor] = _data_id(tensor)
+
+    def outdate_sharers(self) -> None:
+        """Note that the weight has changed."""
+        for tensor, data_id in list(self._sharers.items()) if self._sharers else ():
+            del self._sharers[tensor]
+            if _data_id(tensor) != data_id:
+                continue
+            if has_partition(tensor):
+                Weight.of(tensor).missed_change_of = self.described
+            else:
+                sharing.outdate(tensor, self.described)
+
+    def require_current(self) -> None:
+        if self.missed_change_of is not None:
+            raise sharing.missed_change(self.missed_change_of)
+
+    def note_written(self, facts: Sequence[Fact], *, overwrites: bool) -> None:
+        super().note_written(facts, overwrites=overwrites)
+        self.missed_change_of = None if overwrites else self.missed_change_of
 
     # Its class.
 
@@ -151,6 +186,8 @@ class Weight(Sharded):
         elif is_in_use:
             param.__class__ = self.own_class
             self.stored_version = param._version
+            if self.missed_change_of:
+                self.require_current()
         else:
             if param._version != self.stored_version:
                 self.keep_edits_in_use()
@@ -218,7 +255,7 @@ class Weight(Sharded):
 
     def whole_to_store(self) -> Tensor | None:
         """The gathered tensor in a block, where the program may have given it any `.data`."""
-        if (whole := self.whole()) is None:
+        if (whole := self.whole()) is None or not self.is_in_memory:
             return None
         if whole.numel() != self.shape.numel():
             raise self._cannot_reshape(whole)
@@ -248,16 +285,30 @@ class Weight(Sharded):
         self.write(whole)
 
     def _part_from_aliases(self) -> None:
-        self._assignments += 1
+        self.assignments += 1
+        self._sharers.clear()
         if self.aliases:
             with torch.inference_mode(False):
-                Former(f"{self.key}.{self._assignments}", self)
+                Former(f"{self.key}.{self.assignments}", self)
 
     def _cannot_reshape(self, value: Tensor) -> UnsupportedError:
         return UnsupportedError(
             f"ZeRO-3 has laid out {self.described}, which cannot take the shape {tuple(value.shape)}. "
             "Give the module a new nn.Parameter instead, before its engine is made."
         )
+
+
+def _data_id(tensor: Tensor) -> int:
+    return Weight.of(tensor).assignments if has_partition(tensor) else sharing.address_of(tensor)
+
+
+def note_shared(tensor: Tensor, data: object) -> None:
+    """Note that `tensor` has got a copy of `data`, with which it would share memory in PyTorch."""
+    source = data.source if isinstance(data, Alias) else getattr(data, "__dict__", {}).get(RECORD)
+    if isinstance(source, Weight) and source.has_aliases and source.param is not tensor:
+        source.note_shared_with(tensor)
+        if has_partition(tensor):
+            Weight.of(tensor).note_shared_with(source.param)
 
 
 def weights_among(params: Iterable[Tensor]) -> list[Weight]:

@@ -19,9 +19,10 @@ from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, native_data, unwatched
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
+from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.parameters import AtRest, accumulator_of, is_watching, stand_in
-from dsdecouple.weights.partitioned import Weight, all_weights
+from dsdecouple.weights.partitioned import Weight, all_weights, note_shared
 
 uses(
     "torch",
@@ -67,9 +68,8 @@ def stop_waiting(weights: Iterable[Weight]) -> None:
 
 def make_waiting_real() -> None:
     if _groups_waiting:
-        for group in filter(
-            rendezvous.is_alive, _groups_waiting
-        ):  # Its weights may be gone on some ranks only.
+        # Not the weights' groups: some ranks may have collected a weight that others still have.
+        for group in filter(rendezvous.is_alive, _groups_waiting):
             rendezvous.of_group(group)
         _groups_waiting.clear()
         make_real([weight for weight in _waiting if rendezvous.is_alive(weight.group)])
@@ -129,14 +129,22 @@ def _get_data(tensor: Tensor) -> Any:
 
 @eager
 def _set_data(tensor: Tensor, value: Any) -> None:
-    if type(tensor) is not Tensor and (weight := _weight_of(tensor)):
+    if type(tensor) is Tensor and type(value) is Tensor:
+        native_data.__set__(tensor, value)
+        return
+    if weight := _weight_of(tensor):
         weight.assign(value.data if _weight_of(value) else value)
     else:
-        native_data.__set__(tensor, value if type(value) is Tensor else _plain(value))
+        sharing.renew(tensor)
+        native_data.__set__(tensor, _plain(value))
+    if is_watching():
+        note_shared(tensor, value)
 
 
 def _new_parameter(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
-    return stock(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
+    made = stock(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
+    note_shared(made, args[1] if len(args) > 1 else kwargs.get("data"))
+    return made
 
 
 def _arguments_of_custom_function(stock: Stock, _instance: None, args: Any, _kwargs: Any) -> Any:

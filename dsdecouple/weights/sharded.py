@@ -62,6 +62,9 @@ class Sharded:
         """Whether the shard is sure to have every edit of `whole()`."""
         return True
 
+    def require_current(self) -> None:
+        """Raise if its values are known not to be PyTorch's."""
+
     def before_write(self) -> None:
         pass
 
@@ -79,6 +82,7 @@ class Sharded:
 
     def read(self) -> Tensor:
         """The whole tensor. If it has to be gathered, the other ranks read it too, or wait in a barrier."""
+        self.require_current()
         if (whole := self.whole()) is not None:
             return whole
         self._ask(_READ, "reads")

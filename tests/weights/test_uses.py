@@ -427,6 +427,51 @@ def test_code_written_for_zero3(setup):
     check(loop, setup, zero=None if "persistent" in setup else RELEASING)
 
 
+def follower_of(weight, kind):
+    if kind == "a new parameter":
+        return nn.Parameter(weight.data)
+    other = torch.zeros_like(weight)
+    if kind == "a partitioned one":
+        other = make_engine("z3", optimizer=None).module.first.weight
+        dsdecouple.engine_of(weight).start_phases()
+    other.data = weight.data
+    return other
+
+
+@pytest.mark.parametrize("change", ["an update", "an edit"])
+@pytest.mark.parametrize("kind", ["a plain tensor", "a new parameter", "a partitioned one"])
+def test_shared_data_is_right_until_the_weight_changes_and_then_refused(kind, change):
+    engine = make_engine("z3")
+    engine.start_phases()
+    weight = engine.module.first.weight
+    other = follower_of(weight, kind)
+    assert torch.equal(other, weight)
+    if change == "an edit":
+        weight.data.mul_(2)
+    else:
+        backward_on(engine, 0)
+        update(engine)
+    assert other.shape == weight.shape
+    for use in (lambda: other * 2, lambda: other.data.mul_(2)):
+        with pytest.raises(dsdecouple.UnsupportedError, match=r"shares its \.data with first\.weight.*clone"):
+            use()
+    other.data = weight.data.clone()
+    weight.data.neg_()
+    assert torch.equal(other, -weight)
+
+
+def test_two_models_swap_their_data():
+    def loop(online, target):
+        online.start_phases()
+        for number in range(3):
+            for one, other in zip(online.parameters(), target.parameters(), strict=True):
+                one.data, other.data = other.data, one.data
+            backward_on(online, number)
+            update(online)
+
+    check_many(loop, "z3", ("z3", {"optimizer": None, "seed": 1, "zero": MIXED}))
+
+
 def test_a_stock_loop_keeps_its_empty_tensors():
     engine = make_engine("z3")
     backward_on(engine, 0)
