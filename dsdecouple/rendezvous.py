@@ -4,6 +4,7 @@ A collective pairs with whatever the other ranks happen to call, and cannot be t
 meet in torch.distributed's key-value store, from which one that waits in vain can withdraw.
 """
 
+import contextlib
 import json
 import os
 import threading
@@ -13,9 +14,10 @@ from collections import defaultdict
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
 
-from dsdecouple.errors import RankMismatchError
+from dsdecouple.errors import RankMismatchError, UnsupportedError
 from dsdecouple.requirements import uses
 
 uses(
@@ -28,6 +30,7 @@ uses(
 
 PATIENCE = timedelta(minutes=3)
 """How long a request waits. It is less than NCCL's timeout, which would end the job without a cause."""
+_MOMENT = timedelta(seconds=10)
 _WITHDRAWN = "withdrawn"
 _KEYS = ("records", "count", "outcome")
 
@@ -66,12 +69,36 @@ class Rendezvous:
         name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}"
         # A connection of its own, since a wait would block torch's other threads.
         self._store: Any = dist.distributed_c10d.PrefixStore(name, _default_store().clone())
+        self._may_be_asked = False
         self._round = self._latest = 0
         self._spent = range(0)
         """The rounds that every rank has left, and whose keys are still in the store."""
 
+    @property
+    def is_in_its_thread(self) -> bool:
+        """Whether this is the thread that trains: the one that has last waited here."""
+        return self._thread is threading.current_thread() or not self._thread.is_alive()
+
+    def offer(self, servant: Servant) -> None:
+        self.servants[servant.key], self._may_be_asked = servant, True
+
+    def end(self) -> None:
+        """Serve requests until every rank has come to its end, or none has asked for a while."""
+        if not self._may_be_asked or len(self.ranks) == 1:
+            return
+        self._may_be_asked, left = False, [f"left/{rank}" for rank in range(len(self.ranks))]
+        with contextlib.suppress(RuntimeError):  # The others may be busy for hours, or gone with the store.
+            try:
+                if not self._store.check(["ended"]):
+                    self.wait(timeout=PATIENCE)
+            finally:
+                self._store.multi_set(["ended", left[self._own]], ["", ""])
+            if self._own == 0:  # Its process may be the store's server.
+                self._store.wait(left, _MOMENT)
+
     def wait(self, report: Any = None, timeout: timedelta | None = None) -> list[Any]:
         """Serve requests until every rank waits. Returns the different reports that they have brought."""
+        self._thread = threading.current_thread()
         while True:
             records = self._meet_all({"report": report}, timeout)
             requests = [record for record, _ in records if "request" in record]
@@ -81,6 +108,11 @@ class Rendezvous:
 
     def ask(self, service: str, servant: Servant, what: str) -> Call:
         """Wait until the other ranks are ready to serve this request. `what` names it for an error."""
+        if not self.is_in_its_thread and torch._C._current_graph_task_id() == -1:
+            raise UnsupportedError(
+                f"A background thread {what}, of which each rank holds a part, and its collectives would "
+                "cross those of the training loop. Give the thread a copy.deepcopy() of the state dict."
+            )
         own = {"request": [service, servant.key], "stamp": servant.stamp()}
         while True:
             if not (records := self._meet(own, PATIENCE)):
@@ -197,19 +229,8 @@ def within(group: Any = None) -> list[Rendezvous]:
 def serve_others(group: Any = None, timeout: timedelta | None = None) -> None:
     """Serve requests until all ranks of the group have come here. Call it ahead of their collective."""
     for each in within(group):
-        if each._thread is threading.current_thread():  # Another's barriers come in no fixed order.
+        if each.is_in_its_thread:  # Another's barriers come in no fixed order.
             each.wait(timeout=timeout or _timeout_of(group))
-
-
-def before_barrier(stock: Any, _instance: None, args: Any, kwargs: Any) -> Any:
-    def attend(
-        group: Any = None, async_op: bool = False, device_ids: Any = None, timeout: Any = None
-    ) -> None:
-        if not async_op and group != dist.GroupMember.NON_GROUP_MEMBER:
-            serve_others(group, timeout)
-
-    attend(*args, **kwargs)
-    return stock(*args, **kwargs)
 
 
 def is_alive(group: Any) -> bool:

@@ -28,6 +28,7 @@ TARGETS = (
     Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
     Target("accelerate", "transformers.modeling_utils", "dsdecouple.integrations.accelerate.pretrained"),
     Target("accelerate", "diffusers.training_utils", "dsdecouple.integrations.accelerate.diffusers_average"),
+    Target("accelerate", "peft.peft_model", "dsdecouple.integrations.accelerate.prompts"),
     Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),
     Target("lightning", "lightning_fabric", "dsdecouple.integrations.lightning.for_lightning_fabric"),
     Target("lightning", "pytorch_lightning", "dsdecouple.integrations.lightning.for_pytorch_lightning"),

@@ -22,7 +22,7 @@ from dsdecouple.backend.compiler import eager
 from dsdecouple.backend.params import has_partition, is_gathered, unwatched
 from dsdecouple.backend.prefetches import offloads, wait_for_prefetches
 from dsdecouple.backend.weight_gathers import gather_weights
-from dsdecouple.errors import cannot_transform
+from dsdecouple.errors import UnsupportedError, cannot_transform
 from dsdecouple.overrides import intercept, while_alive
 from dsdecouple.requirements import require, require_in_code, uses
 
@@ -212,7 +212,17 @@ class Partitioning:
             own = self._coordinator._PartitionedParameterCoordinator__inflight_param_registry
             params = module.parameters(recurse=z3_leaf_module(module))
             wait_for_prefetches([param for param in params if param not in own], but=self._offload)
-        stock(module)
+        try:
+            stock(module)
+        except AttributeError as error:
+            named = module.named_parameters(recurse=z3_leaf_module(module))
+            if (name := next((name for name, param in named if not has_partition(param)), None)) is None:
+                raise
+            raise UnsupportedError(
+                f"ZeRO-3 does not know the tensor that {type(module).__name__}.{name} is now, as after a new "
+                "nn.Parameter, load_state_dict(assign=True), functional_call() or torch.export. Copy "
+                "values into the parameter that it had, or make the call on a copy.deepcopy() of the model."
+            ) from error
 
     def _release_after_backward(self, stock: Callable[[nn.Module], None], module: nn.Module) -> None:
         # A double backward leaves modules that it has not entered, and stock asserts that none does.

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from dsdecouple import rendezvous
 from dsdecouple.errors import DecoupleError
 
 _Result = TypeVar("_Result")
@@ -33,7 +32,6 @@ def gathered(step: str, work: Callable[[], _Result]) -> list[_Result]:
     cause = failure if type(failure) is DecoupleError else failure and f"{type(failure).__name__}: {failure}"
     heard: list[Any] = [(step, cause, result)] * (dist.get_world_size() if dist.is_initialized() else 1)
     if dist.is_initialized():
-        rendezvous.serve_others()  # Another rank's work may read partitioned weights.
         dist.all_gather_object(heard, heard[0])
     if failure := failure or _failure_among(heard, step):
         vars(failure)[_SHARED] = True

@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from dsdecouple import rendezvous
-from dsdecouple.activation.patches import Add, Describe, Patch, WrapInside, method
+from dsdecouple.activation.patches import Add, Describe, Patch, method
 from dsdecouple.backend import lifetime, support
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
@@ -15,7 +14,7 @@ from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
 from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.devices import collectives
-from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, weight_calls
+from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, waiting, weight_calls
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.optimizers import dummy_step, positions
@@ -103,7 +102,7 @@ PATCHES: list[Patch] = [
     *(method(*of_engine(name)[0], handler) for name, handler in _WRAPPED.items()),
     *(method(*point, handler) for where, handler in _HANDLERS for point in where),
     *joint_clips.PATCHES,
-    WrapInside("torch.distributed.distributed_c10d", "barrier", rendezvous.before_barrier),
+    *waiting.PATCHES,
 ]
 
 
@@ -114,6 +113,7 @@ def started() -> None:
     for engine in lifetime.existing_engines():
         if registry.find(engine) is None:
             _take_on(Controller(engine))
+    waiting.switch_on()
 
 
 def _take_on(controller: Controller) -> None:
@@ -153,6 +153,7 @@ def stopping() -> None:
     for controller in alive:
         registry.set_aside(controller)
     real.switch_off()
+    waiting.switch_off()
     collectives.unhook()
 
 

@@ -151,6 +151,12 @@ class Alias(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.within(self.source.on_host()).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
+    def as_subclass(self, cls: Any) -> Any:
+        return self.clone().as_subclass(cls)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if id(self.source) not in memo:  # Tied weights stay tied.
             memo[id(self.source)] = copy.deepcopy(self.source.read())

@@ -50,6 +50,12 @@ class AtRest:
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(func, args, kwargs or {})
 
+    def __copy__(self: Any) -> Any:
+        return torch.nn.Parameter(self, self.requires_grad)
+
+    def as_subclass(self, cls: type) -> Any:
+        return stand_in(self).as_subclass(cls)
+
     def __deepcopy__(self, _memo: dict[int, Any]) -> Any:
         return copy.deepcopy(_plain(self, vars(self)[RECORD].read()))
 

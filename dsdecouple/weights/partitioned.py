@@ -54,6 +54,7 @@ class Weight(Sharded):
         """The parameter's, when its partition last had all edits."""
         self.stored_digest: Tensor | None = None
         """Likewise of its values, in a block."""
+        self._before_widening: tuple[torch.dtype, object] = self.dtype, None
         self._sharers = WeakIdKeyDictionary()
         """The tensors that would share its memory in PyTorch, each with its `_data_id()` of that time."""
         self.missed_change_of: str | None = None
@@ -92,6 +93,12 @@ class Weight(Sharded):
     @property
     def revision(self) -> object:
         return Sharded.updates, self._partition.version, self.dtype
+
+    @property
+    def sent_as(self) -> torch.dtype:
+        """Until a widened weight changes, the dtype that it had, and that other ranks may still have."""
+        dtype, since = self._before_widening
+        return dtype if since == (Sharded.updates, self._partition.version) else self.padded().dtype
 
     @property
     def is_in_setup(self) -> bool:
@@ -134,8 +141,8 @@ class Weight(Sharded):
         if self.missed_change_of is not None:
             raise sharing.missed_change(self.missed_change_of)
 
-    def note_written(self, facts: Sequence[Fact], *, overwrites: bool) -> None:
-        super().note_written(facts, overwrites=overwrites)
+    def note_written(self, facts: Sequence[Fact], *, overwrites: bool, replaces_last: bool = False) -> None:
+        super().note_written(facts, overwrites=overwrites, replaces_last=replaces_last)
         self.missed_change_of = None if overwrites else self.missed_change_of
 
     # Its class.
@@ -268,12 +275,14 @@ class Weight(Sharded):
     def note_loaded(self) -> None:
         if self.is_real:
             self.note_written([], overwrites=True)
+            stamps_of(self.rendezvous).forget(self.key)
 
     def _convert_partition(self, before: torch.dtype) -> None:
         if self.dtype != before:
+            sent_as = self.sent_as
             self._partition.convert(self.dtype)
             if torch.promote_types(before, self.dtype) == self.dtype:  # One rank may do this alone, to save.
-                self._sent_as = self._sent_as or before
+                self._before_widening = sent_as, (Sharded.updates, self._partition.version)
                 self._partition.drop_secondary()
             else:
                 self.note_written([str(self.dtype)], overwrites=False)

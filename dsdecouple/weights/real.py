@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsdecouple import rendezvous
 from dsdecouple.activation.patches import Patch, Shadow, Wrap, apply_all
@@ -27,7 +28,7 @@ from dsdecouple.weights.partitioned import Weight, all_weights, note_shared
 uses(
     "torch",
     """
-    Tensor._base _C._VariableFunctions _C._dispatch_tls_is_dispatch_key_excluded
+    Tensor._base _C._LegacyVariableBase _C._VariableFunctions _C._dispatch_tls_is_dispatch_key_excluded
     _functorch.utils.unwrap_dead_wrappers jit._builtins._register_builtin
     """,
 )
@@ -147,6 +148,20 @@ def _new_parameter(stock: Stock, _instance: object, args: Any, kwargs: Any) -> A
     return made
 
 
+def _new_tensor(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _on_aliases(torch._C.TensorBase.new_tensor, None, (tensor, *args), kwargs)
+
+
+def _new_variable(cls: type, *args: Any, **kwargs: Any) -> Any:
+    return _on_aliases(torch._C._LegacyVariableBase.__new__, None, (cls, *args), kwargs)
+
+
+def _on_aliases(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
+    if is_watching() and any(isinstance(each, AtRest) for each in tree_leaves((args, kwargs))):
+        args, kwargs = tree_map_only(AtRest, stand_in, (args, kwargs))
+    return stock(*args, **kwargs)
+
+
 def _arguments_of_custom_function(stock: Stock, _instance: None, args: Any, _kwargs: Any) -> Any:
     """`Function.apply()` passes its arguments through this, also where it was bound before any patch."""
     _accumulators.clear()
@@ -216,6 +231,9 @@ PATCHES: list[Patch] = [
     *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS + points.COUNTING_PARAMETERS),
     Shadow("torch", "Tensor.data", property(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
+    Shadow("torch", "Tensor.new_tensor", _new_tensor),
+    Shadow("torch.autograd", "Variable.__new__", staticmethod(_new_variable)),
+    *(Wrap("torch._C", f"{name}.__call__", _on_aliases) for name in ("ScriptFunction", "ScriptMethod")),
     Wrap("torch.nn.parameter", "Parameter.__new__", _new_parameter),
     Wrap("torch._functorch.utils", "unwrap_dead_wrappers", _arguments_of_custom_function),
     Wrap("torch.nn.modules.module", "Module._apply", _apply),

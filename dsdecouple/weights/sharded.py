@@ -32,8 +32,8 @@ class Sharded:
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.is_torn = False
         """The ranks have been found to hold parts of different values."""
-        self._sent_as: torch.dtype | None = None
-        """A narrower dtype that holds its values, and that other ranks may still have."""
+        self._last_stored: weakref.ref[torch.UntypedStorage] | None = None
+        """The memory of `whole()`, if the last edit was to that."""
         self._host: weakref.ref[torch.UntypedStorage] | None = None
         self._host_revision: object = None
         self._is_on_host = False
@@ -61,6 +61,11 @@ class Sharded:
     def is_stored(self) -> bool:
         """Whether the shard is sure to have every edit of `whole()`."""
         return True
+
+    @property
+    def sent_as(self) -> torch.dtype:
+        """The dtype in which the shards are gathered."""
+        return self.padded().dtype
 
     def require_current(self) -> None:
         """Raise if its values are known not to be PyTorch's."""
@@ -118,7 +123,11 @@ class Sharded:
             whole = gathered.copy_(whole)
         whole, span = whole.to(self.dtype), self.span
         self.padded()[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
-        self.note_written([] if is_agreed else [digest(whole)], overwrites=True)
+        # While it stays gathered only its last values count, as where a broadcast follows each rank's edit.
+        memory = None if gathered is None or is_agreed else weakref.ref(gathered.untyped_storage())
+        is_repeated = memory is not None and memory == self._last_stored
+        self.note_written([] if is_agreed else [digest(whole)], overwrites=True, replaces_last=is_repeated)
+        self._last_stored = memory
 
     def take_from(self, rank: int, whole: Tensor | None) -> None:
         """Give every shard the values that this rank of the group has whole. All ranks call this."""
@@ -129,15 +138,13 @@ class Sharded:
         """What stands for this tensor in the stamp of an edit that uses it."""
         return [self.key, *stamps_of(self.rendezvous).facts(self.key)]
 
-    def note_written(self, facts: Sequence[Fact], *, overwrites: bool) -> None:
-        """Note an edit of `padded()`. With no `facts`, the ranks are known to agree on the result."""
+    def note_written(self, facts: Sequence[Fact], *, overwrites: bool, replaces_last: bool = False) -> None:
+        """Note an edit of `padded()`. It has no `facts` if all ranks are known to have made it."""
         self.after_write()
-        self._sent_as = None
+        self._last_stored = None
         self.is_torn &= not overwrites
         if facts:
-            stamps_of(self.rendezvous).note(self.key, facts, overwrites=overwrites)
-        else:
-            stamps_of(self.rendezvous).forget(self.key)
+            stamps_of(self.rendezvous).note(self.key, facts, replaces_last=replaces_last)
 
     # With the other ranks.
 
@@ -151,7 +158,7 @@ class Sharded:
 
     def offer(self) -> None:
         """Serve other ranks' requests from now on."""
-        self.rendezvous.servants[self.key] = self
+        self.rendezvous.offer(self)
 
     def stamp(self) -> int:
         return stamps_of(self.rendezvous).stamp(self.key)
@@ -174,7 +181,7 @@ class Sharded:
 
     def _gather(self) -> Tensor:
         padded = self.padded()
-        return partitions.all_gather(padded.to(self._sent_as or padded.dtype), self.group)
+        return partitions.all_gather(padded.to(self.sent_as), self.group)
 
 
 class Former(Sharded):
@@ -186,7 +193,7 @@ class Former(Sharded):
         self.name, self.is_torn = weight.name, weight.is_torn
         self._padded = weight.padded().clone()
         self._whole = None if (whole := weight.whole()) is None else whole.clone()
-        self._inherited = weight.facts()
+        self._inherited, self._sent_as = weight.facts(), weight.sent_as
         self.aliases.update(weight.aliases)
         weight.aliases.clear()
         for alias in self.aliases.values():
@@ -202,6 +209,10 @@ class Former(Sharded):
     @property
     def revision(self) -> object:
         return self.key, self._padded._version
+
+    @property
+    def sent_as(self) -> torch.dtype:
+        return self._padded.dtype if self._padded._version else self._sent_as
 
     def facts(self) -> list[Fact]:
         return [*super().facts(), *self._inherited]

@@ -28,10 +28,12 @@ class Stamps:
     def facts(self, key: str) -> list[Fact]:
         return self._facts.get(key, [])
 
-    def note(self, key: str, facts: Sequence[Fact], *, overwrites: bool) -> None:
-        self._facts[key] = [*([] if overwrites else self.facts(key)), *facts]
-        if len(self._facts[key]) > _LONGEST:
-            self._facts[key] = [str(self.stamp(key))]
+    def note(self, key: str, facts: Sequence[Fact], *, replaces_last: bool = False) -> None:
+        """Add to a stamp. No edit erases it, since its values may come from a gather of a mixture."""
+        earlier = self.facts(key)[:-1] if replaces_last else self.facts(key)
+        if len(earlier) > _LONGEST:
+            earlier = [str(_checksums({key: earlier})[key])]
+        self._facts[key] = [*earlier, *facts]
 
     def forget(self, key: str) -> None:
         self._facts.pop(key, None)

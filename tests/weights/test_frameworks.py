@@ -231,6 +231,26 @@ def test_pefts_save_and_merge(safe_merge, options, tmp_path):
     on_both(script, "z3")
 
 
+def test_pefts_prompt_is_saved_from_the_main_process(tmp_path):
+    def script(accelerator):
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = models.seeded(lambda: peft.get_peft_model(language_model(), config))
+        model, optimizer = accelerator.prepare(
+            model, torch.optim.SGD(model.prompt_encoder.parameters(), lr=5)
+        )
+        accelerator.backward(language_loss(model, 0))
+        optimizer.step()
+        folder = tmp_path / accelerator.distributed_type
+        if accelerator.is_main_process:
+            accelerator.unwrap_model(model).save_pretrained(folder)
+        return loaded(accelerator, folder / "adapter_model.safetensors")
+
+    with runs.fresh_process("engine"):
+        expected = script(runs.make_accelerator(runs.DDP))
+    with runs.fresh_process():
+        assert_close(script(runs.make_accelerator("z3", CONFIG)), expected, TOLERANCE)
+
+
 class Clamping(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         self.average = copy.deepcopy(model)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -10,6 +11,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import dsdecouple
@@ -177,6 +179,55 @@ def test_an_edit_that_differs_inside_a_block_raises(block, tmp_path):
     assert engine.optimizer_step()
 
 
+@pytest.mark.parametrize("where", ["keep_gathered", "a modifier's block", "a forward"])
+def test_a_later_edit_of_the_gathered_mixture_does_not_hide_it(where):
+    engine = make_engine("z3")
+    engine.start_phases()
+    layer = engine.module.first
+
+    def halve(*_):
+        layer.weight.data = layer.weight.data / 2
+
+    LONE_EDITS["load_state_dict"](engine.module)
+    if where == "a forward":
+        layer.register_forward_pre_hook(halve)
+    else:
+        with (
+            engine.keep_gathered()
+            if where == "keep_gathered"
+            else deepspeed.zero.GatheredParameters(layer.weight, 0)
+        ):
+            halve()
+    backward_on(engine, 0)
+    with pytest.raises(dsdecouple.DecoupleError, match=DIFFERENT):
+        update(engine)
+
+
+def test_a_save_in_a_background_thread_is_refused():
+    engine = make_engine("z3")
+    engine.start_phases()
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises(dsdecouple.UnsupportedError, match=r"background.*deepcopy"),
+    ):
+        pool.submit(through_a_file, engine.module.state_dict()).result()
+
+
+def test_torchs_distributed_checkpoint(tmp_path):
+    def loop(engine):
+        backward_on(engine, 0)
+        update(engine)
+        folder = tmp_path / type(engine).__name__
+        dcp.save(engine.module.state_dict(), checkpoint_id=folder)
+        backward_on(engine, 1)
+        update(engine)
+        dcp.load(engine.module.state_dict(), checkpoint_id=folder)
+        backward_on(engine, 2)
+        update(engine)
+
+    check(loop, "z3", zero=MIXED)
+
+
 def test_a_save_after_an_edit_on_one_rank_raises_and_writes_nothing(tmp_path):
     engine = make_engine("z3", zero={"stage3_gather_16bit_weights_on_model_save": True})
     engine.start_phases()
@@ -205,6 +256,7 @@ class Initializing(models.Net):
         super().__init__()
         nn.init.orthogonal_(self.first.weight)  # zero.Init has partitioned it by now.
         self.last.weight.data.mul_(2)
+        self.middle.apply(lambda module: nn.init.normal_(module.weight))  # zero.Init gathers for that.
 
 
 SET_UPS = {

@@ -1,5 +1,6 @@
 """Models that stock ZeRO-3 partitions and then cannot run."""
 
+import copy
 from dataclasses import dataclass
 
 import deepspeed
@@ -205,6 +206,17 @@ def test_a_transform_is_refused_by_name_and_the_loop_goes_on(transform):
         training(engine)
 
     check(loop, "z3", model=Mlp)
+
+
+@pytest.mark.parametrize("how", ["assign", "functional_call"])
+def test_a_parameter_that_zero3_does_not_know_is_named(how):
+    engine = make_engine("z3", model=Mlp)
+    engine.start_phases()
+    state, x = copy.deepcopy(engine.module.state_dict()), batch(engine, 0)
+    if how == "assign":
+        engine.module.load_state_dict(state, assign=True)
+    with pytest.raises(dsdecouple.UnsupportedError, match=r"Linear\.weight is now.*deepcopy"):
+        engine(x) if how == "assign" else torch.func.functional_call(engine.module, state, x)
 
 
 def test_a_result_that_outlives_its_hold_names_the_remedy():

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import Variable
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
@@ -60,6 +61,18 @@ def plain(state):
     return {name: each.detach().float().clone() for name, each in state.items()}
 
 
+def norm_of_all(tensors: list[torch.Tensor]):
+    return torch.cat(tensors).norm()
+
+
+def halve(tensor: torch.Tensor):
+    tensor.mul_(0.5)
+
+
+def scripted_halve(p):
+    torch.jit.script(halve)(p)
+
+
 READS = {
     "layout": lambda p: [tuple(p.shape), p.ndim, p.numel(), p.size(0), len(p), p.stride(), p.data.dim()],
     "reductions": lambda p: [p.norm(), p.data.abs().max(), p.detach().float().std(), torch.sum(p)],
@@ -69,6 +82,13 @@ READS = {
     "constructors": lambda p: [torch.ones_like(p), p.new_ones(2), nn.Parameter(p), nn.Parameter(p.data)],
     "conversions": lambda p: [torch.tensor(p.tolist()), torch.as_tensor(p, dtype=torch.float64)],
     "torch.tensor": lambda p: [torch.tensor(p), torch.tensor(p.data), torch.as_tensor(p) is p],
+    "other constructors": lambda p: [
+        p.new_zeros(1).new_tensor(p),
+        Variable(p) * 1,
+        p.as_subclass(torch.Tensor) * 1,
+    ],
+    "shallow copies": lambda p: [copy.copy(p).clone(), copy.copy(p.data) * 1],
+    "TorchScript": lambda p: torch.jit.script(norm_of_all)([p, p.data]),
     "numpy": lambda p: torch.tensor(np.array(p.detach().cpu().float())),
     "formats": lambda p: float(f"{p[0, 0]:.6f}"),
     "in lists": lambda p: [torch.cat([p, p]), torch.stack((p, p.data)), *torch._foreach_norm([p, p.data])],
@@ -147,6 +167,7 @@ EDITS = {
     "normal": seeded(lambda p: nn.init.normal_(p, std=0.2)),
     "xavier": seeded(nn.init.xavier_uniform_),
     "orthogonal": seeded(nn.init.orthogonal_),
+    "TorchScript": scripted_halve,
     "eye": nn.init.eye_,
     "a collective": lambda p: [dist.all_reduce(p.data), dist.broadcast(p.data, 1), p.data.div_(3)],
 }
@@ -396,6 +417,15 @@ def test_a_model_that_is_converted_after_training(layout):
         return found
 
     check(loop, "z3", zero=LAYOUTS[layout])
+
+
+def test_a_model_that_trains_on_after_it_was_widened():
+    def loop(engine):
+        engine.start_phases()
+        engine.module.bfloat16().float()
+        return around_updates(lambda module: plain(through_a_file(module.state_dict())))(engine)
+
+    check(loop, "z3")
 
 
 @pytest.mark.parametrize("setup", ["z3", "z3-bf16", "z3-bf16-persistent"])

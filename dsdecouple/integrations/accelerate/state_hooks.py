@@ -13,7 +13,6 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from dsdecouple import rendezvous
 from dsdecouple.backend.lifetime import module_of
 from dsdecouple.checkpoints import ranks, staging
 from dsdecouple.errors import RankMismatchError
@@ -48,7 +47,6 @@ def loading(accelerator: Any, folder: str) -> Iterator[None]:
         modules = list(map(module_of, accelerator._models))
         for hook in hooks:
             hook(modules, folder)
-        rendezvous.serve_others()
         taken = [module_of(model) not in modules for model in accelerator._models]
         if any(theirs != taken for theirs in gather_object([taken])):
             raise RankMismatchError(
