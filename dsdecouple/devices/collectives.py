@@ -57,7 +57,7 @@ def _hook() -> ExitStack:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        _announce()
+        announce()
         return operator.redispatch(keys & below, *args, **kwargs)
 
     with ExitStack() as stack:
@@ -83,7 +83,8 @@ def _collective(name: str) -> Any:
     return operator if "group" in str(operator._schema) else None
 
 
-def _announce() -> None:
+def announce() -> None:
+    """Call the listeners, as ahead of a collective."""
     if not _listeners or _is_in_batch.get():
         return
     batches = distributed_c10d._world.pg_coalesce_state
@@ -101,7 +102,7 @@ def _start_coalescing(stock: Stock, _group: object, args: Any, kwargs: Any) -> A
 
     NCCL holds back whatever is issued within a batch, so that would be too late for a listener's own.
     """
-    _announce()
+    announce()
     result = stock(*args, **kwargs)
     _is_in_batch.set(True)
     return result

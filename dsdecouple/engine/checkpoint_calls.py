@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from dsdecouple import rendezvous
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.params import as_in_stock
 from dsdecouple.checkpoints import ranks, staging, tags, writes
@@ -35,6 +36,7 @@ def save_checkpoint(
     if controller is None or not save_dir:  # Stock refuses that.
         return save(save_dir, tag, save_latest)
     controller.require_complete_update("This save")
+    rendezvous.serve_others()  # The main process often exports the weights first.
     controller.require_same_edits()
     if controller.outside is not None:
         state[_OUTSIDE] = {"version": _VERSION, "optimizer": controller.outside.state_dict()}

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from dsdecouple import rendezvous
 from dsdecouple.activation.patches import Patch, Wrap, WrapInside
+from dsdecouple.devices import collectives
 from dsdecouple.overrides import Stock
 
 _MODULE = "torch.distributed.distributed_c10d"
@@ -18,6 +19,7 @@ def _wait(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
     if rendezvous.within():
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         if not given.get("async_op") and given.get("group") != dist.GroupMember.NON_GROUP_MEMBER:
+            collectives.announce()  # Within a backward, a rank may owe the others a reduction first.
             rendezvous.serve_others(given.get("group"), given.get("timeout"))
     return stock(*args, **kwargs)
 

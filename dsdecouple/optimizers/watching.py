@@ -30,6 +30,7 @@ _READS_WHOLE = frozenset(
     ]
 )
 _WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "data="])
+_GO_BETWEENS = (__name__, "dsdecouple.weights.parameters")
 
 
 class Call(NamedTuple):
@@ -54,9 +55,11 @@ class Call(NamedTuple):
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         for frame in itertools.dropwhile(lambda frame: frame.f_code.co_name != "__torch_function__", frames):
             module = str(frame.f_globals.get("__name__"))
-            if module != __name__ and module.startswith(("dsdecouple.", "deepspeed.", "torch.optim.")):
+            if module.startswith(_GO_BETWEENS):
+                continue
+            if module.startswith(("dsdecouple.", "deepspeed.", "torch.optim.")):
                 return False
-            if module != __name__ and not module.startswith("torch."):
+            if not module.startswith("torch."):
                 return True
         return False
 

@@ -144,7 +144,7 @@ class _Use(torch.autograd.Function):
 
 _Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
-_OF_THE_VALUES = {"H", "T", "imag", "mH", "mT", "real"}
+_OF_THE_VALUES = {"H", "T", "data", "imag", "mH", "mT", "real"}
 _OF_THE_LAYOUT = {
     *("__len__", "dim", "dim_order", "is_contiguous", "nbytes", "ndim", "ndimension", "nelement", "numel"),
     *("shape", "size", "storage_offset", "stride"),
@@ -169,8 +169,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def reads_no_values(func: Any) -> bool:
-    is_data = getattr(getattr(func, "__self__", None), "fget", None) is not None  # The layer's property.
-    return (_handler_of(func) in (None, _on_layout) and not is_data) or func.__name__ == "__set__"
+    return _handler_of(func) in (None, _on_layout) or func.__name__ == "__set__"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -208,7 +207,8 @@ def _way_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weight = vars(args[0])[RECORD]
     alias = weight.alias(shares_version=False)
     result = getattr(alias, func.__name__)(*args[1:], **kwargs)
-    weight.keep_until_update(vars(alias).get("storage_in_use"))
+    if weight.whole() is None:  # A gathered one's memory is ZeRO-3's to free.
+        weight.keep_until_update(vars(alias).get("storage_in_use"))
     return result
 
 

@@ -142,6 +142,14 @@ def _set_data(tensor: Tensor, value: Any) -> None:
         note_shared(tensor, value)
 
 
+class _Data(property):
+    """Has the name of torch's own descriptor, by which a `__torch_function__` knows it."""
+
+    def __init__(self, *accessors: Any) -> None:
+        super().__init__(*accessors)
+        self.__name__ = "data"
+
+
 def _new_parameter(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
     made = stock(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
     note_shared(made, args[1] if len(args) > 1 else kwargs.get("data"))
@@ -229,7 +237,7 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 PATCHES: list[Patch] = [
     *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS + points.COUNTING_PARAMETERS),
-    Shadow("torch", "Tensor.data", property(_get_data, _set_data)),
+    Shadow("torch", "Tensor.data", _Data(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
     Shadow("torch", "Tensor.new_tensor", _new_tensor),
     Shadow("torch.autograd", "Variable.__new__", staticmethod(_new_variable)),

@@ -85,7 +85,8 @@ def test_an_offload_after_an_update_frees_the_weights(setup):
     update(engine)
     weight = engine.module.first.weight
     holders = [each for each in (weight, getattr(weight, "ds_tensor", weight)) if not is_released(each)]
-    storages = [weakref.ref(each.untyped_storage()) for each in holders]
+    with torch._C.DisableTorchFunctionSubclass():
+        storages = [weakref.ref(each.untyped_storage()) for each in holders]
     with offloaded(engine, "lp_params"):
         assert not any(storage() for storage in storages)
 

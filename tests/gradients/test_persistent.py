@@ -76,7 +76,10 @@ def test_an_edit_of_a_frozen_one_outlasts_the_update(edit):
 @pytest.mark.ranks(2)
 def test_their_memory_is_freed_with_them():
     engine = trained("z3-bf16-persistent")
-    storage = weakref.ref(engine.module.first.weight.untyped_storage())
+    weight = engine.module.first.weight
+    weight.data_ptr()
+    with torch._C.DisableTorchFunctionSubclass():
+        storage = weakref.ref(weight.untyped_storage())
     assert storage() is not None
     engine.empty_partition_cache()
     assert storage() is None

@@ -279,14 +279,11 @@ def test_load_raw(tmp_path):
     check(loop, "z3", models.Net)
 
 
-def test_a_state_dict_of_zero_3s_placeholders_is_refused():
+def test_one_part_loads_the_state_dict_of_another():
     dsdecouple.enable("lightning")
     parts = nn.ModuleDict({"online": models.Net(), "target": models.Net().requires_grad_(False)})
     fabric_for("z3").setup(parts, models.sgd(parts.online))
-    with pytest.raises(UnsupportedError, match="keep_gathered"):
-        parts.target.load_state_dict(parts.online.state_dict())
-    with dsdecouple.engine_of(parts.online).keep_gathered():
-        parts.target.load_state_dict(parts.online.state_dict())
+    parts.target.load_state_dict(parts.online.state_dict())
     assert_identical(state_of(parts.target), state_of(parts.online))
 
 

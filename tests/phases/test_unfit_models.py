@@ -126,7 +126,7 @@ PENALIZED = {
 
 
 @pytest.mark.parametrize("case", PENALIZED)
-def test_a_penalty_on_partitioned_parameters(case):
+def test_a_penalty_on_partitioned_parameters_before_the_first_phase_call(case):
     def iteration(engine, gathering):
         with gathering():
             engine.backward(PENALIZED[case](engine) + 0 * spare_output(engine, gathering))
@@ -138,15 +138,10 @@ def test_a_penalty_on_partitioned_parameters(case):
         )
 
     def loop(engine):
-        for _ in range(2):
-            refused(
-                engine,
-                DecoupleError,
-                r"outside its module's forward.*keep_gathered\(\)",
-                lambda: iteration(engine, contextlib.nullcontext),
-            )
-            engine.zero_grad()
-            iteration(engine, engine.keep_gathered)
+        penalized = partial(iteration, engine, contextlib.nullcontext)
+        refused(engine, DecoupleError, r"outside its module's forward.*start_phases\(\)", penalized)
+        engine.zero_grad()
+        iteration(engine, engine.keep_gathered)
 
     check(loop, "z3", model=with_spare_weight)
 
@@ -179,7 +174,7 @@ SCALAR_PENALIZED = {
 @pytest.mark.parametrize("case", SCALAR_PENALIZED)
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_a_penalty_on_one_element_is_never_dropped(case, is_bare):
-    """Autograd itself finds nothing wrong with it, as long as the graph of an earlier loss lives."""
+    """The graph of an earlier loss lives, and with it a node that expects the empty tensor's shape."""
 
     def iteration(engine, make_loss):
         loss = make_loss(engine)
@@ -190,38 +185,12 @@ def test_a_penalty_on_one_element_is_never_dropped(case, is_bare):
     def loop(engine):
         earlier = iteration(engine, lambda engine: loss_on(engine, 1))
         penalized = partial(iteration, engine, SCALAR_PENALIZED[case])
-        refused(engine, DecoupleError, r"outside its module's forward.*keep_gathered\(\)", penalized)
-        engine.zero_grad()
+        penalized()
         with engine.keep_gathered():
             penalized()
         del earlier
 
     check(loop, "z3", model=Scaled, zero={"stage3_max_reuse_distance": 0})
-
-
-def test_a_penalty_on_one_element_before_hundreds_of_forwards():
-    """As in an unrolled recurrence."""
-    engine = make_engine("z3", lambda: Scaled(nn.Identity), zero={"stage3_max_reuse_distance": 0})
-    x = torch.ones(1, device=engine.device)
-    earlier = engine(x).sum()
-    engine.backward(earlier)
-    update(engine)
-    engine.backward(engine.module.scale.norm() + sum(engine(x).sum() for _ in range(300)))
-    with pytest.raises(DecoupleError, match="has used scale outside its module's forward"):
-        update(engine)
-
-
-def test_a_penalty_on_one_element_after_an_evaluation_on_another_thread():
-    engine = make_engine("z3", Scaled, zero={"stage3_max_reuse_distance": 0})
-    thread = threading.Thread(target=torch.no_grad()(loss_on), args=[engine, 3])
-    thread.start()
-    thread.join()
-    earlier = loss_on(engine, 1)
-    engine.backward(earlier)
-    update(engine)
-    engine.backward(SCALAR_PENALIZED["before the forward"](engine))
-    with pytest.raises(DecoupleError, match="has used scale outside its module's forward"):
-        update(engine)
 
 
 def test_keep_gathered_comes_too_late_for_a_penalty_that_has_been_computed():

@@ -71,6 +71,17 @@ def test_one_rank_saves_while_the_others_wait(wait, setup):
     check(loop, setup, zero=MIXED)
 
 
+def test_one_rank_saves_while_the_others_go_on_to_a_checkpoint(tmp_path):
+    engine = make_engine("z3")
+    backward_on(engine, 0)
+    update(engine)
+    expected = plain(copy.deepcopy(engine.module.state_dict()))
+    if is_rank(0):
+        assert_identical(plain(through_a_file(engine.module.state_dict())), expected)
+    engine.save_checkpoint(tmp_path)
+    assert (tmp_path / "latest").exists()
+
+
 @pytest.mark.ranks(3)
 def test_each_rank_reads_something_else():
     def loop(engine):
