@@ -18,6 +18,7 @@ from dsdecouple.activation.patches import Patch, Shadow, Wrap, apply_all
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, native_data, unwatched
+from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.weights import sharing
@@ -160,6 +161,22 @@ def _new_tensor(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _on_aliases(torch._C.TensorBase.new_tensor, None, (tensor, *args), kwargs)
 
 
+def _new(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _on_aliases(torch._C.TensorBase.new, None, (tensor, *args), kwargs)
+
+
+def _init(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Refuse `torch.Tensor(param)`. Its `__new__` is not the layer's to patch, since `zero.Init` does."""
+    if args and isinstance(args[0], AtRest) and is_watching() and tensor.numel() == 0 < args[0].numel():
+        raise UnsupportedError(
+            f"{type(tensor).__name__}() finds {vars(args[0])[RECORD].described} empty, because ZeRO-3 has "
+            "partitioned it. Pass its .data, or use the parameter as it is."
+        )
+    inherited = super(Tensor, tensor).__init__
+    if getattr(inherited, "__objclass__", None) is not object:  # That of a mixin.
+        inherited(*args, **kwargs)
+
+
 def _new_variable(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _on_aliases(torch._C._LegacyVariableBase.__new__, None, (cls, *args), kwargs)
 
@@ -240,6 +257,8 @@ PATCHES: list[Patch] = [
     Shadow("torch", "Tensor.data", _Data(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
     Shadow("torch", "Tensor.new_tensor", _new_tensor),
+    Shadow("torch", "Tensor.new", _new),
+    Shadow("torch", "Tensor.__init__", _init),
     Shadow("torch.autograd", "Variable.__new__", staticmethod(_new_variable)),
     *(Wrap("torch._C", f"{name}.__call__", _on_aliases) for name in ("ScriptFunction", "ScriptMethod")),
     Wrap("torch.nn.parameter", "Parameter.__new__", _new_parameter),

@@ -84,6 +84,7 @@ READS = {
     "torch.tensor": lambda p: [torch.tensor(p), torch.tensor(p.data), torch.as_tensor(p) is p],
     "other constructors": lambda p: [
         p.new_zeros(1).new_tensor(p),
+        p.new_zeros(1).new(p) * 1,
         Variable(p) * 1,
         p.as_subclass(torch.Tensor) * 1,
     ],
@@ -530,6 +531,9 @@ def test_what_cannot_be_done_to_a_partitioned_weight_raises():
     with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         weight.mul_(2)
     if weight.is_cpu:
+        with pytest.raises(dsdecouple.UnsupportedError, match=r"Tensor\(\).*first\.weight.*\.data"):
+            torch.Tensor(weight)
+        assert torch.equal(torch.Tensor(weight.data), before)
         with pytest.raises(ValueError, match="read-only"):
             weight.detach().numpy()[0] = 0
     assert "partitioned" in repr(weight)
