@@ -167,9 +167,9 @@ def _new(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _init(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     """Refuse `torch.Tensor(param)`. Its `__new__` is not the layer's to patch, since `zero.Init` does."""
-    if args and isinstance(args[0], AtRest) and is_watching() and tensor.numel() == 0 < args[0].numel():
+    if args and (weight := _weight_of(args[0])) and tensor.numel() == 0 < weight.shape.numel():
         raise UnsupportedError(
-            f"{type(tensor).__name__}() finds {vars(args[0])[RECORD].described} empty, because ZeRO-3 has "
+            f"{type(tensor).__name__}() finds {weight.described} empty, because ZeRO-3 has "
             "partitioned it. Pass its .data, or use the parameter as it is."
         )
     inherited = super(Tensor, tensor).__init__

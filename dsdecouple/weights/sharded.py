@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +15,7 @@ from dsdecouple.weights.digests import digest
 from dsdecouple.weights.stamps import Fact, edited_differently, stamps_of
 
 _READ, _TAKE_FIRST = "read", "take rank 0's"
+_LOCATION = "_dsdecouple_location"
 
 
 class Sharded:
@@ -99,6 +100,7 @@ class Sharded:
         storage = None if self._host is None else self._host()
         if storage is None or self._host_revision != self.revision:
             storage = torch.UntypedStorage(self.shape.numel() * self.dtype.itemsize, device="cpu")
+            _save_as_on(self.device, storage)
             self._host, self._host_revision, self._is_on_host = weakref.ref(storage), self.revision, False
         return storage
 
@@ -182,6 +184,21 @@ class Sharded:
     def _gather(self) -> Tensor:
         padded = self.padded()
         return partitions.all_gather(padded.to(self.sent_as), self.group)
+
+
+def _save_as_on(device: torch.device, storage: torch.UntypedStorage) -> None:
+    """Have `torch.save()` record this device for a copy on the host, so that a load puts it back there."""
+    if device.type != "cpu":
+        _register_locations()
+        vars(storage)[_LOCATION] = str(device)
+
+
+@cache
+def _register_locations() -> None:
+    before_the_cpus = 9
+    torch.serialization.register_package(
+        before_the_cpus, lambda storage: getattr(storage, _LOCATION, None), lambda _storage, _location: None
+    )
 
 
 class Former(Sharded):
