@@ -228,7 +228,9 @@ def test_an_alias_follows_its_weight(layout):
             backward_on(engine, number)
             update(engine)
             state["middle.weight"].mul_(0.5)
-            seen.append([each.clone() for each in kept])
+            seen.append([each.clone() for each in (*kept, state["middle.weight"])])
+        backward_on(engine, 3)
+        update(engine)  # The masters, which are compared, take an edit at the next update.
         return seen
 
     check(loop, "z3", zero=LAYOUTS[layout])
