@@ -5,19 +5,23 @@ meet in torch.distributed's key-value store, from which one that waits in vain c
 """
 
 import contextlib
+import itertools
 import json
 import os
 import threading
+import time
 import weakref
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
-from dsdecouple.errors import RankMismatchError, UnsupportedError
+from dsdecouple.errors import RankMismatchError, UnsupportedError, listing
 from dsdecouple.requirements import uses
 
 uses(
@@ -33,12 +37,31 @@ PATIENCE = timedelta(minutes=3)
 _MOMENT = timedelta(seconds=10)
 _WITHDRAWN = "withdrawn"
 _KEYS = ("records", "count", "outcome")
+_POLL = 0.001  # Seconds.
+
+_Records = list[tuple[Any, list[int]]]
+"""The different records of a round, each with its ranks. If all agree, only the first is named."""
+
+
+class Turn(IntEnum):
+    """Which request is served first, where ranks bring different ones."""
+
+    EARLY, USUAL, LATE = range(3)
+
+
+class Purpose(NamedTuple):
+    """What a rank waits for. Ranks that wait for different things all raise."""
+
+    call: str
+    engine: int = 0
+    """The number of the engine that it is a call of, if any."""
 
 
 class Call(NamedTuple):
     """A request that all ranks have heard, and now carry out together."""
 
     service: str
+    arguments: list[Any]
     first_rank: int
     """The lowest rank in the group that has asked for it."""
     stamps_agree: bool
@@ -49,10 +72,10 @@ class Servant(Protocol):
 
     key: str
 
-    def stamp(self) -> int:
-        """A checksum of its state, on which the ranks have to agree."""
+    def stamp(self, service: str, arguments: Sequence[Any]) -> int:
+        """A checksum of the state on which the ranks have to agree for this request."""
 
-    def serve(self, call: Call) -> None:
+    def serve(self, call: Call) -> object:
         """Take part in what another rank has asked for."""
 
 
@@ -69,6 +92,9 @@ class Rendezvous:
         name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}"
         # A connection of its own, since a wait would block torch's other threads.
         self._store: Any = dist.distributed_c10d.PrefixStore(name, _default_store().clone())
+        self.engine_numbers = itertools.count(1)
+        self.updates_due: set[int] = set()
+        """The engines in whose update some rank may be waiting. Not on them, since they may linger."""
         self._may_be_asked = False
         self._round = self._latest = 0
         self._spent = range(0)
@@ -80,7 +106,10 @@ class Rendezvous:
         return self._thread is threading.current_thread() or not self._thread.is_alive()
 
     def offer(self, servant: Servant) -> None:
-        self.servants[servant.key], self._may_be_asked = servant, True
+        self.servants[servant.key] = servant
+
+    def serve_at_the_end(self) -> None:
+        self._may_be_asked = True
 
     def end(self) -> None:
         """Serve requests until every rank has come to its end, or none has asked for a while."""
@@ -90,72 +119,115 @@ class Rendezvous:
         with contextlib.suppress(RuntimeError):  # The others may be busy for hours, or gone with the store.
             try:
                 if not self._store.check(["ended"]):
-                    self.wait(timeout=PATIENCE)
+                    self.wait(Purpose("the end of the script"), timeout=PATIENCE)
             finally:
                 self._store.multi_set(["ended", left[self._own]], ["", ""])
             if self._own == 0:  # Its process may be the store's server.
                 self._store.wait(left, _MOMENT)
 
-    def wait(self, report: Any = None, timeout: timedelta | None = None) -> list[Any]:
+    def wait(self, purpose: Purpose, report: Any = None, timeout: timedelta | None = None) -> list[Any]:
         """Serve requests until every rank waits. Returns the different reports that they have brought."""
         self._thread = threading.current_thread()
         while True:
-            records = self._meet_all({"report": report}, timeout)
-            requests = [record for record, _ in records if "request" in record]
-            if not requests:
+            records = self._meet_all({"purpose": purpose, "report": report}, purpose.call, timeout)
+            if any("request" in record for record, _ in records):
+                self._serve_first(records, None)
+            elif any(record["purpose"] != list(purpose) for record, _ in records):
+                raise self._came_for_different_calls(records)
+            else:
                 return [record["report"] for record, _ in records]
-            self._serve_first(records, None)
 
-    def ask(self, service: str, servant: Servant, what: str) -> Call:
+    def ask(
+        self, service: str, servant: Servant, what: str, *arguments: Any, turn: Turn = Turn.USUAL
+    ) -> Call:
         """Wait until the other ranks are ready to serve this request. `what` names it for an error."""
         if not self.is_in_its_thread and torch._C._current_graph_task_id() == -1:
             raise UnsupportedError(
                 f"A background thread {what}, of which each rank holds a part, and its collectives would "
-                "cross those of the training loop. Give the thread a copy.deepcopy() of the state dict."
+                "cross those of the training loop. Give the thread a copy.deepcopy() of it."
             )
-        own = {"request": [service, servant.key], "stamp": servant.stamp()}
+        request = [service, servant.key, *arguments]
+        own = {"request": request, "turn": turn, "stamp": servant.stamp(service, arguments)}
         while True:
             if not (records := self._meet(own, PATIENCE)):
-                raise RankMismatchError(
-                    f"Rank {dist.get_rank()} {what}, of which each rank holds a part, and the others have "
-                    f"not come within {PATIENCE.seconds} s. Make this call on every rank, or have the others "
-                    "wait right after it in a barrier, such as accelerator.wait_for_everyone()."
-                )
-            if (call := self._serve_first(records, own["request"])) is not None:
+                raise _alone(what)
+            if (call := self._serve_first(records, request)) is not None:
                 return call
 
-    def _serve_first(self, records: list[tuple[Any, int]], own: object) -> Call | None:
-        """Serve the lowest rank's request. If that is this rank's `own`, return it instead."""
-        request, rank = next((record["request"], rank) for record, rank in records if "request" in record)
-        service, key = request
-        servant, is_unanimous = self.servants.get(key), len(records) == 1
-        stamps_agree = is_unanimous or len(self._meet_all(None if servant is None else servant.stamp())) == 1
-        call = Call(service, rank, stamps_agree)
+    def post(self, topic: str, message: Any) -> None:
+        """Leave a message for the other ranks, without waiting."""
+        self._store.append(topic, f"{json.dumps(message)}\n")
+
+    def messages(self, topic: str, what: str) -> Iterator[Any]:
+        """What each rank has posted under a topic, as it comes. This rank has posted there."""
+        seen, deadline = 0, time.monotonic() + PATIENCE.total_seconds()
+        while True:
+            lines = self._store.get(topic).splitlines()
+            yield from map(json.loads, lines[seen:])
+            if (seen := len(lines)) == len(self.ranks):
+                return
+            if time.monotonic() > deadline:
+                raise _alone(what)
+            time.sleep(_POLL)
+
+    def erase(self, topic: str) -> None:
+        """Delete the messages of a topic that no rank will read again."""
+        if self._own == 0:
+            self._store.delete_key(topic)
+
+    def _serve_first(self, records: _Records, own: object) -> Call | None:
+        """Serve the request whose turn it is. If that is this rank's `own`, return it instead."""
+        _, rank, request = min(
+            (record["turn"], ranks[0], record["request"]) for record, ranks in records if "request" in record
+        )
+        service, key, *arguments = request
+        servant, stamps_agree = self.servants.get(key), len(records) == 1
+        if not stamps_agree:
+            stamp = None if servant is None else servant.stamp(service, arguments)
+            stamps_agree = len(self._meet_all(stamp, "a read")) == 1
+        call = Call(service, arguments, rank, stamps_agree)
         if request == own:
             return call
         if servant is not None and stamps_agree:
             servant.serve(call)
         return None
 
-    def _meet_all(self, record: Any, timeout: timedelta | None = None) -> list[tuple[Any, int]]:
+    def _came_for_different_calls(self, records: _Records) -> RankMismatchError:
+        by_purpose = defaultdict[Purpose, list[int]](list)
+        for record, ranks in records:
+            by_purpose[Purpose(*record["purpose"])] += [self.ranks[at] for at in ranks]
+        are_several_engines = len({each.engine for each in by_purpose} - {0}) > 1
+        parts = [
+            f"rank{'s' * (len(ranks) > 1)} {listing([*map(str, sorted(ranks))])} to {each.call}"
+            + (f" of engine {each.engine}" if are_several_engines and each.engine else "")
+            for each, ranks in by_purpose.items()
+        ]
+        return RankMismatchError(
+            f"The ranks have come to different calls: {'; '.join(parts)}. No weight has moved. Every rank "
+            "has to make the same norms, clips and updates. To skip an update, decide by what is the same on "
+            "every rank, such as the clip's norm, or all-reduce a flag first. A NaN needs no such check, "
+            "since the update skips a gradient that is not finite."
+        )
+
+    def _meet_all(self, record: Any, call: str, timeout: timedelta | None = None) -> _Records:
         timeout = timeout or _timeout_of(None)
         if not (records := self._meet(record, timeout)):
             raise RankMismatchError(
-                f"Rank {dist.get_rank()} has waited {timeout} in a barrier, a norm or an update, and some "
-                "rank has not come. Every rank has to make these calls."
+                f"Rank {dist.get_rank()} has waited {timeout} in {call}, and some rank has not come. Every "
+                "rank has to make the same barriers, norms, clips and updates."
             )
         return records
 
-    def _meet(self, record: Any, patience: timedelta) -> list[tuple[Any, int]]:
-        """The ranks' different records, each with its lowest rank. Nothing, if `patience` has run out."""
+    def _meet(self, record: Any, patience: timedelta) -> _Records:
+        """The ranks' different records. Nothing, if `patience` has run out."""
         if len(self.ranks) == 1:
-            return [(record, 0)]
+            return [(json.loads(json.dumps(record)), [0])]
         while True:
             number, self._round = self._round, self._round + 1
             outcome, has_timed_out = self._attend(number, record, patience)
             if outcome != _WITHDRAWN:
                 self._spent, self._latest = range(self._latest, number), number
-                return [(json.loads(text), rank) for text, rank in json.loads(outcome).items()]
+                return [(json.loads(text), ranks) for text, ranks in json.loads(outcome).items()]
             if has_timed_out:
                 return []
 
@@ -182,8 +254,17 @@ def _summary(lines: bytes) -> str:
     for line in lines.decode().splitlines():
         rank, _, record = line.partition(" ")
         ranks_by_record[record].append(int(rank))
-    lowest = {record: min(ranks) for record, ranks in ranks_by_record.items()}
-    return json.dumps(dict(sorted(lowest.items(), key=lambda item: item[1])))
+    named = 1 if len(ranks_by_record) == 1 else None
+    listed = {record: sorted(ranks)[:named] for record, ranks in ranks_by_record.items()}
+    return json.dumps(dict(sorted(listed.items(), key=lambda item: item[1])))
+
+
+def _alone(what: str) -> RankMismatchError:
+    return RankMismatchError(
+        f"Rank {dist.get_rank()} {what}, of which each rank holds a part, and the others have not come "
+        f"within {PATIENCE.seconds} s. Make this call on every rank, or have the others wait right after it "
+        "in a barrier, such as accelerator.wait_for_everyone()."
+    )
 
 
 def _default_store() -> Any:
@@ -226,11 +307,11 @@ def within(group: Any = None) -> list[Rendezvous]:
     return [each for each in known if ranks.issuperset(each.ranks)]
 
 
-def serve_others(group: Any = None, timeout: timedelta | None = None) -> None:
-    """Serve requests until all ranks of the group have come here. Call it ahead of their collective."""
+def serve_others(call: str, group: Any = None, timeout: timedelta | None = None) -> None:
+    """Serve requests until all ranks of the group have come to this call, ahead of its collective."""
     for each in within(group):
         if each.is_in_its_thread:  # Another's barriers come in no fixed order.
-            each.wait(timeout=timeout or _timeout_of(group))
+            each.wait(Purpose(call), timeout=timeout or _timeout_of(group))
 
 
 def is_alive(group: Any) -> bool:

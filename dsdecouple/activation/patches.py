@@ -148,6 +148,30 @@ class WrapInside(Patch):
 
 
 @dataclass(frozen=True)
+class Decorate(Patch):
+    """Applies `decorator` to a plain function in place, which reaches those who have imported it by name."""
+
+    decorator: Callable[[Callable[..., Any]], Callable[..., Any]]
+    _undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, init=False, compare=False)
+
+    def apply(self) -> None:
+        function = inspect.unwrap(wrapt.resolve_path(self.module, self.path)[2])
+        if function.__code__ is not _trampoline.__code__:
+            stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+            changes = {"__code__": _trampoline.__code__, "__kwdefaults__": {"call": self.decorator(stock)}}
+            for name, value in changes.items():
+                self._undo.callback(setattr, function, name, getattr(function, name))
+                setattr(function, name, value)
+
+    def remove(self) -> None:
+        self._undo.close()
+
+
+def _trampoline(*args: Any, call: Callable[..., Any], **kwargs: Any) -> Any:
+    return call(*args, **kwargs)
+
+
+@dataclass(frozen=True)
 class Add(Patch):
     """Adds a new attribute, with this `value`."""
 

@@ -4,7 +4,7 @@ Importing this does not import DeepSpeed.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +24,20 @@ RECORD = "_dsdecouple_weight"
 """The attribute in which a ZeRO-3 parameter has its `Weight`."""
 
 _pinned = WeakIdKeyDictionary()
+
+
+class _NativeGrads(ContextDecorator):
+    depth = 0  # Not for each thread: a backward goes on in others.
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_exception: object) -> None:
+        self.depth -= 1
+
+
+native_grads = _NativeGrads()
+"""Within this block or decorated function, `.grad` is what torch and DeepSpeed have put there."""
 
 
 def name_in(engine: Any, param: Tensor) -> str:
@@ -111,7 +125,7 @@ def drop_secondary_partitions(params: Iterable[Any]) -> None:
 
 def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
     """Set `.grad`, also where torch refuses: a full one on a partitioned parameter, or a widened one."""
-    with unwatched():
+    with unwatched(), native_grads:
         is_plain = grad is None or not tensor.is_leaf or tensor.grad_dtype in (None, grad.dtype)
         if grad is None or (is_plain and grad.shape == tensor.shape):
             tensor.grad = grad
@@ -121,6 +135,7 @@ def assign_grad(tensor: Tensor, grad: Tensor | None) -> None:
         grad.data = values
 
 
+@native_grads
 def set_grad_dtype(param: Tensor, dtype: torch.dtype | None) -> None:
     """Set `grad_dtype`, and keep the existing `.grad`."""
     grad, param.grad = param.grad, None
@@ -147,6 +162,7 @@ def check_gradient(name: str, value: object, param: Tensor) -> None:
         raise ValueError(f"{name} has the shape {tuple(value.shape)}, but the parameter has {shape}.")
 
 
+@native_grads
 def fill_missing_grads(params: Iterable[Tensor]) -> None:
     for param in params:
         if param.grad is None:

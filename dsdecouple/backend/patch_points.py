@@ -33,6 +33,9 @@ BACKWARD_EPILOGUE = of_engine("_backward_epilogue")
 REDUCTION = of_engine(
     "allreduce_gradients", "_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3"
 )
+GRADIENT_ACCESSORS = [
+    ("deepspeed.utils.tensor_fragment", f"safe_{verb}_full_grad") for verb in ("get", "set")
+]
 LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
 GATHER_MODEL = of_engine("_zero3_consolidated_16bit_state_dict")
 

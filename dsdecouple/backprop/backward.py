@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple import activation, arguments
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.reduction.bucket_order import IsComing
 from dsdecouple.backprop import autograd, branches, empty_parameters, isolation
 from dsdecouple.backprop.graph import Graph
@@ -98,6 +99,8 @@ def _check_ready(controller: Controller) -> None:
     is_broken = controller.activity is Activity.BACKWARD or controller.fault is Fault.INTERRUPTED_BACKWARD
     if is_broken and controller.is_driven:
         raise PhaseOrderError(Fault.INTERRUPTED_BACKWARD.value)
+    if controller.is_driven:
+        controller.ledger.agreement.backward_coming()
 
 
 @contextmanager
@@ -196,12 +199,10 @@ class Pass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._until_the_end:
+        with native_grads, self._until_the_end:
             try:
                 for controller in self.targets.named:
                     self._join(controller)
-                for controller in self.targets.optional:
-                    controller.whole_grads.backward_may_come()
                 with (
                     branches.in_one_order(self.factors, self.is_coming),
                     self.until_autograd_ends,
@@ -221,9 +222,7 @@ class Pass:
                 raise
         for controller in registry.controllers():
             if controller in self.factors:
-                controller.whole_grads.backward_ended()
-            else:
-                controller.whole_grads.backward_passed_by()
+                controller.backward_returned()
 
     def _join(self, controller: Controller) -> None:
         if controller.activity is Activity.BACKWARD:  # A stock loop goes on after an exception, as in stock.

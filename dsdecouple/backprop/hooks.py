@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backprop import autograd, branches, empty_parameters
 from dsdecouple.backprop.backward import current_pass
 from dsdecouple.backprop.graph import Graph
@@ -96,7 +97,7 @@ def reduction(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
     if controller is None or not controller.is_supported:
         stock(*args, **kwargs)
         return
-    with controller.whole_grads.set_aside(), controller.store.gradients.reducing():
+    with native_grads, controller.store.gradients.reducing():
         stock(*args, **kwargs)
 
 
@@ -106,20 +107,20 @@ def coalescing(stock: Stock, engine: Any) -> Iterator[None]:
     with stock():
         yield
     if (controller := registry.find(engine)) is not None and controller.window.backwards:
-        controller.whole_grads.backward_ended()
+        controller.backward_returned()
 
 
 def _join(controller: Controller) -> None:
     branches.join(controller, _reached(controller))
-    if controller.whole_grads.is_on and autograd.current_task() != -1 and not autograd.is_nested():
+    is_seen = controller.is_driven or controller.whole_grads.is_on
+    if is_seen and autograd.current_task() != -1 and not autograd.is_nested():
         # Twice, so as to come after the callbacks that DeepSpeed has yet to queue.
-        autograd.after_this_backward(partial(autograd.after_this_backward, _fill_dot_grads))
+        autograd.after_this_backward(partial(autograd.after_this_backward, _return))
 
 
-def _fill_dot_grads() -> None:
+def _return() -> None:
     for controller in registry.controllers():  # This order is the same on every rank.
-        if controller.window.backwards and controller.activity is Activity.IDLE:
-            controller.whole_grads.backward_ended()
+        controller.backward_returned()
 
 
 def _reached(controller: Controller) -> list[int] | None:

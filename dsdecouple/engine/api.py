@@ -121,7 +121,9 @@ class Engine(_Base):  # type: ignore[misc]
         """
         controller = _ready(self, "clip_grad_value_()", is_phase=True)
         bound = arguments.at_least_zero("clip_value", clip_value)
-        controller.ledger.clip_value(bound, access.select(controller, params))
+        selection = access.select(controller, params)
+        controller.dot_grads.await_reads()
+        controller.ledger.clip_value(bound, selection)
         controller.clipped(bound)
         controller.phase_called()
 
@@ -204,7 +206,9 @@ class Engine(_Base):  # type: ignore[misc]
         multiplier = arguments.number("factor", factor)
         if math.isinf(multiplier):
             raise ValueError(f"factor must be finite, not {multiplier}. Was it divided by a count of 0?")
-        controller.ledger.scale(multiplier, access.select(controller, params))
+        selection = access.select(controller, params)
+        controller.dot_grads.await_reads()
+        controller.ledger.scale(multiplier, selection)
         controller.gradient_edited()
 
     def unscale_grads_(self) -> None:

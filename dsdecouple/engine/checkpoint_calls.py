@@ -6,7 +6,7 @@ from typing import Any
 
 from dsdecouple import rendezvous
 from dsdecouple.backend import checkpoints as backend
-from dsdecouple.backend.params import as_in_stock
+from dsdecouple.backend.params import as_in_stock, native_grads
 from dsdecouple.checkpoints import ranks, staging, tags, writes
 from dsdecouple.engine import resharding, universal, weight_calls
 from dsdecouple.errors import DecoupleError
@@ -36,7 +36,7 @@ def save_checkpoint(
     if controller is None or not save_dir:  # Stock refuses that.
         return save(save_dir, tag, save_latest)
     controller.require_complete_update("This save")
-    rendezvous.serve_others()  # The main process often exports the weights first.
+    rendezvous.serve_others("a save")  # The main process often exports the weights first.
     controller.require_same_edits()
     if controller.outside is not None:
         state[_OUTSIDE] = {"version": _VERSION, "optimizer": controller.outside.state_dict()}
@@ -86,6 +86,7 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
     folder = tags.folder_to_load(engine, load.load_dir, load.tag)
     with ExitStack() as stack:
         stack.enter_context(as_in_stock(engine.param_names))
+        stack.enter_context(native_grads)
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
             stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))

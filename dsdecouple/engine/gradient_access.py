@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsdecouple import arguments
 from dsdecouple.arguments import Tensors
-from dsdecouple.backend.params import assign_grad, check_gradient, set_grad_dtype
+from dsdecouple.backend.params import assign_grad, check_gradient, native_grads, set_grad_dtype
 from dsdecouple.devices.transfers import upload
 from dsdecouple.requirements import uses
 from dsdecouple.state.controller import Controller
@@ -96,16 +96,17 @@ def gathered_grads(controller: Controller, params: Tensors | None) -> Iterator[N
 
 @contextmanager
 def _with_fp32_grad(param: Tensor, grad: Tensor | None) -> Iterator[None]:
-    own_grad, own_dtype = param.grad, param.grad_dtype
+    own_dtype = param.grad_dtype
     widens = own_dtype != torch.float32
-    param.grad = None
-    if widens:
-        set_grad_dtype(param, torch.float32)
-    try:
+    with native_grads:
+        own_grad, param.grad = param.grad, None
+        if widens:
+            set_grad_dtype(param, torch.float32)
         param.grad = grad
+    try:
         yield
     finally:
-        param.grad = None
+        assign_grad(param, None)
         if widens:
             param.grad_dtype = own_dtype
         assign_grad(param, own_grad)

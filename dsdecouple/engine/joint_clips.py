@@ -16,7 +16,7 @@ from dsdecouple.devices.transfers import upload
 from dsdecouple.engine import gradient_access as access
 from dsdecouple.engine import update
 from dsdecouple.engine.api import Engine
-from dsdecouple.gradients.ledger import clip_coefficient
+from dsdecouple.gradients.ledger import Selection, clip_coefficient
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
@@ -37,20 +37,21 @@ def clip_grad_norm_(
     grads = [tensor.grad for tensor in others if tensor.grad is not None]
     spread = _spread_experts(others)
     if threshold == math.inf and all(map(_has_all_in_dot_grad, held)):
-        # It only measures, which one rank may do alone.
         grads += [
             param.grad.float() for params in held.values() for param in params if param.grad is not None
         ]
         held = {}
     selections = {controller: access.select(controller, params) for controller, params in held.items()}
+    is_read = threshold == math.inf and all(each.is_driven for each in held)
     # Not by `grads` alone, which only some ranks may have.
-    if len(held) == 1 and not (grads or error_if_nonfinite or any(each.requires_grad for each in others)):
+    is_joint = grads or error_if_nonfinite or any(each.requires_grad for each in others)
+    if len(held) == 1 and not (is_read or is_joint):
         [(controller, selection)] = selections.items()
         norm = update.clip(controller, threshold, order, selection)
         controller.phase_called()
         return access.as_tensor(controller, norm)
 
-    norms = {each: each.ledger.norm(order, selection) for each, selection in selections.items()}
+    norms = {each: _norm(each, selection, order, is_read=is_read) for each, selection in selections.items()}
     rest = [_norm_over(group, params, order) for group, params in spread.items()]
     counted = {id(param.grad) for params in spread.values() for param in params}
     if alike := [grad for grad in grads if id(grad) not in counted]:
@@ -60,7 +61,8 @@ def clip_grad_norm_(
         raise RuntimeError(f"The total norm of order {order} of the gradients of parameters is non-finite.")
     coefficient = clip_coefficient(threshold, norm)
     for controller, selection in selections.items():
-        controller.ledger.scale(coefficient, selection)
+        if not is_read:
+            controller.ledger.scale(coefficient, selection)
         is_total = selection is None and order == 2.0
         update.note_clip(controller, threshold, norms[controller], is_total=is_total)
         controller.phase_called()
@@ -78,6 +80,13 @@ def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | Non
         Engine.clip_grad_value_(controller.engine, bound, params=params)
     for grad in (tensor.grad for tensor in others if tensor.grad is not None):
         grad.clamp_(-bound, bound)
+
+
+def _norm(controller: Controller, selection: Selection, order: float, *, is_read: bool) -> float:
+    if not is_read:
+        return controller.ledger.norm(order, selection)
+    controller.dot_grads.store_edits(selection)  # One rank may read alone, as it may each `.grad`.
+    return controller.dot_grads.requests.norm(selection, order, "the gradient's norm")
 
 
 def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
@@ -100,7 +109,7 @@ def _norm_over(group: Any, params: list[Tensor], order: float) -> float:
 
 
 def _has_all_in_dot_grad(controller: Controller) -> bool:
-    return controller.whole_grads.is_in_dot_grad and not controller.engine.has_moe_layers
+    return controller.whole_grads.has_gathered and not controller.engine.has_moe_layers
 
 
 def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:

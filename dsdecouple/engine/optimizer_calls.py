@@ -9,14 +9,12 @@ import torch
 
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import hooks, offload, positions
-from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import GlobalView
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.per_tensor import PerTensorView
 from dsdecouple.optimizers.view import View
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state.controller import Controller
-from dsdecouple.state.values import Activity
 
 
 def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
@@ -30,44 +28,21 @@ def with_its_settings(controller: Controller) -> AbstractContextManager[None]:
 @contextmanager
 def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
     """Fire the step's pre hooks for the update within, and give what fires its post hooks, if it has any."""
-    view = controller.view
+    view, optimizer = controller.view, controller.engine.basic_optimizer
     if view is None and controller.outside is not None:  # Its own step() would fire them between the two.
-        optimizer = controller.store.optimizer
         controller.ledger.unscale()
         hooks.fire(optimizer, "pre")
         with ExitStack() as silence:
             silence.enter_context(hooks.silenced(optimizer))
             yield partial(_fire_after, silence, optimizer)
-        return
-    if view is None or not view.fires_hooks or not hooks.has_any(view.optimizer):
+    elif view is None or not view.fires_hooks:
         yield None
-        return
-    if controller.whole_grads.is_set_aside:
-        on_whole_tensors = partial(_fire_on_whole_tensors, controller, view)
-        on_whole_tensors("pre")
-        yield partial(on_whole_tensors, "post") if hooks.registered(view.optimizer, "post") else None
-        return
-
-    def fire(when: hooks.When) -> None:
-        with view.guarding(f"a {when} hook", lambda: controller.activity is Activity.GATHERED_GRADS):
-            hooks.fire(view.optimizer, when)
-
-    def fire_post_hooks() -> None:
-        work = partial(fire, "post")
-        if not isinstance(view, ElementwiseView):
-            work()
-        elif view.watching_writes(work)[0]:
-            controller.weight_edits.sync_masters()
-            _write_weights(controller)
-
-    with view.with_hooks() as fill_master_grads:
-        fill_master_grads()
-        revision = controller.ledger.revision
-        fire("pre")
-        if controller.ledger.revision != revision:  # A hook has clipped through the engine.
-            fill_master_grads()
-        controller.weight_edits.sync_masters()
-        yield fire_post_hooks if hooks.registered(view.optimizer, "post") else None
+    else:
+        if hooks.registered(view.optimizer, "pre"):
+            _fire(controller, view, "pre")
+            controller.ledger.meet("an update")
+            controller.weight_edits.require_agreement()
+        yield partial(_fire, controller, view, "post") if hooks.registered(view.optimizer, "post") else None
 
 
 def _fire_after(silence: ExitStack, optimizer: Any) -> None:
@@ -75,8 +50,8 @@ def _fire_after(silence: ExitStack, optimizer: Any) -> None:
     hooks.fire(optimizer, "post")
 
 
-def _fire_on_whole_tensors(controller: Controller, view: View, when: hooks.When) -> None:
-    with controller.whole_grads.brought_back():
+def _fire(controller: Controller, view: View, when: hooks.When) -> None:
+    with controller.dot_grads.shown():
         hooks.fire(view.optimizer, when)
     controller.weight_edits.sync_masters()
 
@@ -122,11 +97,11 @@ def _call(controller: Controller, view: View, name: str, work: Callable[[], Any]
     controller.store.require_reloaded("lp_params", "hp_params", "optim_states")
     controller.track_weight_edits()
     controller.weight_edits.sync_masters()
+    controller.dot_grads.store_edits(None)
     if isinstance(view, GlobalView) and controller.has_gradient():  # It shows the gradient too.
         controller.ledger.settle()
     zeroings: list[Callable[[], None]] = []
     with ExitStack() as stack:
-        stack.enter_context(controller.whole_grads.set_aside())
         stack.enter_context(controller.backend.delegating())
         for each in nested(view.optimizer):  # The engine's gradient is dropped once the method is done.
             later = partial(_postpone, zeroings, view.optimizer.zero_grad)

@@ -17,6 +17,7 @@ from dsdecouple.devices import collectives
 from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, waiting, weight_calls
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.gradients import attribute
 from dsdecouple.optimizers import dummy_step, positions
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
@@ -153,6 +154,7 @@ def stopping() -> None:
     for controller in alive:
         registry.set_aside(controller)
     real.switch_off()
+    attribute.switch_off()
     waiting.switch_off()
     collectives.unhook()
 

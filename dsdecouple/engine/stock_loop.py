@@ -16,7 +16,7 @@ from dsdecouple.state.values import Activity, Fault, Progress
 def needs_phases(controller: Controller) -> bool:
     """Whether stock's update would get this window wrong, or the state that earlier ones have left."""
     loop, view = controller.stock_loop, controller.view
-    may_be_edited = loop.is_edited or controller.whole_grads.is_in_dot_grad
+    may_be_edited = loop.is_edited or controller.whole_grads.has_gathered
     return may_be_edited or (view is not None and (loop.has_seen_inputs or not view.has_deepspeed_layout))
 
 
@@ -73,7 +73,7 @@ def zero_grad(controller: Controller, stock: Stock, *, set_to_none: bool, of_opt
             "per update, or use accumulation_boundary(), after which it always drops the gradient."
         )
         if controller.store.gradients.survives_stock_zero_grad(of_optimizer=of_optimizer):
-            with controller.whole_grads.set_aside(), backend.delegating():
+            with backend.delegating():
                 stock()
             return
     with loop.emptying(had_backward=bool(controller.window.backwards)):
@@ -82,7 +82,7 @@ def zero_grad(controller: Controller, stock: Stock, *, set_to_none: bool, of_opt
 
 def before_module_zero_grad(controller: Controller, indices: list[int]) -> None:
     """Follow the `zero_grad()` of a module with these parameters, which sees only `.grad`."""
-    gradients = controller.ledger.store.gradients
+    gradients = controller.store.gradients
     if gradients.uses_dot_grad or gradients.with_gradient.isdisjoint(indices):
         return
     if gradients.survives_stock_zero_grad(of_optimizer=False):

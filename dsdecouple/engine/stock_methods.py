@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dsdecouple import arguments
+from dsdecouple.backend.params import native_grads
 from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, stock_loop, update
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
@@ -47,7 +48,8 @@ def module_zero_grad(stock: Stock, module: torch.nn.Module, *args: Any, **kwargs
     for controller in (each for each in supported if each.activity is not Activity.GATHERED_GRADS):
         if indices := sorted(controller.store.index_of[key] for key in ids & controller.trained.keys()):
             _zero_part(controller, indices, set_to_none=_set_to_none(*args, **kwargs))
-    stock(*args, **kwargs)
+    with native_grads:
+        stock(*args, **kwargs)
 
 
 def set_train_batch_size(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None:
@@ -115,8 +117,8 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
-    if controller.is_driven or controller.whole_grads.is_in_dot_grad:
-        controller.zero_grad(set_to_none=_set_to_none(*args, **kwargs))
+    if controller.is_driven or controller.whole_grads.has_gathered:
+        _drop_gradient(controller, _set_to_none(*args, **kwargs))
         controller.zero_grad_outside(set_to_none=_set_to_none(*args, **kwargs))
     else:
         stock_loop.note_ignored_zero_grad(controller)
@@ -141,23 +143,29 @@ def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None)
 
 def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, of_optimizer: bool) -> None:
     if controller.is_driven:
-        controller.zero_grad(set_to_none=set_to_none)
+        _drop_gradient(controller, set_to_none)
     else:
         stock_loop.zero_grad(controller, stock, set_to_none=set_to_none, of_optimizer=of_optimizer)
 
 
 def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool) -> None:
-    store = controller.ledger.store
-    if not controller.is_driven:
+    store = controller.store
+    if not (controller.is_driven or controller.whole_grads.has_gathered):
         stock_loop.before_module_zero_grad(controller, indices)
     elif set(indices).issuperset(
         range(len(store.params)) if store.gradients.uses_dot_grad else store.gradients.with_gradient
     ):
-        controller.zero_grad(set_to_none=set_to_none)
+        _drop_gradient(controller, set_to_none)
     elif store.gradients.uses_dot_grad or not store.gradients.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
         store.gradients.collect(indices)
         (controller.ledger.drop if set_to_none else controller.ledger.zero)(indices)
+
+
+def _drop_gradient(controller: Controller, set_to_none: bool) -> None:
+    controller.require_outside_gathered_grads("zero_grad()")
+    controller.ledger.agreement.zero_grad_coming()
+    controller.zero_grad(set_to_none=set_to_none)
 
 
 def _set_to_none(set_to_none: object = True) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from dsdecouple import rendezvous
 from dsdecouple.engine import optimizer_calls
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
@@ -21,11 +20,14 @@ def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
     """Count a micro-batch, and reduce the gradient if it is the window's last. Returns whether it is."""
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
-        controller.ledger.store.gradients.collect()
+        if controller.store.gradients.state.is_unreduced:
+            controller.ledger.meet("accumulation_boundary()")
+        controller.store.gradients.collect()
         # A backward before the first phase call leaves zeros in `.grad`.
         if controller.store.gradients.uses_dot_grad:
             controller.ledger.settle()
         controller.whole_grads.window_ended()
+        controller.reduced()
     controller.backend.end_micro_batch(is_boundary=is_boundary)
     controller.micro_batch_ended(Progress.AT_BOUNDARY if is_boundary else Progress.ENDED)
     return is_boundary
@@ -47,11 +49,15 @@ def note_clip(controller: Controller, max_norm: float, norm: float, *, is_total:
 def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
     """Apply the gradient, unless it is not finite or there is none. Returns whether the weights moved."""
     _check_can_update(controller)
-    with controller.whole_grads.set_aside():
-        try:
-            return _update(controller, step_scheduler, lr_kwargs)
-        finally:
-            controller.whole_grads.release_weights()
+    controller.ledger.meet("an update")
+    controller.dot_grads.offer_parameters(False)
+    try:
+        return _update(controller, step_scheduler, lr_kwargs)
+    finally:
+        controller.whole_grads.release_weights()
+        controller.dot_grads.offer_parameters(
+            controller.has_gradient() or controller.whole_grads.has_gathered
+        )
 
 
 def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:
@@ -82,14 +88,13 @@ def _prepare(controller: Controller) -> float | None:
     """Get the optimizer and the masters ready, and return the gradient's norm, or None if there is none."""
     store = controller.store
     if not store.gradients.has_gradient():
-        rendezvous.serve_others()
         return None
     may_have_edits = controller.weight_edits.may_have_edits()
     norm = controller.ledger.norm_for_update(along=may_have_edits)
     store.gradients.drop_unused()
     if not store.gradients.with_gradient:
         return None
-    _warn_of_likely_mistakes(controller)
+    _warn_of_missing_clip(controller)
     store.masters.undo_dummy_step()
     controller.open_view()
     if math.isfinite(norm):
@@ -228,15 +233,8 @@ def _check_can_update(controller: Controller) -> None:
             )
 
 
-def _warn_of_likely_mistakes(controller: Controller) -> None:
-    window = controller.window
-    has_dot_grad = controller.store.gradients.uses_dot_grad or controller.whole_grads.is_on
-    if controller.holds_applied_gradient and window.had_backward and not has_dot_grad:
-        controller.warn_once(
-            "This update includes the gradient of the last one, since zero_grad() was not called between "
-            "them. Under ZeRO, setting p.grad to None does not drop it."
-        )
-    if controller.warns_of_missing_clip and not window.is_clipped:
+def _warn_of_missing_clip(controller: Controller) -> None:
+    if controller.warns_of_missing_clip and not controller.window.is_clipped:
         controller.warn_once(
             "This update is not clipped, but stock DeepSpeed would have clipped it to a norm of 1.0, "
             'since gradient_clipping is "auto" or missing in its config. Clip in the loop, or write '

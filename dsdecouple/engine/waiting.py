@@ -1,4 +1,4 @@
-"""The calls of torch.distributed in which a rank serves the others' reads of partitioned weights."""
+"""The calls of torch.distributed in which a rank serves the others' reads of weights and gradients."""
 
 import atexit
 import inspect
@@ -20,7 +20,7 @@ def _wait(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         if not given.get("async_op") and given.get("group") != dist.GroupMember.NON_GROUP_MEMBER:
             collectives.announce()  # Within a backward, a rank may owe the others a reduction first.
-            rendezvous.serve_others(given.get("group"), given.get("timeout"))
+            rendezvous.serve_others("a barrier", given.get("group"), given.get("timeout"))
     return stock(*args, **kwargs)
 
 

@@ -5,12 +5,15 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dsdecouple import activation, rendezvous
 from dsdecouple.backend import partitions
-from dsdecouple.backend.params import as_in_stock
+from dsdecouple.backend.compiler import eager
+from dsdecouple.backend.params import as_in_stock, native_grads
 from dsdecouple.backend.partitioning import is_transforming, order_gathers_after_writes
+from dsdecouple.backprop import autograd
 from dsdecouple.errors import cannot_transform
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
@@ -45,7 +48,7 @@ def making_engine(model: object) -> Iterator[None]:
         partitions.keep_attributes_on_compiled(model)
     token = _is_making_engine.set(True)
     try:
-        with as_in_stock(params):
+        with as_in_stock(params), native_grads:
             yield
     finally:
         _is_making_engine.reset(token)
@@ -65,10 +68,23 @@ def take_weights(controller: Controller) -> bool:
 
 
 def forward(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Refuse a transform that ZeRO-3's hooks cannot follow, before any of them has run."""
-    if is_transforming() and (controller := registry.find(engine)) and controller.partitioning is not None:
-        raise cannot_transform()
+    """Ahead of ZeRO-3's hooks, refuse a transform that they cannot follow, or a rank's own skip."""
+    if (controller := registry.find(engine)) is not None and controller.partitioning is not None:
+        if is_transforming():
+            raise cannot_transform()
+        if torch.is_grad_enabled():
+            _meet_ahead_of_gathers(controller)
     return stock(*args, **kwargs)
+
+
+@eager
+def _meet_ahead_of_gathers(controller: Controller) -> None:
+    weights = controller.weight_edits.partitioned
+    # One rank may run a model alone whose weights are held whole.
+    if weights and not weights[0].blocks and autograd.current_task() == -1:
+        for each in rendezvous.within(weights[0].group):
+            if each.updates_due and each.is_in_its_thread:
+                each.wait(rendezvous.Purpose("a forward"))
 
 
 def save(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +102,7 @@ def release(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     alive = registry.controllers()
     for each in alive:  # Another engine's parameters may be in this one's module.
         each.weight_edits.before_release()
-    with as_in_stock(engine.param_names):
+    with as_in_stock(engine.param_names), native_grads:
         result = stock(*args, **kwargs)
     if controller.partitioning is not None and controller.has_real_weights:
         controller.weight_edits.start_afresh()  # A save writes the partitions with what they have.
@@ -102,7 +118,7 @@ def move_states(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> None:
         return
     controller.whole_grads.states_will_move()
     controller.weight_edits.before_release()
-    with as_in_stock(engine.param_names):
+    with as_in_stock(engine.param_names), native_grads:
         stock(*args, **kwargs)
     order_gathers_after_writes()
     controller.store.gradients.follow_buffers()
@@ -128,7 +144,8 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
     with vars(block).pop(_BLOCK, ExitStack()), ExitStack() as stack:
         modifiers = partitions.modifiers_of(block) or ([0] * len(weights) if _are_in_setup(weights) else [])
         if modifiers and all(weight.is_real and weight.is_in_memory for weight in weights):
-            rendezvous.serve_others(weights[0].group)  # The modifier may touch other weights too.
+            # The modifier may touch other weights too.
+            rendezvous.serve_others("the end of GatheredParameters", weights[0].group)
             stack.enter_context(partitioned.storing_from(dict(zip(weights, modifiers, strict=True))))
             stack.enter_context(overridden(block, src_rank=None))
         else:

@@ -1,53 +1,176 @@
-"""Checks that the ranks have made the same edits to their whole gradients, of which each applies a part."""
+"""What the ranks tell each other about one engine's gradient, without a collective.
+
+That is the call which each has come to, its edits of `.grad`, and the parameters that it has left unused.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 
-import deepspeed.comm as dist
-import torch
-from torch import Tensor
-
-from dsdecouple.backend.whole import WholeStore
-from dsdecouple.devices.transfers import upload
+from dsdecouple import rendezvous
+from dsdecouple.backend.experts import replicas_of
+from dsdecouple.backend.store import Store
 from dsdecouple.errors import RankMismatchError, listing
-from dsdecouple.gradients.norms import two_norms
+from dsdecouple.overrides import added
+from dsdecouple.rendezvous import Purpose, Rendezvous
+from dsdecouple.weights.stamps import Fact, Stamps
 
-_TOLERANCE = 1e-5  # Not bits: an edit may use a sum, whose rounding can differ between machines.
-_NOT_FINITE, _ABSENT = -1.0, -2.0  # In place of a norm.
+_KEPT = "kept"  # In place of a parameter's index.
 
 
-@torch.no_grad()
-def require_same_on_all_ranks(store: WholeStore, grads: Mapping[int, Tensor]) -> None:
-    """Raise if a gradient's norm or sum differs between ranks, in one collective for each replica group."""
-    if store.engine.seq_dp_world_size == 1:
-        return
-    by_group = defaultdict(list)
-    for index, group in enumerate(store.reduction.replica_groups):
-        by_group[group].append(index)
-    differs = []
-    for group, indices in by_group.items():
-        own = _signatures([grads.get(index) for index in indices], store.engine.device)
-        extremes = torch.stack([own, -own])
-        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
-        differs.append((extremes.sum(0) > _TOLERANCE * extremes.abs().amax((0, 1))).any(0))
-    flags = torch.cat(differs).int()
-    if len(by_group) > 1:  # Only an expert's own replicas have seen that it differs.
-        dist.all_reduce(flags, op=dist.ReduceOp.MAX, group=store.engine.seq_data_parallel_group)
-    order = [index for indices in by_group.values() for index in indices]
-    if names := store.names_of({index for index, flag in zip(order, flags.tolist(), strict=True) if flag}):
-        raise RankMismatchError(
-            f"The .grad of {listing(names)} differs between ranks, which on DDP would make their weights "
-            "drift apart. Edit .grad in the same way on every rank, with one seed for any noise, or call "
-            "zero_grad()."
+class Agreement:
+    """One engine's meetings. Until `start()`, they only serve the other ranks' reads of weights."""
+
+    rendezvous: Rendezvous
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.number = 0
+        """The engine's, which is the same on every rank, from `start()` on."""
+        self.meetings = 0
+        self.allows_edits = False
+        """No rank is still reading the gradient as it was at the last meeting or backward."""
+        self._are_together = False
+        self._posts = self._erased = 0
+        self._replicas: dict[int, Rendezvous] = {}
+        """For each expert parameter, the ranks that have the same expert."""
+        self.forget()
+
+    def start(self) -> None:
+        """All ranks call this."""
+        if self.number:
+            return
+        engine = self._store.engine
+        self.rendezvous = rendezvous.of_group(engine.seq_data_parallel_group)
+        self.number = next(self.rendezvous.engine_numbers)
+        for index, param in enumerate(self._store.params) if engine.has_moe_layers else ():
+            if (replicas := rendezvous.of_group(replicas_of(engine, param))) is not self.rendezvous:
+                self._replicas[index] = replicas
+
+    def forget(self) -> None:
+        """Forget the gradient, which has been dropped."""
+        self._stamps = defaultdict[Rendezvous, Stamps](Stamps)
+        self._torn: list[str] = []
+        """The parameters of which the ranks have been found to hold parts of different gradients."""
+        self._was_applied = self._may_be_applied = False
+        self._has_posted = False
+
+    # Calls.
+
+    def meet(self, call: str) -> None:
+        """Wait for all ranks, and raise unless they make this call too, and have made the same edits."""
+        if self._are_together:
+            return
+        if not self.number:
+            rendezvous.serve_others(call)
+            return
+        purpose = Purpose(call, self.number)
+        kept: dict[str, list[Fact]] = {_KEPT: []} if self._was_applied else {}
+        keys = self._stamps[self.rendezvous].compare(self.rendezvous, purpose, kept)
+        self._have_met()
+        if self._replicas:
+            for each in dict.fromkeys(self._replicas.values()):
+                keys |= self._stamps[each].compare(each, purpose, {})
+            keys.update(*self.rendezvous.wait(purpose, sorted(keys)))
+        if keys:
+            everything = range(len(self._store.params))
+            self._torn = self._store.names_of(everything if _KEPT in keys else [*map(int, keys)])
+        self.require_intact()
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block that all ranks are known to run, and in which they need not meet."""
+        return added(self, _are_together=True)
+
+    @property
+    def must_meet(self) -> bool:
+        return bool(self.number) and not self._are_together
+
+    def backward_coming(self) -> None:
+        """Meet any rank that has gone to an update instead, and that would miss the backward's reduction."""
+        if self.must_meet and self.rendezvous.updates_due:
+            self.rendezvous.wait(Purpose("a further backward"))
+            self.rendezvous.updates_due.clear()
+            self._have_met()
+
+    def backward_began(self) -> None:
+        self.allows_edits = self._has_posted = False
+
+    def update_may_come(self) -> None:
+        """Note a backward that all ranks make."""
+        self._may_be_applied = True
+
+    def reduced(self) -> None:
+        """Note that an update may come next, and post the usage for a rank that looks at `.grad` first."""
+        if not self.number:
+            return
+        self._may_be_applied = True
+        self.rendezvous.updates_due.add(self.number)
+        usage = self._store.reduction.usage
+        if usage.in_doubt and not (self._has_posted or self._replicas):
+            self._posts, self._has_posted = self._posts + 1, True
+            self._unused: set[int] | None = None
+            self.rendezvous.post(self._topic(self._posts), sorted(usage.in_doubt - usage.reached))
+
+    def zero_grad_coming(self) -> None:
+        """Meet any rank that has gone to an update instead."""
+        if self.must_meet and self._may_be_applied:
+            self.rendezvous.wait(Purpose("zero_grad()", self.number))
+            self.rendezvous.updates_due.discard(self.number)
+            self._have_met()
+
+    def updated(self, *, had_gradient: bool) -> None:
+        self._was_applied, self._may_be_applied, self.allows_edits = had_gradient, False, True
+        if self.number:
+            self.rendezvous.updates_due.discard(self.number)
+
+    def allow_edits(self) -> None:
+        self.allows_edits = True
+
+    # Edits and usage.
+
+    def replicas_of(self, index: int) -> Rendezvous:
+        return self._replicas.get(index, self.rendezvous)
+
+    def stamps_of(self, index: int) -> Stamps:
+        """Where this parameter's edits are noted, under `str(index)`."""
+        return self._stamps[self.replicas_of(index)]
+
+    def stamp(self, indices: Collection[int], among: Rendezvous) -> int:
+        """A checksum of the edits of those of these parameters that just these ranks have in common."""
+        return self._stamps[among].stamp(
+            *(str(at) for at in sorted(indices) if self.replicas_of(at) is among)
         )
 
+    def note_replaced(self, index: int, fact: Fact) -> None:
+        if self.number:
+            self.stamps_of(index).forget(str(index))
+            self.stamps_of(index).note(str(index), [fact])
 
-def _signatures(grads: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """A row of the gradients' norms and a row of their sums."""
-    signatures = upload([_ABSENT] * len(grads) + [0.0] * len(grads), torch.float32, device).view(2, -1)
-    if present := {at: grad for at, grad in enumerate(grads) if grad is not None}:
-        norms = torch.stack(two_norms(list(present.values())))
-        sums = torch.stack([grad.sum(dtype=torch.float32) for grad in present.values()])
-        found = torch.stack([norms.float(), sums]).nan_to_num(_NOT_FINITE, _NOT_FINITE, _NOT_FINITE)
-        signatures.index_copy_(1, upload(list(present), torch.long, device), found)
-    return signatures
+    def require_intact(self) -> None:
+        if self._torn:
+            raise RankMismatchError(
+                f"The .grad of {listing(self._torn)} differs between ranks, and under ZeRO each applies only "
+                "a part. Edit or clear .grad in the same way on every rank, with one seed for any noise. To "
+                "go on, call zero_grad() on every rank."
+            )
+
+    def unused(self) -> Collection[int] | None:
+        """The parameters in doubt that no rank has used, or None if the ranks have not posted that."""
+        if not self._has_posted:
+            return None
+        if self._unused is None:
+            unused = set(range(len(self._store.params)))
+            for own in self.rendezvous.messages(self._topic(self._posts), "reads a .grad"):
+                if not (unused := unused.intersection(own)):
+                    break
+            self._unused = unused
+        return self._unused
+
+    def _topic(self, post: int) -> str:
+        return f"unused/{self.number}/{post}"
+
+    def _have_met(self) -> None:
+        self.meetings, self.allows_edits = self.meetings + 1, False
+        while self._erased + 1 < self._posts:
+            self._erased += 1
+            self.rendezvous.erase(self._topic(self._erased))

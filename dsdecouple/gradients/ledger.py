@@ -2,23 +2,36 @@
 
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dsdecouple import rendezvous
 from dsdecouple.backend.store import Store
 from dsdecouple.devices.transfers import Readout
 from dsdecouple.errors import RankMismatchError
+from dsdecouple.gradients.agreement import Agreement
 from dsdecouple.gradients.gathering import gather_gradients
 from dsdecouple.gradients.norms import Measurement, find_non_finite, measure
-from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all
+from dsdecouple.gradients.wholes import Wholes
+from dsdecouple.shards import Shard, Shards, clamp_all, rebase_all, write_all
 
 Selection = Collection[int] | None
 """Indices of parameters, or None for all."""
 
 _TORCH_CLIP_EPSILON = 1e-6
+_LOOK = "a read or an edit of the gradient"
+
+
+class Holder(Protocol):
+    """What has given the gradient to the program as `.grad`."""
+
+    def store_edits(self, selection: Selection) -> None:
+        """Bring the shards up to date with the program's whole tensors."""
+
+    def dropping(self, selection: Selection) -> None:
+        """Leave the program's tensors as they are, since these gradients are about to go."""
 
 
 class Ledger:
@@ -28,14 +41,12 @@ class Ledger:
         self.store = store
         self.revision = 0
         """A count of the changes of the gradient."""
-        self._stale: Shards = {}
+        self.agreement = Agreement(store)
+        self.wholes = Wholes()
         self.forget()
 
-    def work_on(self, store: Store, *, stale: Shards) -> None:
-        """Follow the gradient to this store. The `stale` shards that it came from get its factors too."""
-        self.store, self._stale = store, stale
-        self._known_norm: float | None = None
-        """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
+    def follow(self, holder: Holder) -> None:
+        self._holder = holder
 
     def clear(self) -> None:
         """Note that the gradient has been dropped, which lowers the loss scale after an overflow."""
@@ -46,36 +57,48 @@ class Ledger:
 
     def forget(self) -> None:
         """Forget the gradient, and leave the loss scale alone, as after stock's update."""
+        self.agreement.forget()
         self.overflowed = False
         self._scale_lowered = False
         self._non_finite: list[int] = []
         """The parameters whose gradient was not finite when that was first seen."""
         self._has_spread = False
         """A clip has since made it so everywhere."""
-        self._history = 0
+        self.history = 0
         """A checksum of the thresholds and factors that have changed the gradient."""
         self.note_backward()
 
     def note_backward(self) -> None:
         self._are_names_final = self._has_spread
         self._overflow_checked = not self.store.loss_scale.active
+        self.is_complete = False
+        """The shards lack nothing, and any overflow has been noted."""
         self._before_assignment: Shards = {}
         """For each shard that has been overwritten, one number that is finite if the shard was."""
         self.note_edit()
 
     def note_edit(self) -> None:
         self.revision += 1
-        self._known_norm = None
+        self._known_norm: float | None = None
+        """The 2-norm, while all ranks are known to hold a finite gradient that they agree on."""
         self._last_clip: tuple[float, float] | None = None
         """The 2-norm before and after the latest change, if that was a clip of the whole gradient."""
 
+    def meet(self, call: str, selection: Selection = None) -> None:
+        """Serve the other ranks' reads, and raise unless all make this call, on the same gradient."""
+        self._holder.store_edits(selection)
+        self.agreement.meet(call)
+
     def norm(self, norm_type: float, selection: Selection = None) -> float:
+        self.meet("a norm", selection)
         return self._measure(norm_type, selection).norms[0]
 
     def norms(self, norm_type: float) -> list[float]:
+        self.meet("grad_norms()")
         return self._measure(norm_type, per_param=True).norms
 
     def clip_norm(self, max_norm: float, norm_type: float, selection: Selection) -> float:
+        self.meet("a clip", selection)
         call = ("max_norm", max_norm, norm_type, _ordered(selection))
         norm = self._measure(norm_type, selection, call=call).norms[0]
         coefficient = clip_coefficient(max_norm, norm)
@@ -89,18 +112,14 @@ class Ledger:
         return norm
 
     def scale(self, factor: float, selection: Selection) -> None:
-        self._before_edit("factor", factor, _ordered(selection))
+        self._before_edit(selection, "factor", factor)
         if math.isnan(factor):  # Of a clip together with other gradients.
             self.non_finite()
         self._multiply(factor, selection)
 
     def clip_value(self, clip_value: float, selection: Selection) -> None:
-        self._before_edit("clip_value", clip_value, _ordered(selection))
-        if (reduction := self.store.reduction).orders_buckets:
-            self.store.gradients.collect()
-            if reduction.may_have_skipped:
-                self.settle()
-            reduction.note_clamp()
+        self._before_edit(selection, "clip_value", clip_value)
+        self.complete()
         bound, clamped = clip_value / self.store.gradients.inverse_scale, []
         for shard in self._collect(selection):
             if shard.data.dtype == torch.float16:
@@ -109,10 +128,21 @@ class Ledger:
                 clamped.append(shard)
         rebase_all(clamped, self.store.gradients.inverse_scale)
         clamp_all(clamped, bound)
+        self.wholes.change(selection, lambda whole: whole.clamp_(-clip_value, clip_value))
         self.note_edit()
+
+    def complete(self) -> None:
+        """Get ready for an edit that would hide an overflow, or that a late gradient would escape."""
+        self._check_overflow()
+        self.store.gradients.collect(())
+        if (reduction := self.store.reduction).may_have_skipped:
+            self.settle()
+        reduction.note_clamp()
+        self.is_complete = True
 
     def gather(self, indices: Collection[int]) -> dict[int, Tensor]:
         """Whole fp32 copies of those of these gradients that exist."""
+        self.meet("get_grad() or gathered_grads()", indices)
         self._check_overflow()
         gradients, reduction = self.store.gradients, self.store.reduction
         shards = gradients.collect(indices)
@@ -125,6 +155,7 @@ class Ledger:
         """Have the ranks compare now what they would at the next norm."""
         self.store.gradients.collect(())
         if not self.store.reduction.is_settled:
+            self.meet(_LOOK, ())
             self._measure(2.0, ())
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
@@ -137,20 +168,35 @@ class Ledger:
             if not torch.equal(values.to(current.device), current.float()):
                 self._before_assignment.setdefault(shard.slot.index, Shard(shard.slot, current.sum(), 1.0))
                 self._write(shard, values.to(current))
+        for index, values in gradients.items():
+            self.wholes.change([index], lambda whole: whole.copy_(values))  # noqa: B023 (called at once)
         self.note_edit()
+
+    @torch.no_grad()
+    def overwrite(self, gradients: Mapping[int, Tensor]) -> None:
+        """Give the shards the values of these whole tensors, which are the program's `.grad`."""
+        shards = _select(self.store.gradients.ensure_gradients(gradients), gradients)
+        self._write_all(shards, [shard.slice_of(gradients[shard.slot.index]) for shard in shards])
+
+    def write(self, index: int, values: Tensor) -> None:
+        """Give this rank's shard of one gradient these true values."""
+        shards = self._collect([index])
+        self._write_all(shards, [values] * len(shards))
 
     def unscale(self) -> None:
         self._check_overflow()
         self.store.gradients.unscale()
 
     def drop(self, indices: Collection[int]) -> None:
-        self._check_overflow()
+        self._before_clearing(indices, "None")
+        self._holder.dropping(indices)
         self.store.gradients.drop(indices)
         self.note_edit()
 
     def zero(self, indices: Collection[int]) -> None:
-        self._check_overflow()
+        self._before_clearing(indices, "zero")
         self.store.gradients.zero(indices)
+        self.wholes.change(indices, Tensor.zero_)
         self.note_edit()
 
     def norm_for_update(self, *, along: Readout) -> float:
@@ -195,12 +241,19 @@ class Ledger:
         dtypes = {self.store.params[index].dtype for index in self.store.gradients.with_gradient}
         return max([1e-5, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
-    def _before_edit(self, *values: object) -> None:
+    def _before_edit(self, selection: Selection, *values: object) -> None:
+        self._holder.store_edits(selection)
         self._check_overflow()
-        self._history = _checksum((self._history, values))
+        self.history = _checksum((self.history, values, _ordered(selection)))
+
+    def _before_clearing(self, indices: Collection[int], how: str) -> None:
+        self._check_overflow()
+        for index in self.store.gradients.with_gradient.intersection(indices):
+            self.agreement.note_replaced(index, how)
 
     def _check_overflow(self) -> None:
         if not self._overflow_checked and self.store.gradients.has_gradient():
+            self.meet(_LOOK, ())
             self._measure(2.0)
 
     def _multiply(self, factor: float, selection: Selection) -> None:
@@ -216,8 +269,10 @@ class Ledger:
             else:
                 in_place.append(shard)
         rebase_all(in_place, inverse_scale)
-        for shard in (*_select(self.store.reduction.late, selection), *_select(self._stale, selection)):
+        for shard in _select(self.store.reduction.late, selection):
             shard.factor *= factor
+        if factor != 1.0:
+            self.wholes.change(selection, lambda whole: whole.mul_(factor))
         self.note_edit()
 
     def _collect(self, selection: Selection) -> list[Shard]:
@@ -225,6 +280,14 @@ class Ledger:
 
     def _write(self, shard: Shard, values: Tensor) -> None:
         shard.write(values, self.store.gradients.inverse_scale, strict=self.store.gradients.uses_dot_grad)
+
+    def _write_all(self, shards: list[Shard], values: list[Tensor]) -> None:
+        if self.store.gradients.uses_dot_grad:
+            for shard, own in zip(shards, values, strict=True):
+                self._write(shard, own.float())
+        elif shards:
+            write_all(shards, values, self.store.gradients.inverse_scale)
+        self.note_edit()
 
     def _measure(
         self,
@@ -235,11 +298,10 @@ class Ledger:
         call: object = None,
         along: Readout | None = None,
     ) -> Measurement:
-        rendezvous.serve_others()
         # The first look at a scaled gradient covers all of it, to find an overflow before an edit hides it.
         covered = selection if self._overflow_checked else None
         shards = self._collect(covered)
-        checksums = _checksum(self.store.reduction.checksum), self._history, _checksum(call)
+        checksums = _checksum(self.store.reduction.checksum), self.history, _checksum(call)
         measurement = measure(
             self.store, shards, norm_type, selection, checksums, per_param=per_param, along=along
         )

@@ -44,8 +44,6 @@ class ElementwiseView(View):
     """A view in which each rank steps its own masters, with a count for each parameter (see `cohorts`)."""
 
     has_deepspeed_layout = True
-    _has_gradients = False
-    """The masters' `.grad` is ready, and hooks may have edited it."""
     _is_wrapped = False
     """In this update, the program has its own wrapper around the optimizer's `step`."""
     _one_step: OneStep | None = None
@@ -53,7 +51,7 @@ class ElementwiseView(View):
 
     @property
     def batch_size(self) -> int:
-        return sys.maxsize if self._has_gradients or self._is_wrapped else _BATCH
+        return sys.maxsize if self._is_wrapped else _BATCH
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -71,9 +69,6 @@ class ElementwiseView(View):
     def step(self, batch: Sequence[Master]) -> None:
         used = self.store.gradients.with_gradient
         batch = [master for master in batch if not used.isdisjoint(master.indices)]
-        if self._has_gradients:
-            self._step_on_gradients(batch)
-            return
         handover = hand_over(self.store, batch, self._unobserved_among(batch))
         for shortcut in handover.shortcuts:
             self.steps_begun += 1
@@ -81,34 +76,13 @@ class ElementwiseView(View):
         with self._holding(handover.gradients):
             self._step_on_gradients(list(handover.gradients))
 
-    @contextmanager
-    def with_hooks(self) -> Iterator[Callable[[], None]]:
-        store = self.store
-        if store.gradients.uses_dot_grad:
-            self.groups.use_all_params()
-            try:
-                yield store.gradients.unscale
-            finally:
-                self._reset_groups()
-            return
-
-        def fill_master_grads() -> None:
-            store.gradients.collect()
-            used = [
-                each for each in store.masters if not store.gradients.with_gradient.isdisjoint(each.indices)
-            ]
-            stack.enter_context(self._holding(hand_over(store, used).gradients))
-
-        with ExitStack() as stack:
-            stack.enter_context(overridden(self, _has_gradients=True))
-            yield fill_master_grads
-
     def offer_parameters(self, offers: bool) -> None:
         self.offers_parameters = offers
         if not self.is_in_call:
             self._reset_groups()
 
-    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
+    def _guarding_wrapper(self) -> AbstractContextManager[object]:
+        """Raise if the program's wrapper of `step` takes what is in the groups for whole tensors."""
         if self.store.masters.are_whole or self.choice.source is Source.DECLARED:
             return nullcontext()
         optimizer, looks = self.store.inner_optimizer, list[Call]()
@@ -122,16 +96,21 @@ class ElementwiseView(View):
         ]
         storages = set(map(storage_of, shown))
 
+        def sees_too_little(call: Call) -> Exception:
+            return self._needs_more(
+                f"step() has a wrapper that uses `{call.name}` of whole parameters", "global"
+            )
+
         def judge(call: Call, result: object) -> None:
             # Code that only logs moves no weight. A look at a shape may have decided against a write.
             if call.looks_beyond_elements(result) and call.is_the_programs():
                 looks.append(call)
                 if call.name in _SHAPES:
-                    raise self._sees_too_little(what, call)
-                self._warn(f"{self._sees_too_little(what, call)} It now sees only this rank's flat shard.")
+                    raise sees_too_little(call)
+                self._warn(f"{sees_too_little(call)} It now sees only this rank's flat shard.")
             writes = call.name == "grad=" or not storages.isdisjoint(map(storage_of, call.written))
             if looks and writes and call.is_the_programs():
-                raise self._sees_too_little(what, looks[-1])
+                raise sees_too_little(looks[-1])
 
         return following(shown, judge)
 
@@ -145,9 +124,9 @@ class ElementwiseView(View):
         with self.calling(), self._parts(self.store.masters, None) as parts:
             self._use_parts(self.store.inner_optimizer, parts)
             with Watching(after=refuse_looks):
-                return self.watching_writes(work, parts)
+                return self._watching_writes(work, parts)
 
-    def watching_writes(self, work: Callable[[], Any], parts: Iterable[Part] = ()) -> tuple[bool, Any]:
+    def _watching_writes(self, work: Callable[[], Any], parts: Iterable[Part]) -> tuple[bool, Any]:
         """Whether `work` writes to a master, and its result. A spare run counts too, so all ranks agree."""
         storages = {storage_of(master.tensor) for master in self.store.masters}
         storages.update(storage_of(run) for _, runs in parts for run in runs)
@@ -237,7 +216,7 @@ class ElementwiseView(View):
 
         def step() -> None:
             watch = Watching(after=refuse_looks) if self.choice.source is Source.PROBED else nullcontext()
-            with self.guarding("a wrapper", lambda: False) if self._is_wrapped else watch:
+            with self._guarding_wrapper() if self._is_wrapped else watch:
                 optimizer.step()
 
         self.steps_begun += 1

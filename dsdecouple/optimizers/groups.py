@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsdecouple.backend.params import as_in_stock, assign_grad, hide_partitions
+from dsdecouple.backend.params import as_in_stock, assign_grad, hide_partitions, native_grads
 
 _is_borrowing = ContextVar("is_borrowing", default=False)
 
@@ -82,7 +82,7 @@ def borrowed(params: Iterable[Tensor]) -> Iterator[None]:
     An optimizer gets the model's own `Parameter` objects, since it may go by their identity or attributes.
     """
     params = list(params)
-    with as_in_stock(params):
+    with as_in_stock(params), native_grads:
         saved = [(param, param.data, param.grad) for param in params]
         restore_partitions = hide_partitions(params)
         token = _is_borrowing.set(True)

@@ -1,13 +1,12 @@
 """An optimizer that needs whole tensors, one at a time. Each one's owner rank alone holds its state."""
 
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
 import torch.distributed as dist
 
-from dsdecouple.backend.params import has_partition, is_gathered
 from dsdecouple.errors import DecoupleError
 from dsdecouple.optimizers import hooks, trust_ratios
 from dsdecouple.optimizers.counts import OneStep
@@ -15,12 +14,9 @@ from dsdecouple.optimizers.groups import borrowed, lend_each, take_back
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.owners import Owners
 from dsdecouple.optimizers.view import Record, master_views
-from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.optimizers.whole import WholeView, broadcast
 from dsdecouple.overrides import overridden
 from dsdecouple.shards import Master, Shards
-
-_HARMLESS = ("requires_grad", "requires_grad=", "requires_grad_", "dtype", "device", "is_leaf")
 
 
 class _Result(IntEnum):
@@ -46,16 +42,6 @@ class PerTensorView(WholeView):
         if result is _Result.OTHER:  # It is raised once the model has the weights.
             return True, self._needs_more(f"{name}() returns something for each bucket of tensors", "global")
         return True, self.optimizer if result is _Result.ITSELF else None
-
-    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
-        def refuse(call: Call) -> None:
-            for param in (tensor for tensor in call.tensors if id(tensor) in self.store.index_of):
-                is_empty = has_partition(param) and not is_gathered(param)
-                is_missing = call.name == "grad" or (is_empty and call.name not in _HARMLESS)
-                if is_missing and not has_grads() and call.is_the_programs():
-                    raise self._sees_too_little(what, call)
-
-        return nullcontext() if self.choice.source is Source.DECLARED else Watching(before=refuse)
 
     def restore(self, record: Record) -> None:
         index_of = self._indices_by_name()

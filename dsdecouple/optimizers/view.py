@@ -3,12 +3,13 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers.counts import Snapshot
@@ -93,7 +94,7 @@ class View(ABC):
     @contextmanager
     def calling(self) -> Iterator[None]:
         """A block in which the layer calls the optimizer, and puts what it likes in the groups."""
-        with overridden(self, is_in_call=True):
+        with overridden(self, is_in_call=True), native_grads:
             try:
                 yield
             finally:
@@ -115,22 +116,11 @@ class View(ABC):
                 raise _Reached
 
         before = Snapshot(self.optimizer)
-        with suppress(_Reached), overridden(self, is_in_call=True, _is_tripping=True), Watching(before=trip):
+        tripping = overridden(self, is_in_call=True, _is_tripping=True)
+        with suppress(_Reached), tripping, native_grads, Watching(before=trip):
             return False, work()
         before.restore(before.changed())
         return True, None
-
-    @contextmanager
-    def with_hooks(self) -> Iterator[Callable[[], None]]:
-        """The block of an update that has step hooks. Gives what renews the gradient that they see."""
-        yield lambda: None
-
-    def guarding(self, what: str, has_grads: Callable[[], bool]) -> AbstractContextManager[object]:
-        """Raise if the program's code within takes what is in the groups for whole tensors.
-
-        While `has_grads()`, the parameters have their `.grad`.
-        """
-        return nullcontext()
 
     def adopt(self, states: Mapping[Any, State]) -> None:
         """Take on states that are kept under the model's parameters."""
@@ -223,9 +213,6 @@ class View(ABC):
             "dsdecouple.engine_of(model) gives the engine."
         )
         return self._is_own_entry(key)
-
-    def _sees_too_little(self, what: str, call: Call) -> UnsupportedError:
-        return self._needs_more(f"step() has {what} that uses `{call.name}` of whole parameters", "global")
 
     def _needs_more(self, what: str, kind: str) -> UnsupportedError:
         return UnsupportedError(

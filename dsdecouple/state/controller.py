@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dsdecouple import activation, rendezvous
+from dsdecouple import activation
 from dsdecouple.backend.engine import Backend, Traces
 from dsdecouple.backend.mode import Mode
-from dsdecouple.backend.params import follow_dtypes, name_in
+from dsdecouple.backend.params import follow_dtypes, name_in, native_grads
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
@@ -21,6 +21,7 @@ from dsdecouple.optimizers.choosing import has_flat_state, open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
+from dsdecouple.state.dot_grads import DotGrads
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.tasks import Tasks
@@ -35,8 +36,7 @@ _UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
 class Controller:
     """The state of one engine. It lives on the engine, also while the layer is off, and dies with it.
 
-    `store`, `ledger` and `skips` exist only if `backend.has_store`. While `whole_grads.is_in_dot_grad`,
-    the gradient is in `ledger.store`, which need not be `store`.
+    `store`, `ledger`, `dot_grads` and `skips` exist only if `backend.has_store`.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -50,6 +50,7 @@ class Controller:
         if self.backend.has_store:
             self.store = self.backend.store
             self.ledger = Ledger(self.store)
+            self.dot_grads = DotGrads(self)
             self.skips = Skips(self.ledger)
             params = self.store.params
         follow_dtypes(params)
@@ -76,6 +77,7 @@ class Controller:
         self._default_clip: tuple[str, Callable[[], float] | None, bool] = "engine", None, False
         self.siblings: weakref.WeakSet[Controller] = weakref.WeakSet()
         """The engines that train other parameters of the model that this one's belong to."""
+        self._awaits_reduction = False
         self._faulty_name = ""
         self._damage: Damage | None = None
         self._left: tuple[Traces, View | None] | None = None
@@ -99,6 +101,10 @@ class Controller:
     def is_driven(self) -> bool:
         """Whether it is supported, and has had a phase call."""
         return self.backend.mode.is_driven and self.is_supported
+
+    @property
+    def is_unreadable(self) -> bool:
+        return self.fault in _UNREADABLE
 
     @property
     def refusal(self) -> Refusal | None:
@@ -127,7 +133,7 @@ class Controller:
         return self.is_supported and not is_busy
 
     def has_gradient(self) -> bool:
-        return self.ledger.store.gradients.has_gradient()
+        return self.store.gradients.has_gradient()
 
     def name_of(self, param: Tensor) -> str:
         return name_in(self.engine, param)
@@ -192,7 +198,7 @@ class Controller:
             raise PhaseOrderError(
                 f"{call} cannot be called inside no_sync() or coalesce_grad_reduction(). Leave the block."
             )
-        if self.fault and (is_phase or self.is_driven or self.fault in _UNREADABLE):
+        if self.fault and (is_phase or self.is_driven or self.is_unreadable):
             raise PhaseOrderError(f"{call} cannot go on. {self.fault.value.format(name=self._faulty_name)}")
         self._follow_new_groups()
 
@@ -226,12 +232,14 @@ class Controller:
         if self.backend.has_store:
             self.cleanup.push(self.store.cleanup)
         self.cleanup.callback(self.close_view)
-        self.cleanup.callback(self.whole_grads.close)
+        self.cleanup.callback(self.whole_grads.release_weights)
 
     def switched_on(self) -> None:
         """The engine has been without its hooks. Catch up with what stock has done meanwhile."""
         if self.backend.mode.value is not Mode.STOCK:
             self._make_weights_real()
+        if self.backend.mode.is_driven:
+            self.dot_grads.provide()
         if self._left is not None:
             left, self._left = self._left, None
             self._catch_up(*left)
@@ -250,7 +258,6 @@ class Controller:
             self.fault = None if fault is Fault.UNSEEN_BACKWARD else fault
         self.store.masters.forget_weight_buffers()
         self._left = self.backend.traces(), self.view
-        self.whole_grads = WholeGrads(self)
 
     def conflict_found(self, other: "Controller", param: Tensor) -> None:
         """Another engine updates this parameter too, in a way that conflicts."""
@@ -288,13 +295,15 @@ class Controller:
             self.backend.mode.advance(Mode.DRIVEN)
             gradients.start_driving()
             self.weight_edits.start_comparing()
+            self.dot_grads.start()
+            self.dot_grads.offer_parameters(True)
         real.make_waiting_real()
         self.track_weight_edits()
 
     def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
             self.view = open_view(self.store, self.warn_once, loaded)
-            self.view.offer_parameters(self.whole_grads.is_in_dot_grad)
+            self.view.offer_parameters(self.whole_grads.has_gathered)
 
     def close_view(self) -> None:
         view, self.view = self.view, None
@@ -314,7 +323,7 @@ class Controller:
             self.stock_loop.inputs_seen()
         if self.is_supported and self.activity is not Activity.GATHERED_GRADS:
             self._follow_new_groups()
-            self._follow_cleared_grads()
+            self._follow_cleared_grads(is_on_all_ranks=False)
             self.store.gradients.before_backward()
 
     def backward_began(self, expect: Callable[[], None]) -> None:
@@ -326,12 +335,16 @@ class Controller:
             expect()
         self.backend.run_prologue()
         self.activity = Activity.BACKWARD
+        if not self.backend.may_be_own_backward:
+            self.ledger.agreement.update_may_come()
 
     def gradient_expected(self, indices: Iterable[int]) -> None:
         """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
-        if self.whole_grads.is_in_dot_grad:  # A backward that torch has started was not announced.
-            self._follow_cleared_grads()
-        self.whole_grads.to_store()
+        if self.is_driven or self.whole_grads.has_gathered:
+            self._follow_cleared_grads(is_on_all_ranks=True)
+        self.dot_grads.backward_began()
+        self.ledger.agreement.backward_began()
+        self._awaits_reduction = True
         self.store.gradients.open()
         self.store.gradients.expect(indices)
         self.ledger.note_backward()
@@ -343,6 +356,22 @@ class Controller:
         self.backend.run_epilogue()
         self.activity = Activity.IDLE
         self.stock_loop.backward_ended()
+
+    def backward_returned(self) -> None:
+        """All engines have ended a backward, and the program goes on. They get here in the same order."""
+        if not self._awaits_reduction or self.activity is not Activity.IDLE:
+            return
+        self.dot_grads.offer_parameters(self.is_driven)
+        if self.backend.is_at_boundary() and self.backend.reduces_in_backward:
+            self.whole_grads.window_ended()
+        if self.store.gradients.is_reduced:
+            self.reduced()
+
+    def reduced(self) -> None:
+        """The gradient is reduced, and an update may come next."""
+        self._awaits_reduction = False
+        self.ledger.agreement.reduced()
+        self.dot_grads.reduced()
 
     def backward_interrupted(self) -> None:
         self.fault = Fault.INTERRUPTED_BACKWARD
@@ -373,12 +402,16 @@ class Controller:
     @contextmanager
     def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
         """Keep the gradient in step with a `safe_get_*_grad` or `safe_set_*_grad` that runs within."""
-        with self.whole_grads.in_accessor(indices, writes=writes):
-            if not writes and self.store.gradients.has_gradient() and self.store.reduction.may_have_late:
-                self.ledger.settle()
+        self.dot_grads.store_edits(indices)
+        if not writes and self.store.gradients.has_gradient() and self.store.reduction.may_have_late:
+            self.ledger.settle()
+        with native_grads:
             yield
-            if writes:
-                self.ledger.note_edit()
+        if writes:
+            self.ledger.note_edit()
+            if kept := self.ledger.wholes.tensors.keys() & set(indices or ()):
+                for index, whole in self.ledger.gather(kept).items():
+                    self.dot_grads.put_whole(index, whole)
 
     @contextmanager
     def in_gathered_grads(self) -> Iterator[None]:
@@ -395,8 +428,6 @@ class Controller:
 
     def check_outside(self) -> bool:
         """Whether the optimizer's gradients outside the model are finite. If not, this update is skipped."""
-        if self.outside is not None:
-            rendezvous.serve_others()
         is_finite = self.outside is None or self.outside.are_finite(self.engine.device)
         if not is_finite:
             self.ledger.note_overflow()
@@ -407,6 +438,8 @@ class Controller:
         self.progress = Progress.UPDATED
         self.updates += had_gradient
         self.holds_applied_gradient |= applied
+        self.store.gradients.forget_room()
+        self.ledger.agreement.updated(had_gradient=had_gradient)
 
     def half_updated(self) -> None:
         """Only some weights have moved, so updates and saves are refused until `optimizer_loaded()`."""
@@ -453,8 +486,12 @@ class Controller:
         self.require_outside_gathered_grads("zero_grad()")
         if self.activity is Activity.BACKWARD:
             self.backward_interrupted()
-        with self.whole_grads.discarding(set_to_none=set_to_none):
-            self.store.gradients.discard(set_to_none=set_to_none)
+        self.whole_grads.release_weights()
+        self.dot_grads.zeroing(set_to_none=set_to_none)
+        self.store.gradients.discard(set_to_none=set_to_none)
+        if self.whole_grads.has_gathered or (self.whole_grads.is_on and set_to_none):
+            self.dot_grads.show_wholes()
+        self._awaits_reduction = False
         self.backend.forget_backwards()
         self._start_window()
         self.fault, self.holds_applied_gradient = None, False
@@ -500,16 +537,19 @@ class Controller:
         self.window = Window()
         self.stock_loop.window_started()
 
-    def _follow_cleared_grads(self) -> None:
-        """Notice that the loop has cleared `.grad` itself, which ends an overflow too."""
-        store = self.ledger.store
-        if not store.gradients.uses_dot_grad:
-            return
-        grads = (param.grad for param in store.params if param.grad is not None)
-        if not store.gradients.has_gradient() or (
-            self.ledger.overflowed and not any(grad.any() for grad in grads)
-        ):
-            self.ledger.clear()
+    def _follow_cleared_grads(self, *, is_on_all_ranks: bool) -> None:
+        """Notice that the loop has cleared or zeroed each `.grad` itself, which ends an overflow too."""
+        gradients, ledger = self.store.gradients, self.ledger
+        if gradients.uses_dot_grad and not gradients.has_gradient():
+            ledger.clear()
+        elif ledger.overflowed and gradients.uses_dot_grad:
+            self.dot_grads.store_edits(None)
+            with native_grads:
+                grads = [param.grad for param in self.store.params if param.grad is not None]
+            if not any(grad.any() for grad in grads):
+                ledger.clear()
+        elif ledger.overflowed and is_on_all_ranks and gradients.is_reduced and not ledger.norm(math.inf):
+            ledger.clear()
 
     def _follow_new_groups(self) -> None:
         if self.store.follow_new_groups():

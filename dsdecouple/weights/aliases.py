@@ -1,4 +1,4 @@
-"""`Alias`: what `.data`, `.detach()`, `state_dict()` and views give for a partitioned weight."""
+"""`Alias`: what `.data`, `.detach()`, `state_dict()` and views give for a partitioned weight, and `.grad`."""
 
 import copy
 import functools
@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsdecouple.backend.compiler import eager
 from dsdecouple.backend.params import native_data
-from dsdecouple.errors import UnsupportedError
 from dsdecouple.requirements import uses
 from dsdecouple.weights.digests import as_numbers, digest
 from dsdecouple.weights.sharded import Sharded
@@ -41,6 +40,7 @@ _RANDOM = {
     "uniform_",
 }
 _UNTAGGED_ELEMENTWISE = {*_OVERWRITES, "abs_", "masked_fill_"}
+_TOTALS = {"_foreach_norm", "linalg_vector_norm", "mean", "norm", "sum"}
 _OF_LAYOUT = {"is_same_size", "is_pinned", "_has_compatible_shallow_copy_type"}
 _NO_ADDRESS = 1 << 62  # No machine maps memory from here on.
 
@@ -86,7 +86,7 @@ class Alias(Tensor):
     @property
     def is_run(self) -> bool:
         """Whether it is a run of consecutive elements of the source, as they are stored."""
-        return self.is_contiguous() and self.dtype == self.source.dtype == self.source.padded().dtype
+        return self.is_contiguous() and self.dtype == self.source.dtype == self.source.stored_dtype
 
     @property
     def is_all(self) -> bool:
@@ -116,7 +116,7 @@ class Alias(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not (isinstance(value, Alias) and value.is_same_as(self)):
-            _refuse("An assignment to .data")
+            self.source.set_data_of(self, value)
 
     def is_same_as(self, other: "Alias") -> bool:
         layouts = [(each.shape, each.stride(), each.start, each.dtype) for each in (self, other)]
@@ -191,7 +191,7 @@ class _Storage:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(torch.UntypedStorage, name):
             raise AttributeError(name)
-        _refuse(f"untyped_storage().{name}")
+        self._source.refuse(f"untyped_storage().{name}")
 
 
 _storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
@@ -220,13 +220,6 @@ def _backed_by(backing: Tensor, device: torch.device, counter: Tensor | None = N
     return alias
 
 
-def _refuse(what: str) -> NoReturn:
-    raise UnsupportedError(
-        f"{what} would change or expose the memory of a weight that ZeRO-3 has partitioned. Use a .clone() "
-        "of it, or make the call inside `with engine.keep_gathered():`."
-    )
-
-
 # The operators.
 
 
@@ -245,13 +238,15 @@ def _handler_of(op: Any) -> _Handler:
     if name == "record_stream":
         return lambda *_: None
     if torch.Tag.inplace_view in op.tags:
-        _refuse(f"{name}()")
+        return lambda _op, args, _kwargs: args[0].source.refuse(f"{name}()")
     if op.is_view:
         return _view
     if op.namespace == "c10d":
         return _collective
     if name.startswith("_foreach_"):
         return _one_by_one
+    if name in _TOTALS and not op._schema.is_mutable:
+        return _total
     is_elementwise = torch.Tag.pointwise in op.tags or name in _UNTAGGED_ELEMENTWISE
     return _on_shards if is_elementwise and name.endswith("_") else _on_wholes
 
@@ -270,7 +265,8 @@ def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a foreach operation for one tensor at a time, so that no more than that is gathered."""
     count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
-    handler = _on_shards if op.overloadpacket.__name__.endswith("_") else _on_wholes
+    name = op.overloadpacket.__name__
+    handler = _on_shards if name.endswith("_") else _total if name in _TOTALS else _on_wholes
 
     def part(value: Any, at: int) -> Any:
         has_one_for_each = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() == 1)
@@ -283,8 +279,24 @@ def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return None if results[0] is None else [tensor for own in results for tensor in own]
 
 
+def _total(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Take a norm, a sum or a mean of all elements from the shards, where the source can."""
+    name = op.overloadpacket.__name__
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    [alias], dims = tree_leaves(args[0]), given.get("dim")
+    order = given.get("ord", given.get("p"))
+    order = None if name in ("mean", "sum") else 2.0 if order is None else float(order)
+    is_of_all = isinstance(alias, Alias) and alias.is_all and (not dims or len(dims) == alias.dim())
+    fits = is_of_all and given.get("dtype") in (None, alias.dtype) and (order is None or order > 0)
+    if not fits or (total := alias.source.total(order)) is None:
+        return _on_wholes(op, args, kwargs)
+    total = total / alias.numel() if name == "mean" else total
+    total = total.view([1] * alias.dim()) if given.get("keepdim") else total
+    return [total] if name.startswith("_foreach_") else total
+
+
 def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run an elementwise edit on this rank's shard, if it is of a run of a partitioned weight."""
+    """Run an elementwise edit on this rank's shard, if it is of a run of a sharded tensor."""
     target, *others = tree_leaves((args, kwargs))
     if not isinstance(target, Alias):
         return _on_wholes(op, args, kwargs)
@@ -294,7 +306,8 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not target.is_run or source.whole() is not None or (source.is_in_setup and not has_partner):
         return _on_wholes(op, args, kwargs)
 
-    span, device = source.span, source.padded().device
+    span, padded = source.span, source.padded()
+    device = padded.device
     first = min(max(span.start, target.start), span.stop)
     last = max(min(span.stop, target.start + target.numel()), first)
     facts: list[Fact] = [
@@ -308,7 +321,8 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 tensor.source.require_current()
             if tensor is not target:
                 facts.extend(tensor.source.facts())
-            return tensor.source.padded()[first - span.start : last - span.start].to(device)
+            own = padded if tensor.source is source else tensor.source.padded()
+            return own[first - span.start : last - span.start].to(device)
         whole = tensor.read() if isinstance(tensor, Alias) else tensor
         facts.append(digest(whole))
         if whole.dim():
@@ -317,6 +331,7 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     own_args, own_kwargs = tree_map_only(Tensor, own_part, (args, kwargs))
     op(*own_args, **own_kwargs)
+    source.keep(padded)
     source.note_written(facts, overwrites=overwrites)
     return target if op._schema.returns else None
 
@@ -330,7 +345,7 @@ def _is_alike(other: object, target: Alias) -> bool:
     if not isinstance(other, Alias) or not other.is_run or other.source.is_torn:
         return False
     theirs, ours = other.source, target.source
-    is_split_alike = theirs.rendezvous is ours.rendezvous and theirs.shape.numel() == ours.shape.numel()
+    is_split_alike = theirs.split == ours.split
     return is_split_alike and (other.shape, other.start) == (target.shape, target.start) and theirs.is_stored
 
 
@@ -353,8 +368,9 @@ def _on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     }
     plain_args, plain_kwargs = tree_map_only(Alias, lambda alias: values[id(alias)], (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    if any(values[id(alias)].shape != alias.shape for alias in written):
-        _refuse(f"{name}() with an out= of another shape")
+    for alias in written:
+        if values[id(alias)].shape != alias.shape:
+            alias.source.refuse(f"{name}() with an out= of another shape")
     for source, whole in wholes.items():
         source.write(whole)
     given = {id(values[id(alias)]): alias for alias in written}

@@ -15,6 +15,7 @@ from dsdecouple.backend.compiler import break_graph, eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, assign_grad, native_data, unwatched
 from dsdecouple.backend.partitions import own_attributes
 from dsdecouple.errors import UnsupportedError, cannot_transform
+from dsdecouple.gradients.attribute import redirected
 from dsdecouple.requirements import uses
 from dsdecouple.weights.aliases import Alias, meta_tensor
 
@@ -44,7 +45,8 @@ def _native(name: str, setter: Callable[[Any, Any], None] | None = None) -> Any:
 class AtRest:
     """A parameter that is released, or may be at any time."""
 
-    dtype, requires_grad, grad = _native("dtype"), _native("requires_grad"), _native("grad", assign_grad)
+    dtype, requires_grad = _native("dtype"), _native("requires_grad")
+    grad = _grad = redirected(_native("grad", assign_grad))
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

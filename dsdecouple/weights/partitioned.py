@@ -28,7 +28,7 @@ from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.digests import as_numbers, digest
 from dsdecouple.weights.parameters import AtRest, is_watching, subclass
 from dsdecouple.weights.sharded import Former, Sharded
-from dsdecouple.weights.stamps import Fact, stamps_of
+from dsdecouple.weights.stamps import COMPARISON, Fact, stamps_of
 
 _KEY = "#"  # No name of a parameter starts with it.
 _all: weakref.WeakValueDictionary[int, "Weight"] = weakref.WeakValueDictionary()
@@ -151,6 +151,7 @@ class Weight(Sharded):
         if not self.is_real:
             self.is_real, self._setup_lasts_for = True, Sharded.updates if begins_setup else None
             self.offer()
+            self.rendezvous.serve_at_the_end()
             self._keep_earlier_edits()
             self._watch(not self._suspensions)
 
@@ -275,7 +276,7 @@ class Weight(Sharded):
     def note_loaded(self) -> None:
         if self.is_real:
             self.note_written([], overwrites=True)
-            stamps_of(self.rendezvous).forget(self.key)
+            self.stamps.forget(self.key)
 
     def _convert_partition(self, before: torch.dtype) -> None:
         if self.dtype != before:
@@ -341,14 +342,14 @@ def compare_edits(more: Mapping[Rendezvous, Mapping[str, list[Fact]]]) -> set[st
     """
     names, every = set(), within()
     for each in every:
-        for key in stamps_of(each).compare(each, more.get(each, {})):
+        for key in stamps_of(each).compare(each, COMPARISON, more.get(each, {})):
             if isinstance(servant := each.servants.get(key), Sharded):
                 servant.is_torn = True
                 names.add(servant.described)
             elif not key.startswith(_KEY):
                 names.add(key)
     for each in every if len(every) > 1 else ():  # Only an expert's own replicas have compared it.
-        names.update(*each.wait(sorted(names)))
+        names.update(*each.wait(COMPARISON, sorted(names)))
     return names
 
 

@@ -3,23 +3,24 @@
 import weakref
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend import partitions
+from dsdecouple.errors import UnsupportedError
 from dsdecouple.rendezvous import Call, Rendezvous, of_group
 from dsdecouple.weights.digests import digest
-from dsdecouple.weights.stamps import Fact, edited_differently, stamps_of
+from dsdecouple.weights.stamps import Fact, Stamps, edited_differently, stamps_of
 
 _READ, _TAKE_FIRST = "read", "take rank 0's"
 _LOCATION = "_dsdecouple_location"
 
 
 class Sharded:
-    """A tensor that is split evenly over a process group, with the last shards padded."""
+    """A tensor that is split over a process group: by default evenly, with the last shards padded."""
 
     updates: ClassVar[int] = 0
     """A count of all engines' updates and loads, which write shards past this class."""
@@ -42,7 +43,24 @@ class Sharded:
     # What a subclass knows.
 
     def padded(self) -> Tensor:
+        """This rank's shard, or a copy of it."""
         raise NotImplementedError
+
+    def keep(self, padded: Tensor) -> None:
+        """Store what `padded()` has returned, after an edit."""
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.padded().dtype
+
+    @property
+    def split(self) -> object:
+        """A value that is equal for tensors of which every rank holds the same elements."""
+        return self.rendezvous, self.shape.numel()
+
+    def total(self, order: float | None) -> Tensor | None:
+        """The norm of this order, or with None the sum, if that can be had without a gather."""
+        return None
 
     def whole(self) -> Tensor | None:
         """The tensor, if it is gathered now."""
@@ -73,6 +91,16 @@ class Sharded:
 
     def before_write(self) -> None:
         pass
+
+    def set_data_of(self, alias: Tensor, value: Tensor) -> None:
+        """Do what `alias.data = value` does."""
+        self.refuse("An assignment to .data")
+
+    def refuse(self, what: str) -> NoReturn:
+        raise UnsupportedError(
+            f"{what} would change or expose the memory of a weight that ZeRO-3 has partitioned. Use a "
+            ".clone() of it, or make the call inside `with engine.keep_gathered():`."
+        )
 
     def after_write(self) -> None:
         torch.autograd.graph.increment_version(self.padded())
@@ -123,8 +151,9 @@ class Sharded:
             return
         if (gathered := self.whole()) is not None and not gathered.is_set_to(whole):
             whole = gathered.copy_(whole)
-        whole, span = whole.to(self.dtype), self.span
-        self.padded()[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
+        whole, span, padded = whole.to(self.dtype), self.span, self.padded()
+        padded[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
+        self.keep(padded)
         # While it stays gathered only its last values count, as where a broadcast follows each rank's edit.
         memory = None if gathered is None or is_agreed else weakref.ref(gathered.untyped_storage())
         is_repeated = memory is not None and memory == self._last_stored
@@ -138,7 +167,7 @@ class Sharded:
 
     def facts(self) -> list[Fact]:
         """What stands for this tensor in the stamp of an edit that uses it."""
-        return [self.key, *stamps_of(self.rendezvous).facts(self.key)]
+        return [self.key, *self.stamps.facts(self.key)]
 
     def note_written(self, facts: Sequence[Fact], *, overwrites: bool, replaces_last: bool = False) -> None:
         """Note an edit of `padded()`. It has no `facts` if all ranks are known to have made it."""
@@ -146,13 +175,17 @@ class Sharded:
         self._last_stored = None
         self.is_torn &= not overwrites
         if facts:
-            stamps_of(self.rendezvous).note(self.key, facts, replaces_last=replaces_last)
+            self.stamps.note(self.key, facts, replaces_last=replaces_last)
 
     # With the other ranks.
 
     @cached_property
     def rendezvous(self) -> Rendezvous:
         return of_group(self.group)
+
+    @property
+    def stamps(self) -> Stamps:
+        return stamps_of(self.rendezvous)
 
     @property
     def described(self) -> str:
@@ -162,8 +195,8 @@ class Sharded:
         """Serve other ranks' requests from now on."""
         self.rendezvous.offer(self)
 
-    def stamp(self) -> int:
-        return stamps_of(self.rendezvous).stamp(self.key)
+    def stamp(self, service: str, arguments: Sequence[Any]) -> int:
+        return self.stamps.stamp(self.key)
 
     def serve(self, call: Call) -> None:
         if call.service == _READ and not self.is_torn:
@@ -178,8 +211,17 @@ class Sharded:
             is_torn
             or not (call := self.rendezvous.ask(service, self, f"{verb} {self.described}")).stamps_agree
         ):
-            raise edited_differently([self.described])
+            raise self.disagreement()
         return call
+
+    def disagreement(self) -> Exception:
+        """The error for a read of which the ranks hold different values."""
+        return edited_differently([self.described])
+
+    def hand_aliases_to(self, other: "Sharded") -> None:
+        for key, alias in list(self.aliases.items()):
+            alias.source, other.aliases[key] = other, alias
+        self.aliases.clear()
 
     def _gather(self) -> Tensor:
         padded = self.padded()
@@ -211,10 +253,7 @@ class Former(Sharded):
         self._padded = weight.padded().clone()
         self._whole = None if (whole := weight.whole()) is None else whole.clone()
         self._inherited, self._sent_as = weight.facts(), weight.sent_as
-        self.aliases.update(weight.aliases)
-        weight.aliases.clear()
-        for alias in self.aliases.values():
-            alias.source = self
+        weight.hand_aliases_to(self)
         self.offer()
 
     def padded(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stamps: checksums of the edits that a weight has had since the ranks last compared them.
+"""Stamps: checksums of the edits that a tensor has had since the ranks last compared them.
 
 Each rank applies an edit to its own shard, so one that only some make would leave a mixture.
 """
@@ -10,12 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 
 from dsdecouple.errors import RankMismatchError, listing
-from dsdecouple.rendezvous import Rendezvous
+from dsdecouple.rendezvous import Purpose, Rendezvous
 from dsdecouple.weights.digests import as_numbers
 
 Fact = str | Tensor
 """Something that has gone into an edit: words, or the digest of a tensor."""
 
+COMPARISON = Purpose("an update, a save or a set-up")
 _LONGEST = 64
 
 
@@ -38,14 +39,14 @@ class Stamps:
     def forget(self, key: str) -> None:
         self._facts.pop(key, None)
 
-    def stamp(self, key: str) -> int:
-        return _checksums({key: self.facts(key)})[key]
+    def stamp(self, *keys: str) -> int:
+        return zlib.crc32(repr(_checksums({key: self.facts(key) for key in keys})).encode())
 
-    def compare(self, rendezvous: Rendezvous, more: Mapping[str, Sequence[Fact]]) -> set[str]:
+    def compare(self, rendezvous: Rendezvous, purpose: Purpose, more: Mapping[str, list[Fact]]) -> set[str]:
         """Wait for the other ranks, and return the keys whose stamps differ. All stamps start anew."""
         own = dict(sorted(_checksums({**self._facts, **more}).items()))
-        is_agreed = len(rendezvous.wait(zlib.crc32(repr(own).encode()))) == 1
-        reports = [] if is_agreed else rendezvous.wait(own)
+        is_agreed = len(rendezvous.wait(purpose, zlib.crc32(repr(own).encode()))) == 1
+        reports = [] if is_agreed else rendezvous.wait(purpose, own)
         self._facts.clear()
         return {key for one in reports for key in one if any(one[key] != each.get(key) for each in reports)}
 

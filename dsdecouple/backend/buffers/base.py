@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.reduction.base import Reduction
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.devices.plain import assemble
@@ -63,6 +64,8 @@ class GradientBuffer(ABC):
         self._scale = 1.0
         """The loss scale that the gradient carries."""
         self._shards: Shards | None = None
+        self._room: dict[int, Shard | None] = {}
+        """The gradients that were dropped since the last collection, with their zeroed shards."""
         reduction.fill(self)
 
     @property
@@ -79,6 +82,15 @@ class GradientBuffer(ABC):
         """Whether this window's gradient has been collected, and so is no longer where stock has it."""
         return self._shards is not None or self._has_set_aside()
 
+    @property
+    def is_reduced(self) -> bool:
+        """Whether `collect()` has no need to communicate."""
+        return self.state is State.REDUCED or not (self.state.is_deepspeeds or self._shards is None)
+
+    def has_room_for(self, index: int) -> bool:
+        """Whether `ensure_gradients()` has no need to communicate for this parameter."""
+        return self.is_reduced and (index in self.with_gradient or index in self._room)
+
     def has_gradient(self) -> bool:
         return bool(self.with_gradient)
 
@@ -87,6 +99,7 @@ class GradientBuffer(ABC):
     def before_backward(self) -> None:
         """Note a call of backward, for whichever engines, that has set no `.grad` aside yet."""
 
+    @native_grads
     def open(self) -> None:
         """Give the gradient to DeepSpeed, for a backward to add to."""
         if self.is_open:
@@ -101,7 +114,7 @@ class GradientBuffer(ABC):
             held = self._held()
             self._scale = scale
             self._resume(held)
-        self._shards, self.state = None, State.ACCUMULATING
+        self._shards, self._room, self.state = None, {}, State.ACCUMULATING
         self._reduction.tell_boundary(self._engine.is_gradient_accumulation_boundary())
 
     def expect(self, indices: Iterable[int]) -> None:
@@ -130,6 +143,7 @@ class GradientBuffer(ABC):
 
     # Reads and edits.
 
+    @native_grads
     def collect(self, among: Collection[int] | None = None) -> Shards:
         """This rank's shards of the reduced gradient. It may communicate, so all ranks call it.
 
@@ -173,19 +187,29 @@ class GradientBuffer(ABC):
     def ensure_gradients(self, indices: Collection[int]) -> Shards:
         """Collect, for the caller to overwrite these parameters' gradients, which need not exist."""
         self._decide(indices)
-        if missing := set(indices) - self.with_gradient:
+        missing = set(indices) - self.with_gradient
+        if not missing <= self._room.keys():
             self.open()
-            self.with_gradient |= missing
+        self.with_gradient |= missing
+        for index in missing & self._room.keys():
+            if (shard := self._room.pop(index)) is not None:
+                self._collected()[index] = shard
         return self.collect()
 
     def drop(self, indices: Collection[int]) -> None:
         """Discard the gradients of some parameters."""
         shards = self.collect()
         self._decide(indices)
-        for index in indices:
-            self.with_gradient.discard(index)
-            if index in shards:
-                shards.pop(index).data.zero_()
+        for index in self.with_gradient.intersection(indices):
+            self.with_gradient.remove(index)
+            self._room[index] = shard = shards.pop(index, None)
+            if shard is not None:
+                shard.data.zero_()
+                shard.factor, shard.data_norm = self.inverse_scale, None
+
+    def forget_room(self) -> None:
+        """Let go of the dropped gradients' shards, whose buffers may have moved."""
+        self._room = {}
 
     def zero(self, indices: Collection[int]) -> None:
         """Make zeros of those of these parameters' gradients that exist."""
@@ -212,6 +236,7 @@ class GradientBuffer(ABC):
 
     def follow_buffers(self) -> None:
         """Follow `offload_states()` or `reload_states()` with the shards, each of which keeps its factor."""
+        self.forget_room()
         if self._shards:
             # A view that stayed behind would keep the device's memory, and edits of it would be lost.
             moved = {} if "lp_grads" in self._wrapper.offloaded() else self._take()
@@ -244,6 +269,7 @@ class GradientBuffer(ABC):
 
     # The end of a window.
 
+    @native_grads
     def discard(self, *, set_to_none: bool) -> None:
         """Drop every gradient, in whatever state a backward has left it."""
         as_zeros, usage = set(self.with_gradient), self._reduction.usage
@@ -261,7 +287,7 @@ class GradientBuffer(ABC):
         """Drop what is known of the gradient, and leave DeepSpeed's buffers as they are."""
         self.with_gradient.clear()
         self._reduction.forget()
-        self._shards, self.state = None, State.EMPTY
+        self._shards, self._room, self.state = None, {}, State.EMPTY
         self.close()
 
     # Stock loops.
@@ -274,6 +300,7 @@ class GradientBuffer(ABC):
         """Take over the gradient of a stock loop, at the first phase call."""
         self._reduction.start_driving(self.with_gradient if self.state.is_unreduced else set())
 
+    @native_grads
     def find_stock_gradient(self) -> bool:
         """Whether a backward that the layer has not seen has left one. It stays stock's to apply."""
         if not self._stock_has_gradient():

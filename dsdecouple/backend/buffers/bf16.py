@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsdecouple.backend.buffers.replicated import ReplicatedBuffer
 from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.reduction.replicated import AllReduce
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.errors import PhaseOrderError, listing
@@ -90,10 +91,12 @@ class BF16Buffer(ReplicatedBuffer):
             "the first backward and use safe_set_full_grad()."
         )
 
+    @native_grads
     def _staged_versions(self) -> dict[int, int]:
         params = self._wrapper.params
         return {at: param.grad._version for at, param in enumerate(params) if param.grad is not None}
 
+    @native_grads
     def _drop_staged(self) -> None:
         # These are in the fp32 sum already, and DeepSpeed's accessors would go to them instead of it.
         self._optimizer.clear_lp_grads(set_to_none=True)

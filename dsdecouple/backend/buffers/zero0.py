@@ -10,7 +10,7 @@ from torch import Tensor
 from dsdecouple.backend import experts
 from dsdecouple.backend.buffers.replicated import ReplicatedBuffer
 from dsdecouple.backend.masters.base import MasterWeights
-from dsdecouple.backend.params import assign_grad, fill_missing_grads, requires_grad_flipped
+from dsdecouple.backend.params import assign_grad, fill_missing_grads, native_grads, requires_grad_flipped
 from dsdecouple.backend.reduction.replicated import DotGradReduction
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.errors import UnsupportedError
@@ -25,14 +25,13 @@ class DotGradBuffer(ReplicatedBuffer):
 
     def __init__(self, wrapper: Wrapper, masters: MasterWeights, reduction: DotGradReduction) -> None:
         super().__init__(wrapper, masters, reduction)
-        self._takes_true_values = False
         self._untrained_experts: dict[Tensor, Tensor | None] = {}
         """Experts that no optimizer has, with their gradients, which another reduction would shrink."""
 
-    def take_true_values(self, takes: bool) -> None:
-        """Say whether a `.grad` that the loop assigns where there is none is free of the loss scale."""
-        self._takes_true_values = takes
+    def has_room_for(self, index: int) -> bool:
+        return not self.state.is_unreduced
 
+    @native_grads
     def has_gradient(self) -> bool:
         params = self._wrapper.params
         if self.is_open or (self.state.is_unreduced and self.with_gradient):  # Zeros, if nothing else.
@@ -50,6 +49,7 @@ class DotGradBuffer(ReplicatedBuffer):
             if param.requires_grad and (grad := set_aside if param.grad is None else param.grad) is not None:
                 grad.div_(experts.second_reduction_factor(self._engine, param))
 
+    @native_grads
     def collect(self, among: Collection[int] | None = None) -> Shards:
         if self.state.is_deepspeeds:
             return super().collect()
@@ -70,11 +70,13 @@ class DotGradBuffer(ReplicatedBuffer):
         fill_missing_grads(self._wrapper.params[index] for index in indices)
         return self.collect(indices)
 
+    @native_grads
     def drop_unused(self) -> None:
         for index in self._reduction.usage.unused:
             self._wrapper.params[index].grad = None
         super().drop_unused()
 
+    @native_grads
     def drop(self, indices: Collection[int]) -> None:
         self._decide(indices)
         for index in indices:
@@ -88,6 +90,7 @@ class DotGradBuffer(ReplicatedBuffer):
                 shard.data.data, shard.factor = shard.read().view(shard.data.shape), 1.0
         self._scale = 1.0
 
+    @native_grads
     def discard(self, *, set_to_none: bool) -> None:
         if set_to_none:
             super().discard(set_to_none=True)
@@ -112,7 +115,7 @@ class DotGradBuffer(ReplicatedBuffer):
     def _held(self, among: Iterable[int] | None = None) -> Shards:
         known, params = self._collected(), self._wrapper.params
         if not known and not self.state.is_deepspeeds and not self.with_gradient:
-            self._scale = 1.0 if self._takes_true_values else self._wrapper.loss_scale.value()
+            self._scale = self._wrapper.loss_scale.value()
         shards, factor = {}, self.inverse_scale
         for index in range(len(params)) if among is None else among:
             grad = params[index].grad

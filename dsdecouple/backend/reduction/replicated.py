@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsdecouple.backend import experts
 from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.reduction.base import Reduction, ZeroReduction
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.shards import Placement, Shard, rebase_all
@@ -69,6 +70,7 @@ class DotGradReduction(AllReduce):
         self.look_at_grads()
         return super().usage_flags()
 
+    @native_grads
     def look_at_grads(self) -> None:
         """Bring the usage in line with what the loop has done to `.grad`."""
         usage, params = self.usage, self._wrapper.params
@@ -80,6 +82,7 @@ class DotGradReduction(AllReduce):
         usage.reached -= self.dormant - usage.in_doubt
         usage.reached.update(at for at in self.dormant - usage.in_doubt if params[at].grad is not None)
 
+    @native_grads
     def note_made_up(self) -> None:
         """Remember the zeros that are now in `.grad` where this rank has had no gradient."""
         params = self._wrapper.params

@@ -30,6 +30,16 @@ def no_sync(stock: Any, _accelerator: Any, model: Any) -> Any:
     return stock(model) if prepared is None else prepared.no_sync()
 
 
+def join_uneven_inputs(stock: Any, accelerator: Any, joinables: Any, even_batches: bool | None = None) -> Any:
+    if accelerator.num_processes > 1 and not (accelerator.even_batches and even_batches in (None, True)):
+        raise Prepared.refusal(
+            "join_uneven_inputs() does nothing under DeepSpeed, and a rank with more batches than another "
+            "would hang. Give every rank as many: leave even_batches=True, or pass drop_last=True to the "
+            "DataLoader and take this block out."
+        )
+    return stock(joinables, even_batches)
+
+
 def clip_grad_norm_(
     _stock: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2
 ) -> Tensor:

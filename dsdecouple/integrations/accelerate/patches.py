@@ -29,6 +29,7 @@ PATCHES = methods(
     prepare_scheduler=_under_deepspeed(prepare.prepare_one),
     backward=_under_deepspeed(gradients.backward, adopt),
     no_sync=_under_deepspeed(gradients.no_sync, adopt),
+    join_uneven_inputs=_under_deepspeed(gradients.join_uneven_inputs),
     unscale_gradients=_under_deepspeed(gradients.unscale_gradients, adopt),
     clip_grad_norm_=_under_deepspeed(gradients.clip_grad_norm_, adopt),
     clip_grad_value_=_under_deepspeed(gradients.clip_grad_value_, adopt),
