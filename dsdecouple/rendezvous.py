@@ -13,7 +13,7 @@ import time
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -125,10 +125,19 @@ class Rendezvous:
             if self._own == 0:  # Its process may be the store's server.
                 self._store.wait(left, _MOMENT)
 
-    def wait(self, purpose: Purpose, report: Any = None, timeout: timedelta | None = None) -> list[Any]:
-        """Serve requests until every rank waits. Returns the different reports that they have brought."""
+    def wait(
+        self,
+        purpose: Purpose,
+        report: Any = None,
+        timeout: timedelta | None = None,
+        is_needed: Callable[[], bool] = lambda: True,
+    ) -> list[Any]:
+        """Serve requests until every rank waits. Returns the different reports that they have brought.
+
+        It ends early once a request has done the work that `is_needed`, since that rank will not come.
+        """
         self._thread = threading.current_thread()
-        while True:
+        while is_needed():
             records = self._meet_all({"purpose": purpose, "report": report}, purpose.call, timeout)
             if any("request" in record for record, _ in records):
                 self._serve_first(records, None)
@@ -136,6 +145,7 @@ class Rendezvous:
                 raise self._came_for_different_calls(records)
             else:
                 return [record["report"] for record, _ in records]
+        return []
 
     def ask(
         self, service: str, servant: Servant, what: str, *arguments: Any, turn: Turn = Turn.USUAL

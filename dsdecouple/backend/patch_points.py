@@ -34,7 +34,8 @@ REDUCTION = of_engine(
     "allreduce_gradients", "_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3"
 )
 GRADIENT_ACCESSORS = [
-    ("deepspeed.utils.tensor_fragment", f"safe_{verb}_full_grad") for verb in ("get", "set")
+    ("deepspeed.utils.tensor_fragment", name)
+    for name in ("safe_get_full_grad", "safe_set_full_grad", "safe_update_full_grad_vectorized")
 ]
 LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage3.backward")]
 GATHER_MODEL = of_engine("_zero3_consolidated_16bit_state_dict")

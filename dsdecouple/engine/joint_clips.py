@@ -36,13 +36,9 @@ def clip_grad_norm_(
     held, others = _split(parameters, "clip_grad_norm_()")
     grads = [tensor.grad for tensor in others if tensor.grad is not None]
     spread = _spread_experts(others)
-    if threshold == math.inf and all(map(_has_all_in_dot_grad, held)):
-        grads += [
-            param.grad.float() for params in held.values() for param in params if param.grad is not None
-        ]
-        held = {}
     selections = {controller: access.select(controller, params) for controller, params in held.items()}
-    is_read = threshold == math.inf and all(each.is_driven for each in held)
+    # One rank may measure alone, as it may read each `.grad`.
+    is_read = threshold == math.inf and all(each.is_driven or each.whole_grads.has_gathered for each in held)
     # Not by `grads` alone, which only some ranks may have.
     is_joint = grads or error_if_nonfinite or any(each.requires_grad for each in others)
     if len(held) == 1 and not (is_read or is_joint):
@@ -63,9 +59,9 @@ def clip_grad_norm_(
     for controller, selection in selections.items():
         if not is_read:
             controller.ledger.scale(coefficient, selection)
+            controller.phase_called()
         is_total = selection is None and order == 2.0
         update.note_clip(controller, threshold, norms[controller], is_total=is_total)
-        controller.phase_called()
     for grad in grads if coefficient != 1.0 else ():
         grad.mul_(coefficient)
     devices = [*(controller.engine.device for controller in held), *(grad.device for grad in grads)]
@@ -85,8 +81,15 @@ def clip_grad_value_(parameters: object, clip_value: object, foreach: bool | Non
 def _norm(controller: Controller, selection: Selection, order: float, *, is_read: bool) -> float:
     if not is_read:
         return controller.ledger.norm(order, selection)
-    controller.dot_grads.store_edits(selection)  # One rank may read alone, as it may each `.grad`.
-    return controller.dot_grads.requests.norm(selection, order, "the gradient's norm")
+    store, dot_grads = controller.store, controller.dot_grads
+    is_whole = controller.whole_grads.has_gathered or (dot_grads.is_native and store.gradients.is_reduced)
+    if not is_whole or controller.engine.has_moe_layers:
+        dot_grads.store_edits(selection)
+        return dot_grads.requests.norm(selection, order, "the gradient's norm")
+    params = store.params if selection is None else [store.params[index] for index in selection]
+    grads = [param.grad for param in params if param.grad is not None]
+    norms = [torch.linalg.vector_norm(grad, order, dtype=torch.float32) for grad in grads]
+    return float(torch.stack(norms).double().norm(order)) if norms else 0.0
 
 
 def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
@@ -106,10 +109,6 @@ def _norm_over(group: Any, params: list[Tensor], order: float) -> float:
     norms = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(norms, own, group=group)
     return float(torch.stack(norms).double().norm(order))
-
-
-def _has_all_in_dot_grad(controller: Controller) -> bool:
-    return controller.whole_grads.has_gathered and not controller.engine.has_moe_layers
 
 
 def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]], list[Tensor]]:

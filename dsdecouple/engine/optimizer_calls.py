@@ -9,6 +9,7 @@ import torch
 
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import hooks, offload, positions
+from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import GlobalView
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.per_tensor import PerTensorView
@@ -42,7 +43,13 @@ def firing_hooks(controller: Controller) -> Iterator[Callable[[], None] | None]:
             _fire(controller, view, "pre")
             controller.ledger.meet("an update")
             controller.weight_edits.require_agreement()
-        yield partial(_fire, controller, view, "post") if hooks.registered(view.optimizer, "post") else None
+        if not hooks.registered(view.optimizer, "post"):
+            yield None
+        elif isinstance(view, ElementwiseView) and not controller.whole_grads.is_on:
+            with view.holding_gradients():
+                yield partial(_fire_on_masters, controller, view)
+        else:
+            yield partial(_fire, controller, view, "post")
 
 
 def _fire_after(silence: ExitStack, optimizer: Any) -> None:
@@ -54,6 +61,15 @@ def _fire(controller: Controller, view: View, when: hooks.When) -> None:
     with controller.dot_grads.shown():
         hooks.fire(view.optimizer, when)
     controller.weight_edits.sync_masters()
+
+
+def _fire_on_masters(controller: Controller, view: ElementwiseView) -> None:
+    """Fire the post hooks with the master weights in the groups, where a small edit is not rounded away."""
+    with view.guarding("a post hook"):
+        has_written, _ = view.watching_writes(partial(hooks.fire, view.optimizer, "post"))
+    if has_written:
+        controller.weight_edits.sync_masters()
+        _write_weights(controller)
 
 
 def beside(controller: Controller, name: str, /, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:

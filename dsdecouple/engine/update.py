@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from dsdecouple.backend.params import native_grads
 from dsdecouple.engine import optimizer_calls
 from dsdecouple.errors import UnsupportedError, cannot_add_group
 from dsdecouple.gradients.ledger import Selection
@@ -20,11 +21,11 @@ def end_micro_batch(controller: Controller, *, force: bool = False) -> bool:
     """Count a micro-batch, and reduce the gradient if it is the window's last. Returns whether it is."""
     is_boundary = force or controller.backend.is_at_boundary()
     if is_boundary:
-        if controller.store.gradients.state.is_unreduced:
-            controller.ledger.meet("accumulation_boundary()")
-        controller.store.gradients.collect()
+        gradients = controller.store.gradients
+        controller.ledger.agreement.meet_if("accumulation_boundary()", lambda: gradients.state.is_unreduced)
+        gradients.collect()
         # A backward before the first phase call leaves zeros in `.grad`.
-        if controller.store.gradients.uses_dot_grad:
+        if gradients.uses_dot_grad:
             controller.ledger.settle()
         controller.whole_grads.window_ended()
         controller.reduced()
@@ -188,6 +189,7 @@ def scheduler_step(engine: Any, lr_kwargs: dict[str, Any]) -> None:
         engine.lr_scheduler.step(engine.train_batch_size())
 
 
+@native_grads
 def drop_untrained_gradients(controller: Controller) -> None:
     """Drop the gradients of the model's parameters that no engine's optimizer has."""
     for param in controller.engine.param_names:
@@ -212,6 +214,7 @@ def _accepts(function: Any, kwargs: Mapping[str, Any]) -> bool:
     return True
 
 
+@native_grads
 def _check_can_update(controller: Controller) -> None:
     store = controller.store
     controller.require_complete_update("This step")

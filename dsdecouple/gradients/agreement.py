@@ -4,7 +4,7 @@ That is the call which each has come to, its edits of `.grad`, and the parameter
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 from dsdecouple import rendezvous
@@ -30,8 +30,10 @@ class Agreement:
         self.meetings = 0
         self.allows_edits = False
         """No rank is still reading the gradient as it was at the last meeting or backward."""
-        self._are_together = False
-        self._posts = self._erased = 0
+        self.are_together = False
+        self._reductions = 0
+        self._topics: list[str] = []
+        """Those under which this rank has posted, and that are still in the store."""
         self._replicas: dict[int, Rendezvous] = {}
         """For each expert parameter, the ranks that have the same expert."""
         self.forget()
@@ -59,7 +61,7 @@ class Agreement:
 
     def meet(self, call: str) -> None:
         """Wait for all ranks, and raise unless they make this call too, and have made the same edits."""
-        if self._are_together:
+        if self.are_together:
             return
         if not self.number:
             rendezvous.serve_others(call)
@@ -77,13 +79,21 @@ class Agreement:
             self._torn = self._store.names_of(everything if _KEPT in keys else [*map(int, keys)])
         self.require_intact()
 
+    def meet_if(self, call: str, is_needed: Callable[[], bool]) -> bool:
+        """Wait for all ranks ahead of a collective that a read may spare them. Returns whether it is due."""
+        if self.must_meet:
+            self.rendezvous.wait(Purpose(call, self.number), is_needed=is_needed)
+        elif not self.are_together and is_needed():
+            rendezvous.serve_others(call)
+        return is_needed()
+
     def together(self) -> AbstractContextManager[None]:
         """A block that all ranks are known to run, and in which they need not meet."""
-        return added(self, _are_together=True)
+        return added(self, are_together=True)
 
     @property
     def must_meet(self) -> bool:
-        return bool(self.number) and not self._are_together
+        return bool(self.number) and not self.are_together
 
     def backward_coming(self) -> None:
         """Meet any rank that has gone to an update instead, and that would miss the backward's reduction."""
@@ -105,11 +115,12 @@ class Agreement:
             return
         self._may_be_applied = True
         self.rendezvous.updates_due.add(self.number)
-        usage = self._store.reduction.usage
+        usage, self._reductions = self._store.reduction.usage, self._reductions + 1
         if usage.in_doubt and not (self._has_posted or self._replicas):
-            self._posts, self._has_posted = self._posts + 1, True
+            self._has_posted = True
+            self._topics.append(f"unused/{self.number}/{self._reductions}")
             self._unused: set[int] | None = None
-            self.rendezvous.post(self._topic(self._posts), sorted(usage.in_doubt - usage.reached))
+            self.rendezvous.post(self._topics[-1], sorted(usage.in_doubt - usage.reached))
 
     def zero_grad_coming(self) -> None:
         """Meet any rank that has gone to an update instead."""
@@ -160,17 +171,13 @@ class Agreement:
             return None
         if self._unused is None:
             unused = set(range(len(self._store.params)))
-            for own in self.rendezvous.messages(self._topic(self._posts), "reads a .grad"):
+            for own in self.rendezvous.messages(self._topics[-1], "reads a .grad"):
                 if not (unused := unused.intersection(own)):
                     break
             self._unused = unused
         return self._unused
 
-    def _topic(self, post: int) -> str:
-        return f"unused/{self.number}/{post}"
-
     def _have_met(self) -> None:
         self.meetings, self.allows_edits = self.meetings + 1, False
-        while self._erased + 1 < self._posts:
-            self._erased += 1
-            self.rendezvous.erase(self._topic(self._erased))
+        while len(self._topics) > 1:
+            self.rendezvous.erase(self._topics.pop(0))

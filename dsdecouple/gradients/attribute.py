@@ -18,7 +18,7 @@ from dsdecouple.backend.params import native_grads
 from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 
-uses("torch", "_C.TensorBase.grad _C._current_graph_task_id")
+uses("torch", "_C.TensorBase.grad _C._current_graph_task_id Tensor._grad")
 
 
 class Provider(Protocol):

@@ -154,8 +154,7 @@ class Ledger:
     def settle(self) -> None:
         """Have the ranks compare now what they would at the next norm."""
         self.store.gradients.collect(())
-        if not self.store.reduction.is_settled:
-            self.meet(_LOOK, ())
+        if self.agreement.meet_if(_LOOK, lambda: not self.store.reduction.is_settled):
             self._measure(2.0, ())
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
@@ -185,6 +184,9 @@ class Ledger:
 
     def unscale(self) -> None:
         self._check_overflow()
+        if self.store.gradients.uses_dot_grad:  # `.grad` is torch's own from here on.
+            self._holder.store_edits(None)
+            self.wholes.remove(None)
         self.store.gradients.unscale()
 
     def drop(self, indices: Collection[int]) -> None:
@@ -252,8 +254,8 @@ class Ledger:
             self.agreement.note_replaced(index, how)
 
     def _check_overflow(self) -> None:
-        if not self._overflow_checked and self.store.gradients.has_gradient():
-            self.meet(_LOOK, ())
+        gradients = self.store.gradients
+        if self.agreement.meet_if(_LOOK, lambda: not self._overflow_checked and gradients.has_gradient()):
             self._measure(2.0)
 
     def _multiply(self, factor: float, selection: Selection) -> None:
@@ -333,6 +335,7 @@ class Ledger:
         if not self._overflow_checked:
             self._overflow_checked = True
             self.overflowed |= not measurement.finite
+        self.is_complete = True
         if not measurement.finite:
             self.non_finite()
         elif selection is None and not self.overflowed:

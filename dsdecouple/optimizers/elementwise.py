@@ -44,6 +44,8 @@ class ElementwiseView(View):
     """A view in which each rank steps its own masters, with a count for each parameter (see `cohorts`)."""
 
     has_deepspeed_layout = True
+    _has_gradients = False
+    """The masters' `.grad` is ready."""
     _is_wrapped = False
     """In this update, the program has its own wrapper around the optimizer's `step`."""
     _one_step: OneStep | None = None
@@ -51,7 +53,7 @@ class ElementwiseView(View):
 
     @property
     def batch_size(self) -> int:
-        return sys.maxsize if self._is_wrapped else _BATCH
+        return sys.maxsize if self._has_gradients or self._is_wrapped else _BATCH
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -69,6 +71,9 @@ class ElementwiseView(View):
     def step(self, batch: Sequence[Master]) -> None:
         used = self.store.gradients.with_gradient
         batch = [master for master in batch if not used.isdisjoint(master.indices)]
+        if self._has_gradients:
+            self._step_on_gradients(batch)
+            return
         handover = hand_over(self.store, batch, self._unobserved_among(batch))
         for shortcut in handover.shortcuts:
             self.steps_begun += 1
@@ -76,13 +81,22 @@ class ElementwiseView(View):
         with self._holding(handover.gradients):
             self._step_on_gradients(list(handover.gradients))
 
+    @contextmanager
+    def holding_gradients(self) -> Iterator[None]:
+        """Keep the gradient in the masters' `.grad` for the update within, and for its post hooks."""
+        gradients = self.store.gradients
+        gradients.collect()
+        used = [each for each in self.store.masters if not gradients.with_gradient.isdisjoint(each.indices)]
+        with overridden(self, _has_gradients=True), self._holding(hand_over(self.store, used).gradients):
+            yield
+
     def offer_parameters(self, offers: bool) -> None:
         self.offers_parameters = offers
         if not self.is_in_call:
             self._reset_groups()
 
-    def _guarding_wrapper(self) -> AbstractContextManager[object]:
-        """Raise if the program's wrapper of `step` takes what is in the groups for whole tensors."""
+    def guarding(self, what: str) -> AbstractContextManager[object]:
+        """Raise if the program's code within takes what is in the groups for whole tensors."""
         if self.store.masters.are_whole or self.choice.source is Source.DECLARED:
             return nullcontext()
         optimizer, looks = self.store.inner_optimizer, list[Call]()
@@ -96,21 +110,16 @@ class ElementwiseView(View):
         ]
         storages = set(map(storage_of, shown))
 
-        def sees_too_little(call: Call) -> Exception:
-            return self._needs_more(
-                f"step() has a wrapper that uses `{call.name}` of whole parameters", "global"
-            )
-
         def judge(call: Call, result: object) -> None:
             # Code that only logs moves no weight. A look at a shape may have decided against a write.
             if call.looks_beyond_elements(result) and call.is_the_programs():
                 looks.append(call)
                 if call.name in _SHAPES:
-                    raise sees_too_little(call)
-                self._warn(f"{sees_too_little(call)} It now sees only this rank's flat shard.")
+                    raise self._sees_too_little(what, call)
+                self._warn(f"{self._sees_too_little(what, call)} It now sees only this rank's flat shard.")
             writes = call.name == "grad=" or not storages.isdisjoint(map(storage_of, call.written))
             if looks and writes and call.is_the_programs():
-                raise sees_too_little(looks[-1])
+                raise self._sees_too_little(what, looks[-1])
 
         return following(shown, judge)
 
@@ -124,9 +133,9 @@ class ElementwiseView(View):
         with self.calling(), self._parts(self.store.masters, None) as parts:
             self._use_parts(self.store.inner_optimizer, parts)
             with Watching(after=refuse_looks):
-                return self._watching_writes(work, parts)
+                return self.watching_writes(work, parts)
 
-    def _watching_writes(self, work: Callable[[], Any], parts: Iterable[Part]) -> tuple[bool, Any]:
+    def watching_writes(self, work: Callable[[], Any], parts: Iterable[Part] = ()) -> tuple[bool, Any]:
         """Whether `work` writes to a master, and its result. A spare run counts too, so all ranks agree."""
         storages = {storage_of(master.tensor) for master in self.store.masters}
         storages.update(storage_of(run) for _, runs in parts for run in runs)
@@ -189,6 +198,9 @@ class ElementwiseView(View):
                 cohorts.store()
         self.store.masters.relink_moments()
 
+    def _sees_too_little(self, what: str, call: Call) -> Exception:
+        return self._needs_more(f"step() has {what} that uses `{call.name}` of whole parameters", "global")
+
     def _unobserved_among(self, batch: Sequence[Master]) -> set[Master]:
         """The masters that are stepped whole, and only by code that is known to keep no gradient."""
         if self.choice.source is not Source.KNOWN or self._is_wrapped:
@@ -216,7 +228,7 @@ class ElementwiseView(View):
 
         def step() -> None:
             watch = Watching(after=refuse_looks) if self.choice.source is Source.PROBED else nullcontext()
-            with self._guarding_wrapper() if self._is_wrapped else watch:
+            with self.guarding("a wrapper") if self._is_wrapped else watch:
                 optimizer.step()
 
         self.steps_begun += 1

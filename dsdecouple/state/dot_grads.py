@@ -2,7 +2,7 @@
 
 | The gradient | `.grad` is |
 |---|---|
-| On ZeRO-0 without a loss scale | torch's own |
+| On ZeRO-0, with no loss scale in it | torch's own |
 | Was assigned as a tensor that the program still holds, or gathered by the `grads` opt-in | That tensor |
 | Otherwise | An `Alias` of the shards |
 """
@@ -91,8 +91,7 @@ class DotGrads:
 
     @property
     def is_native(self) -> bool:
-        """Whether torch's own `.grad` has the true gradient, or in mid-window this rank's own, as on DDP."""
-        return self._store.gradients.uses_dot_grad and not self._store.loss_scale.active
+        return self._store.gradients.is_true_in_dot_grad
 
     @contextmanager
     def shown(self) -> Iterator[None]:

@@ -1,5 +1,9 @@
 """Code that was written for PyTorch, and knows only `p.grad` and `p`. Each loop returns what it has seen."""
 
+import copy
+import io
+import math
+
 import torch
 import torch.distributed as dist
 
@@ -134,21 +138,20 @@ def projected_gradients(engine):
             engine.accumulation_boundary(force=True)
             tasks.append({name: param.grad.clone() for name, param in trained(engine).items()})
             engine.zero_grad()
-        with engine.keep_gathered():  # zero_grad() has partitioned ZeRO-3's weights again.
-            for name, param in trained(engine).items():
-                param.grad = tasks[0][name] - 0.25 * tasks[1][name]
+        for name, param in trained(engine).items():
+            param.grad = tasks[0][name] - 0.25 * tasks[1][name]
         assert engine.optimizer_step()
         engine.zero_grad()
 
 
 def gradients_without_any_backward(engine):
+    engine.start_phases()
     for number in range(3):
-        with engine.keep_gathered():
-            for param in trained(engine).values():
-                if param.grad is None:
-                    param.grad = noise_like(param, number)
-                else:
-                    param.grad += noise_like(param, number)
+        for param in trained(engine).values():
+            if param.grad is None:
+                param.grad = noise_like(param, number)
+            else:
+                param.grad += noise_like(param, number)
         assert engine.optimizer_step()
         engine.zero_grad(set_to_none=number == 0)
 
@@ -193,6 +196,105 @@ def looking_on_one_rank(engine):
         engine.step()
 
 
+def reads_of_every_kind(engine):
+    seen = []
+    for _ in windows(engine, 2):
+        weight, file = engine.module.middle.weight, io.BytesIO()
+        grad, grads = weight.grad, [param.grad for param in trained(engine).values()]
+        assert (grad is weight.grad, grad.device, grad.requires_grad) == (True, weight.device, False)
+        torch.save(grad, file)
+        seen += [
+            [grad.norm(), grad.data.norm(1), torch.linalg.norm(grad), grad.flatten().norm(math.inf)],
+            [
+                grad.norm(dim=1),
+                grad.norm(0),
+                grad[2:4].norm(),
+                torch.linalg.vector_norm(grad, 3, keepdim=True),
+            ],
+            [grad.sum() + 1, grad.mean() + 1, grad.sum(0), grad.sum((0, 1), keepdim=True) + 1, grad.std()],
+            [grad.T @ grad, torch.tensor(grad.tolist()), torch.tensor(grad.float().cpu().numpy())],
+            [torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(grad), grad.isfinite().all().item()],
+            [torch.nn.utils.parameters_to_vector(grads), torch.nn.utils.get_total_norm(grads)],
+            [torch.stack(torch._foreach_norm(grads)), engine.module.last.bias.grad.item()],
+        ]
+        engine.step()
+    return seen
+
+
+def edits_of_every_kind(engine):
+    module = engine.module
+    for number in windows(engine, 2):
+        module.first.weight.grad[:, 1] = 0.25
+        module.first.weight.grad.add_(module.first.weight.detach(), alpha=0.1)
+        module.first.bias.grad.data = module.first.bias.grad.data * 2
+        module.middle.weight.grad -= module.middle.weight.grad.mean(1, keepdim=True)
+        module.middle.bias.grad.add_(module.tied.bias.grad)
+        module.tied.bias.grad = module.middle.bias.grad.flip(0)
+        module.last.weight._grad = noise_like(module.last.weight, number).T.contiguous().T
+        module.last.bias.grad /= 2
+        torch.nn.utils.clip_grads_with_norm_(module.parameters(), 1.0, torch.tensor(2.0))
+        engine.step()
+
+
+def gradients_outlive_zero_grad(engine):
+    seen, earlier = [], []
+    for number in windows(engine):
+        params = list(trained(engine).values())
+        kept = [param.grad.detach() for param in params]
+        replaced, params[0].grad = params[0].grad, params[0].grad * 2
+        seen.append(replaced.clone())
+        for param, old in zip(params, earlier, strict=False):
+            param.grad.add_(old.mul_(0.5))
+        engine.optimizer_step()
+        if number:
+            engine.zero_grad()
+        for param in params:
+            param.grad = None
+        earlier = kept
+    return [seen, [grad.clone() for grad in earlier]]
+
+
+def gradients_are_put_aside_and_back(engine):
+    for number in windows(engine, 2):
+        params = list(trained(engine).values())
+        kept = [param.grad for param in params]
+        engine.zero_grad()
+        backward_on(engine, 10 + number)
+        for param, grad in zip(params, kept, strict=True):
+            param.grad = grad
+        kept[0].mul_(3)
+        engine.optimizer_step()
+        engine.zero_grad()
+
+
+def an_assigned_tensor_stays_the_gradient(engine):
+    seen, params = [], list(trained(engine).values())
+    flat = torch.zeros(sum(param.numel() for param in params), device=params[0].device, dtype=params[0].dtype)
+    for param, part in zip(params, flat.split([param.numel() for param in params]), strict=True):
+        param.grad = part.view_as(param)
+    for _ in windows(engine, 2):
+        flat.mul_(2)
+        engine.clip_grad_norm_(0.5)
+        seen.append(flat.clone())
+        engine.optimizer_step()
+        flat.zero_()
+    return seen
+
+
+def an_assigned_tensor_is_edited_and_let_go(engine):
+    for number in windows(engine, 2):
+        for param in trained(engine).values():
+            param.grad = grad = param.grad.clone()
+            grad += noise_like(grad, number)
+        engine.step()
+
+
+SHARING_MEMORY = [
+    gradients_outlive_zero_grad,
+    gradients_are_put_aside_and_back,
+    an_assigned_tensor_stays_the_gradient,
+    an_assigned_tensor_is_edited_and_let_go,
+]
 LOOPS = [
     edits_reach_the_clip_and_the_update,
     the_methods_and_dot_grad_agree,
@@ -204,4 +306,6 @@ LOOPS = [
     gradients_without_any_backward,
     weights_beside_their_gradients,
     looking_on_one_rank,
+    reads_of_every_kind,
+    edits_of_every_kind,
 ]

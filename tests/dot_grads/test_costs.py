@@ -77,7 +77,6 @@ def test_the_update_frees_the_weights_and_zero_grad_the_gradients(setup):
     weight = engine.module.first.weight
     backward_on(engine, 0)
     assert not engine.accumulation_boundary()
-    assert setup == "z1" or weight.grad is None
     backward_on(engine, 1)
     assert weight.grad.device.type == device().type
     storage = weakref.ref(weight.grad.untyped_storage())

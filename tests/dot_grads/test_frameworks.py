@@ -1,4 +1,4 @@
-"""The `grads` opt-in in Accelerate, the Trainer's callbacks, Lightning's hooks and Fabric, against DDP."""
+"""`.grad` in Accelerate, the Trainer's callbacks, Lightning's hooks and Fabric, against DDP."""
 
 import math
 
@@ -17,11 +17,17 @@ from tests.lightning_opt_in import modules, running
 pytestmark = pytest.mark.ranks(2)
 
 
-@pytest.mark.parametrize("setup", STAGES)
+def cases(plain, gathered=("z1", "z3")):
+    """Setups without the `grads` opt-in, and with it."""
+    pairs = [*((setup, "engine") for setup in plain), *((setup, "grads") for setup in gathered)]
+    return pytest.mark.parametrize(("setup", "opt_in"), pairs)
+
+
+@cases([*STAGES, "z2-fp16", "z3-bf16-offload"])
 @pytest.mark.parametrize("accumulation", ["accumulate", "by hand"])
-def test_accelerate(accumulation, setup):
+def test_accelerate(accumulation, setup, opt_in):
     def script(accelerator):
-        dsdecouple.enable("grads")
+        dsdecouple.enable(opt_in)
         model, optimizer = runs.prepared(accelerator)
         module, seen = accelerator.unwrap_model(model), []
         for number in range(6):
@@ -41,6 +47,19 @@ def test_accelerate(accumulation, setup):
     runs.assert_as_ddp(script, setup, gradient_accumulation_steps=2 if accumulation == "accumulate" else 1)
 
 
+@pytest.mark.parametrize("setup", [*STAGES, "z0-fp16", "z2-bf16-offload"])
+def test_accelerate_with_none_in_place_of_zero_grad(setup):
+    def script(accelerator):
+        model, optimizer = runs.prepared(accelerator)
+        for number in range(4):
+            accelerator.backward(runs.loss_of(model, number))
+            optimizer.step()
+            for param in model.parameters():
+                param.grad = None
+
+    runs.assert_as_ddp(script, setup)
+
+
 def test_stock_accelerate_is_refused():
     with runs.fresh_process("grads"):
         accelerator = runs.make_accelerator("z2")
@@ -50,18 +69,23 @@ def test_stock_accelerate_is_refused():
 
 
 class OnlyNewTokens(TrainerCallback):
+    def __init__(self, opt_in):
+        self.opt_in = opt_in
+
     def on_train_begin(self, *_, **__):
-        dsdecouple.enable("grads")
+        dsdecouple.enable(self.opt_in)
 
     def on_pre_optimizer_step(self, args, state, control, model, optimizer, **kwargs):
+        if state.is_world_process_zero:
+            assert model.lm_head.weight.grad.norm() > 0
         model.get_input_embeddings().weight.grad[:16] = 0
         for param in optimizer.param_groups[1]["params"]:
             param.grad += noise_like(param, state.global_step) * param.detach()
 
 
-@pytest.mark.parametrize("setup", STAGES)
-def test_a_callback_of_the_trainer(setup, tmp_path):
-    options = {"options": lambda _: {"callbacks": [OnlyNewTokens]}}
+@cases(STAGES, ["z3"])
+def test_a_callback_of_the_trainer(setup, opt_in, tmp_path):
+    options = {"options": lambda _: {"callbacks": [OnlyNewTokens(opt_in)]}}
     expected = test_trainer.outcome(runs.DDP, tmp_path, **options)
     logs, changes = test_trainer.outcome(setup, tmp_path, **options)
     assert_close((logs, changes), expected, test_trainer.TOLERANCE)
@@ -81,9 +105,9 @@ class Hooks(modules.Regression):
         self.seen.append(len(grads_in(self)))
 
 
-@pytest.mark.parametrize("setup", [*STAGES, "z2-bf16"])
-def test_lightnings_hooks(setup):
-    dsdecouple.enable("grads")
+@cases([*STAGES, "z2-bf16"])
+def test_lightnings_hooks(setup, opt_in):
+    dsdecouple.enable(opt_in)
     running.check_fit(Hooks, setup, accumulate_grad_batches=2, gradient_clip_val=0.5)
 
 
@@ -96,14 +120,14 @@ class MaskedGan(modules.Gan):
         super().clip_gradients(optimizer, *args)
 
 
-@pytest.mark.parametrize("setup", ["z0", "z2", "z3"])
-def test_lightning_with_two_optimizers(setup):
-    dsdecouple.enable("grads")
+@cases(["z0", "z2", "z3"], ["z3"])
+def test_lightning_with_two_optimizers(setup, opt_in):
+    dsdecouple.enable(opt_in)
     running.check_fit(MaskedGan, setup, batches=3)
 
 
-@pytest.mark.parametrize("setup", ["z1", "z3"])
-def test_fabric(setup):
+@cases(["z1", "z3"], ["z3"])
+def test_fabric(setup, opt_in):
     def train(setup):
         fabric, net = running.fabric_for(setup), models.seeded(models.Net)
         model, optimizer = fabric.setup(net, models.sgd(net))
@@ -118,5 +142,5 @@ def test_fabric(setup):
                 optimizer.zero_grad()
         return running.state_of(net)
 
-    dsdecouple.enable("lightning", "grads")
+    dsdecouple.enable("lightning", opt_in)
     running.assert_same_changes(train(setup), train("ddp"), running.state_of(models.seeded(models.Net)))

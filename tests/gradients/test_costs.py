@@ -124,6 +124,8 @@ def test_an_update_on_stage_0_sees_edits_that_came_after_the_clip(setup):
     for number, edit in enumerate([None, "data", "numpy"]):
         backward_through_wide(engine, number)
         engine.accumulation_boundary()
+        if edit == "numpy":
+            engine.unscale_grads_()
         alias = weight.grad.data
         if edit == "numpy" and alias.is_cpu:
             alias = torch.from_numpy(alias.view(torch.uint8).numpy()).view(alias.dtype)

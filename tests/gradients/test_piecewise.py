@@ -114,6 +114,7 @@ def subclassed(model):
 def hooked(model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-2)
     optimizer.register_step_pre_hook(halve)
+    optimizer.register_step_post_hook(halve)
     return optimizer
 
 

@@ -63,6 +63,13 @@ WEIGHT_EDITS = {
     "an index": lambda param: param.index_fill_(-1, torch.tensor([0], device=param.device), -0.25),
     "new data": lambda param: setattr(param, "data", torch.full_like(param, 0.0625)),
 }
+GRAD_EDITS = {
+    "a row": lambda param: param.grad[0].fill_(0.25),
+    "a factor": lambda param: param.grad.mul_(-0.5),
+    "a flip": lambda param: setattr(param, "grad", param.grad.flip(0)),
+    "a new one": lambda param: setattr(param, "grad", torch.full_like(param, 0.125)),
+    "None": lambda param: setattr(param, "grad", None),
+}
 # Of experts, for each rank.
 choices = st.lists(st.text("abc", max_size=3), min_size=1, max_size=3)
 
@@ -182,6 +189,38 @@ class Loop(RuleBasedStateMachine):
                 if param.grad is not None:
                     param.grad[0] = 0.25
 
+    def average(self):
+        """On ZeRO-0 without a loss scale, `.grad` is this rank's own until then, as on DDP."""
+        if self.setup.startswith("z0") and not self.scaled:
+            self.boundary(force=True)
+
+    @rule(name=names, how=st.sampled_from(list(GRAD_EDITS)))
+    def edit_dot_grad(self, name, how):
+        self.average()
+        for engine in self.pair:
+            param = engine.module.get_parameter(name)
+            if param.grad is not None or how == "a new one":
+                GRAD_EDITS[how](param)
+
+    @rule(name=names, reader=st.sampled_from([None, 0, 1]), read=st.sampled_from([torch.clone, torch.norm]))
+    def read_dot_grad(self, name, reader, read):
+        def look(engine):
+            grad = engine.module.get_parameter(name).grad if reader in (None, dist.get_rank()) else None
+            value = None if grad is None else read(grad)
+            dist.barrier()
+            return value
+
+        self.average()
+        self.both(look, floor=1.0)
+
+    @rule()
+    def clear_by_hand(self):
+        self.average()
+        for engine in self.pair:
+            for param in engine.parameters():
+                param.grad = None
+        self.pair[1].clipped = False
+
     @rule(name=weights, how=st.sampled_from(list(WEIGHT_EDITS)), is_held=st.booleans())
     def edit_weight(self, name, how, is_held):
         for engine in self.pair:
@@ -242,39 +281,21 @@ class Loop(RuleBasedStateMachine):
             self.pair[0].destroy()
 
 
-class WithDotGrad(Loop):
-    """Under the `grads` opt-in."""
-
-    @rule(name=names, how=st.sampled_from(["look", "in place", "assign", "drop"]))
-    def use_dot_grad(self, name, how):
-        self.boundary(force=True)
-        self.both(lambda engine: engine.module.get_parameter(name).grad, floor=1.0)
-        for engine in self.pair:
-            param = engine.module.get_parameter(name)
-            if how == "assign":
-                with engine.keep_gathered(param):
-                    param.grad = torch.full_like(param, 0.125)
-            elif how == "drop":
-                param.grad = None
-            elif how == "in place" and param.grad is not None:
-                param.grad[0] = 0.25
-
-
 @pytest.mark.ranks(2, timeout=120 + 10 * SOAK)
 @pytest.mark.parametrize("setup", EVERY if SOAK else QUICK)
 def test_random_orders(setup):
-    run_machine(Loop, setup)
+    run_machine(setup)
 
 
 @pytest.mark.ranks(2, timeout=120 + 10 * SOAK)
 @pytest.mark.parametrize("setup", EVERY if SOAK else ["z1", "z2-fp16-growing", "z3"])
-def test_random_orders_with_dot_grad(setup):
+def test_random_orders_with_the_grads_opt_in(setup):
     dsdecouple.enable("grads")
-    run_machine(WithDotGrad, setup)
+    run_machine(setup)
 
 
-def run_machine(kind, setup):
-    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (kind,), {"setup": setup}))
+def run_machine(setup):
+    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (Loop,), {"setup": setup}))
     run_state_machine_as_test(
         machine,
         settings=settings(

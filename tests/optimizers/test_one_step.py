@@ -166,18 +166,19 @@ def test_code_around_the_step_gets_whole_tensors_or_an_error(name, when, code, s
 
         return Twins(setup, make)
 
-    if setup == "z3":
+    is_refused = setup == "z3" and name == "Adam" and when != "pre"
+    if is_refused:
         with pytest.raises(dsdecouple.UnsupportedError, match=r"step\(\) has a .*set_optimizer_kind"):
             twins_with(None).train(range(1))
-    twins_with("global" if setup == "z3" else None).train(range(3)).check()
+    twins_with("global" if is_refused else None).train(range(3)).check()
 
 
-def test_a_hook_that_only_logs_the_norms_of_shards_is_warned():
+def test_a_post_hook_that_only_logs_the_norms_of_shards_is_warned():
     twins = Twins("z2", zoo.make("Adam"))
-    twins.optimizers[0].register_step_pre_hook(
+    twins.optimizers[0].register_step_post_hook(
         lambda optimizer, *_: print([param.grad.norm() for param in having_gradients(optimizer)])
     )
-    with pytest.warns(UserWarning, match="pre hook that uses `norm`.*only this rank's flat shard"):
+    with pytest.warns(UserWarning, match="post hook that uses `norm`.*only this rank's flat shard"):
         twins.train(range(2)).check()
 
 

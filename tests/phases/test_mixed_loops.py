@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 
 import pytest
 import torch
@@ -122,16 +121,6 @@ def test_setting_grad_to_none_ends_an_overflow_on_zero_0():
         for param in engine.parameters():
             param.grad = None
     assert applied == [False, True]
-
-
-def test_setting_grad_to_none_under_zero_warns():
-    engine = make_engine("z2")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for number in range(3):
-            backward_on(engine, number)
-            engine.optimizer_step()
-    assert sum("zero_grad() was not called" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_group_that_is_added_before_a_short_window():

@@ -87,6 +87,11 @@ class GradientBuffer(ABC):
         """Whether `collect()` has no need to communicate."""
         return self.state is State.REDUCED or not (self.state.is_deepspeeds or self._shards is None)
 
+    @property
+    def is_true_in_dot_grad(self) -> bool:
+        """Whether torch's own `.grad` has the true gradient, or in mid-window this rank's own, as on DDP."""
+        return False
+
     def has_room_for(self, index: int) -> bool:
         """Whether `ensure_gradients()` has no need to communicate for this parameter."""
         return self.is_reduced and (index in self.with_gradient or index in self._room)

@@ -25,8 +25,13 @@ class DotGradBuffer(ReplicatedBuffer):
 
     def __init__(self, wrapper: Wrapper, masters: MasterWeights, reduction: DotGradReduction) -> None:
         super().__init__(wrapper, masters, reduction)
+        self._is_unscaled = False
         self._untrained_experts: dict[Tensor, Tensor | None] = {}
         """Experts that no optimizer has, with their gradients, which another reduction would shrink."""
+
+    @property
+    def is_true_in_dot_grad(self) -> bool:
+        return self._is_unscaled or not self._wrapper.loss_scale.active
 
     def has_room_for(self, index: int) -> bool:
         return not self.state.is_unreduced
@@ -44,6 +49,7 @@ class DotGradBuffer(ReplicatedBuffer):
 
     def open(self) -> None:
         super().open()
+        self._is_unscaled = False
         while self._untrained_experts:
             param, set_aside = self._untrained_experts.popitem()
             if param.requires_grad and (grad := set_aside if param.grad is None else param.grad) is not None:
@@ -88,7 +94,7 @@ class DotGradBuffer(ReplicatedBuffer):
             if (shard.factor, self._scale) != (1.0, 1.0):
                 # In fp32, since fp16 would lose what the scale is there to keep.
                 shard.data.data, shard.factor = shard.read().view(shard.data.shape), 1.0
-        self._scale = 1.0
+        self._scale, self._is_unscaled = 1.0, bool(self.with_gradient)
 
     @native_grads
     def discard(self, *, set_to_none: bool) -> None:
@@ -110,6 +116,7 @@ class DotGradBuffer(ReplicatedBuffer):
 
     def forget(self) -> None:
         self._reduction.forget_made_up()
+        self._is_unscaled = False
         super().forget()
 
     def _held(self, among: Iterable[int] | None = None) -> Shards:

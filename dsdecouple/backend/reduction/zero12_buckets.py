@@ -187,9 +187,9 @@ class OrderedBuckets:
         self._is_irregular |= bool(was_late or has_branches)
         if was_missed_by_clamp:
             raise PhaseOrderError(
-                "A clip by value or an edit of .grad has missed a part of the gradient, because a parameter "
+                "An edit of .grad or a clip by value has missed a part of the gradient, because a parameter "
                 "got a second one in the same backward, for the first time. Call zero_grad(). A call of "
-                "grad_norm() before the clip or the edit prevents this."
+                "grad_norm() before the edit or the clip prevents this."
             )
         self.is_settled, self.may_have_skipped, self._was_late = True, False, False
         if not was_late:
