@@ -122,7 +122,7 @@ class Engine(_Base):  # type: ignore[misc]
         controller = _ready(self, "clip_grad_value_()", is_phase=True)
         bound = arguments.at_least_zero("clip_value", clip_value)
         selection = access.select(controller, params)
-        controller.dot_grads.await_reads()
+        controller.dot_grads.await_reads(completes=True)
         controller.ledger.clip_value(bound, selection)
         controller.clipped(bound)
         controller.phase_called()
@@ -207,7 +207,7 @@ class Engine(_Base):  # type: ignore[misc]
         if math.isinf(multiplier):
             raise ValueError(f"factor must be finite, not {multiplier}. Was it divided by a count of 0?")
         selection = access.select(controller, params)
-        controller.dot_grads.await_reads()
+        controller.dot_grads.await_reads(completes=False)
         controller.ledger.scale(multiplier, selection)
         controller.gradient_edited()
 

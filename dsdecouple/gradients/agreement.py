@@ -87,6 +87,9 @@ class Agreement:
             rendezvous.serve_others(call)
         return is_needed()
 
+    def on_any_rank(self, condition: bool) -> bool:
+        return any(self.rendezvous.wait(Purpose("an edit of the gradient", self.number), condition))
+
     def together(self) -> AbstractContextManager[None]:
         """A block that all ranks are known to run, and in which they need not meet."""
         return added(self, are_together=True)

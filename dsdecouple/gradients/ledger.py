@@ -135,9 +135,13 @@ class Ledger:
         """Get ready for an edit that would hide an overflow, or that a late gradient would escape."""
         self._check_overflow()
         self.store.gradients.collect(())
-        if (reduction := self.store.reduction).may_have_skipped:
+        reduction = self.store.reduction
+        if (
+            reduction.may_have_late
+            and not self.is_complete
+            and self.agreement.on_any_rank(bool(reduction.late))
+        ):
             self.settle()
-        reduction.note_clamp()
         self.is_complete = True
 
     def gather(self, indices: Collection[int]) -> dict[int, Tensor]:

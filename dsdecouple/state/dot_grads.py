@@ -227,10 +227,10 @@ class DotGrads:
                 key = f"{self.requests.key}.{index} {self._replacements}"
                 self._gradients[index].leave(key, is_readable=is_readable)
 
-    def await_reads(self) -> None:
+    def await_reads(self, *, completes: bool) -> None:
         """Let other ranks read `.grad` before one of the engine's methods changes the gradient."""
         if self._is_providing and self._ledger.agreement.must_meet and not self.is_native:
-            self.requests.await_reads("the gradient")
+            (self.requests.allow_edits if completes else self.requests.await_reads)("the gradient")
 
     # A window.
 

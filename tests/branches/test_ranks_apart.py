@@ -159,17 +159,12 @@ def test_an_overflow_in_a_late_gradient_skips_the_update():
 
 
 @on_two_ranks
-def test_a_clip_by_value_that_has_missed_a_gradient_is_refused_once():
+def test_a_clip_by_value_gets_a_gradient_that_comes_twice_for_the_first_time():
     options = {"model": partial(Routed, True), "optimizer": models.plain_sgd}
     engine, reference = make_engine("z2", **options), make_reference("z2", **options)
     for each in (engine, reference):
         each.module.heads.forward = lambda x, heads=each.module.heads: [heads.x(x) + heads.y(x)]
         routes.train(each, [["vabc"]] * 2, between=by_value)
-    with pytest.raises(dsdecouple.PhaseOrderError, match="clip by value has missed"):
-        routes.train(engine, [["vabc", "vbabc"]], between=by_value)
-    with pytest.raises(dsdecouple.PhaseOrderError, match="clip by value has missed"):
-        engine.optimizer_step()
-    engine.zero_grad()
     seen = [
         routes.train(
             each, [["vabc", "vbabc"]], between=lambda engine: by_value(engine) or routes.gradients(engine)

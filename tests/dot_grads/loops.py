@@ -268,6 +268,7 @@ def gradients_are_put_aside_and_back(engine):
 
 
 def an_assigned_tensor_stays_the_gradient(engine):
+    engine.start_phases()
     seen, params = [], list(trained(engine).values())
     flat = torch.zeros(sum(param.numel() for param in params), device=params[0].device, dtype=params[0].dtype)
     for param, part in zip(params, flat.split([param.numel() for param in params]), strict=True):

@@ -204,16 +204,8 @@ class Reduction:
         """Whether some rank may have a `late` gradient that the others do not know of."""
         return False
 
-    @property
-    def may_have_skipped(self) -> bool:
-        """Whether the last backward may have gone on without a gradient that was still to come."""
-        return False
-
     def drop_late(self, indices: Collection[int]) -> None:
         """Discard any `late` gradients of these parameters."""
-
-    def note_clamp(self) -> None:
-        """Note a clip by value, which a `late` gradient would escape."""
 
     # ZeRO-3's leaf modules.
 

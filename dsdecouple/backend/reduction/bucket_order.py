@@ -10,7 +10,6 @@ same gradients, or a reduction on one rank would meet it on another.
 
 import bisect
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -50,13 +49,11 @@ class Buckets(Protocol):
     unreduced: set[int]
     has_branches: bool
 
-    @property
-    def may_skip(self) -> bool: ...
     def backward_order(self) -> list[int]: ...
     def held(self) -> Collection[int]: ...
     def hand_over(self, indices: Sequence[int]) -> None: ...
     def hold_local_gradients(self) -> None: ...
-    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None: ...
+    def backward_ended(self, *, was_negotiated: bool, was_off: bool) -> None: ...
     def interrupting(self, leaf: object) -> AbstractContextManager[None]: ...
     def flush(self) -> None: ...
 
@@ -231,7 +228,7 @@ class _Negotiated(Stream):
         self._schedule.learn(self._places, self._pauses)
         self._schedule.visible.update(filter(self._is_in_graph, self._arrived))
         for engine in self._engines:
-            engine.backward_ended(was_negotiated=True, may_have_skipped=False, was_off=False)
+            engine.backward_ended(was_negotiated=True, was_off=False)
 
     def _round(self, state: _State) -> _State:
         """Hand over what any rank has. Returns the state of the rank that is furthest from the end."""
@@ -256,7 +253,6 @@ class _Fixed(Stream):
         super().__init__(engines, schedule, is_coming)
         self._next = 0
         self._ahead = set(self._queue)
-        self._may_skip = all(engine.may_skip for engine in engines)
         self._has_branches = any(engine.has_branches for engine in engines)
         order = schedule.order if schedule.pauses else ()
         queued = [0, *itertools.accumulate(entry in self._ahead for entry in order)]
@@ -270,7 +266,7 @@ class _Fixed(Stream):
 
     def _pause(self) -> None:
         # At one that the schedule lacks, ranks that differ can agree on no place but the end of the queue.
-        if self._pauses < len(self._stops) or (self._may_skip and self._has_branches):
+        if self._pauses < len(self._stops) or self._has_branches:
             self._advance(self._stop)
         self._pauses += 1
         self._stop = self._next_stop()
@@ -297,7 +293,7 @@ class _Fixed(Stream):
 
         That is when more memory is waiting for them than they would hold themselves if they came late.
         """
-        spare: float = self._backlog - self._limit
+        spare = self._backlog - self._limit
         for position in range(self._next, self._stop):
             entry = self._queue[position]
             if entry in self._waiting:
@@ -308,12 +304,10 @@ class _Fixed(Stream):
                 break
         return None
 
-    def _risk(self, entry: Entry) -> float:
+    def _risk(self, entry: Entry) -> int:
         schedule, is_coming = self._schedule, self._is_in_graph(entry)
         if is_coming is False or (entry in schedule.repeating and entry in self._arrived):
             return 0
-        if not self._may_skip:
-            return math.inf
         is_unlikely = is_coming is None and (entry in schedule.optional or entry in schedule.visible)
         return 0 if is_unlikely else self._size(entry)
 
@@ -324,6 +318,5 @@ class _Fixed(Stream):
 
     def _drain(self) -> None:
         self._advance(len(self._queue))
-        skips, was_off = self._may_skip or bool(self._stops), self._pauses != len(self._stops)
         for engine in self._engines:
-            engine.backward_ended(was_negotiated=False, may_have_skipped=skips, was_off=was_off)
+            engine.backward_ended(was_negotiated=False, was_off=self._pauses != len(self._stops))

@@ -152,17 +152,9 @@ class Zero12Reduction(ZeroReduction):
     def may_have_late(self) -> bool:
         return self._buckets is not None and not self._buckets.is_settled
 
-    @property
-    def may_have_skipped(self) -> bool:
-        return self._buckets is not None and self._buckets.may_have_skipped
-
     def drop_late(self, indices: Collection[int]) -> None:
         if self._buckets is not None:
             self._buckets.drop_late(indices)
-
-    def note_clamp(self) -> None:
-        if self._buckets is not None:
-            self._buckets.note_clamp()
 
     def _watch_driven(self) -> None:
         optimizer, cleanup = self._optimizer, self._wrapper.cleanup

@@ -15,7 +15,6 @@ from dsdecouple.backend.reduction.base import Reduction
 from dsdecouple.backend.reduction.bucket_order import NOWHERE, Schedule, Stream
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.devices.transfers import upload
-from dsdecouple.errors import PhaseOrderError
 from dsdecouple.overrides import Stock, added, overridden
 from dsdecouple.shards import Shard, Slot
 
@@ -40,23 +39,13 @@ class OrderedBuckets:
         """This rank's own whole gradients that wait. Between backwards, those that came after their turn."""
         self.is_settled = True
         """No rank has a late gradient that the others have not heard of."""
-        self.may_have_skipped = False
         self.has_branches = False
         """Some rank has told the others that one of its backwards left a parameter out."""
-        self._was_late = self._was_missed_by_clamp = False
-        self._is_irregular = self._clamps = False
+        self._was_late = False
         self._groups = [master.group for master in masters for _ in master.indices]
         self._attribute = "grad_accum" if wrapper.optimizer.use_grad_accum_attribute else "grad"
         self.incoming: dict[int, Tensor | None] = {}
         """What DeepSpeed has in the `.grad` of each parameter whose gradient is accumulating now."""
-
-    @property
-    def may_skip(self) -> bool:
-        """Whether a backward may go on without a gradient that could still come.
-
-        A clip by value then has to ask for late gradients. A model without branches is spared that.
-        """
-        return self._is_irregular or not self._clamps
 
     def backward_order(self) -> list[int]:
         """The likely order of arrival: as on DDP, the reverse of the model's."""
@@ -156,12 +145,11 @@ class OrderedBuckets:
             with nullcontext() if is_whole else added(param, ds_grad_is_ready=True):
                 optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, self._groups[index])
 
-    def backward_ended(self, *, was_negotiated: bool, may_have_skipped: bool, was_off: bool) -> None:
+    def backward_ended(self, *, was_negotiated: bool, was_off: bool) -> None:
         """Note the end of a backward, which `was_off` if it had other pauses than the schedule."""
         self.stream, self.unreduced = None, set()
         self._was_late |= was_off or bool(self.late)
         self.is_settled &= was_negotiated
-        self.may_have_skipped = may_have_skipped
 
     def flush(self) -> None:
         self._optimizer.setup_buckets()
@@ -178,20 +166,13 @@ class OrderedBuckets:
 
     def flags(self) -> list[float]:
         has_branches = any(schedule.optional for schedule in self.schedules.values())
-        return [self._was_late, has_branches, self._was_missed_by_clamp]
+        return [self._was_late, has_branches]
 
     def apply_flags(self, flags: Sequence[float]) -> set[int]:
         """Take in the ranks' `flags()`. Returns the parameters of which some rank has a late gradient."""
-        was_late, has_branches, was_missed_by_clamp = flags
+        was_late, has_branches = flags
         self.has_branches |= bool(has_branches)
-        self._is_irregular |= bool(was_late or has_branches)
-        if was_missed_by_clamp:
-            raise PhaseOrderError(
-                "An edit of .grad or a clip by value has missed a part of the gradient, because a parameter "
-                "got a second one in the same backward, for the first time. Call zero_grad(). A call of "
-                "grad_norm() before the edit or the clip prevents this."
-            )
-        self.is_settled, self.may_have_skipped, self._was_late = True, False, False
+        self.is_settled, self._was_late = True, False
         if not was_late:
             return set()
         for schedule in self.schedules.values():
@@ -204,15 +185,11 @@ class OrderedBuckets:
         for index in indices if self.late else ():
             self.late.pop(index, None)
 
-    def note_clamp(self) -> None:
-        self._clamps = True
-        self._was_missed_by_clamp |= bool(self.late)
-
     def forget(self) -> None:
         if self.stream is not None:
             self.stream.abandon()
         self.late, self.incoming, self.unreduced = {}, {}, set()
-        self.is_settled, self.may_have_skipped, self._was_missed_by_clamp = True, False, False
+        self.is_settled = True
 
     def _widen(self, param: Tensor) -> None:
         if self._attribute != "grad":
