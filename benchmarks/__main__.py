@@ -13,7 +13,18 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from benchmarks import branches, features, growth, loading, models, optimizers, update, weights, whole_grads
+from benchmarks import (
+    branches,
+    dot_grads,
+    features,
+    growth,
+    loading,
+    models,
+    optimizers,
+    update,
+    weights,
+    whole_grads,
+)
 from dsdecouple.backend import lifetime
 
 CONFIGURATIONS = {
@@ -63,9 +74,12 @@ def main() -> None:
     for size in args.branches:
         _table(branches.HEADER, branches.rows(size, tokens, args.rounds))
     for size in args.grads:
+        count, width = _small_tensors(size)
+        _table(dot_grads.IDLE_HEADER, dot_grads.idle_rows(size, tokens, count, args.rounds))
+        _table(dot_grads.USE_HEADER, dot_grads.use_rows([count // 10, count], width, args.rounds))
         _table(whole_grads.HEADER, whole_grads.rows(size, tokens, args.rounds))
     for size in args.weights:
-        count, width = (30, 64) if size == "tiny" else (300, 512)
+        count, width = _small_tensors(size)
         _table(weights.IDLE_HEADER, weights.idle_rows(size, tokens, count, args.rounds))
         _table(weights.USE_HEADER, weights.use_rows([count // 10, count], width, args.rounds))
     if args.optimizers:
@@ -76,6 +90,11 @@ def main() -> None:
         _table(features.HEADER, itertools.chain(features.generator_pass(1024 // shrink, args.rounds), *norms))
         _table(loading.HEADER, loading.rows(1024 // shrink))
     dist.destroy_process_group()
+
+
+def _small_tensors(size: str) -> tuple[int, int]:
+    """Their count and their width."""
+    return (30, 64) if size == "tiny" else (300, 512)
 
 
 def _join() -> tuple[torch.device, str]:

@@ -15,7 +15,7 @@ from deepspeed import get_accelerator
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import dsdecouple
-from dsdecouple.backend.params import unwatched
+from dsdecouple.backend.params import native_grads, unwatched
 
 WARM_UP = 3  # ZeRO-3 records the order of its modules first, and Adam allocates its moments.
 _BYTES = {"c10::BFloat16": 2, "c10::Half": 2, "float": 4, "double": 8, "long int": 8, "unsigned char": 1}
@@ -122,7 +122,7 @@ def tensor_bytes() -> int:
     accelerator = get_accelerator()
     if accelerator.device_name() != "cpu":
         return accelerator.memory_allocated()
-    with unwatched():
+    with unwatched(), native_grads:
         kinds = ((found, type(found)) for found in gc.get_objects())
         tensors = [found for found, kind in kinds if issubclass(kind, torch.Tensor) and _is_plain(kind)]
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]

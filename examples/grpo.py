@@ -30,7 +30,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import dsdecouple
 
-dsdecouple.enable("accelerate", "grads")  # or DSDECOUPLE=1,grads in the environment
+dsdecouple.enable("accelerate")  # or DSDECOUPLE=1 in the environment
 
 SUBJECTS = ("movie", "book", "hotel", "meal", "concert", "game", "album", "trip")
 PROMPTS = [text.format(each) for each in SUBJECTS for text in ("The {} was", "I thought the {}")]

@@ -33,8 +33,6 @@ def test_the_loop_body(page, setup):
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("page", ["docs/phases.md", "docs/branches.md", "docs/gradients.md"])
 def test_the_phases(page, setup):
-    if page == "docs/gradients.md":
-        dsdecouple.enable("grads")
     code = manual.block_with(page, "for batch")
     check(
         lambda engine: (

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dsdecouple.backend.prefetches import wait_for_prefetches
 from dsdecouple.requirements import uses
 
-uses("torch", "_C.DisableTorchFunctionSubclass _C.TensorBase.data")
+uses("torch", "_C.DisableTorchFunctionSubclass _C.TensorBase.data Tensor._post_accumulate_grad_hooks")
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 """Within this, a released ZeRO-3 parameter is the empty tensor that DeepSpeed takes it for."""
@@ -151,6 +151,21 @@ def follow_dtypes(params: Iterable[Tensor]) -> None:
     for param in params:
         if param in _pinned:
             set_grad_dtype(param, param.dtype)
+
+
+def run_programs_hooks_first(params: Iterable[Tensor]) -> None:
+    """Put DeepSpeed's hook after an accumulation behind the program's, since it takes `.grad` away."""
+    with unwatched():
+        having_several = [
+            hooks for param in params if len(hooks := param._post_accumulate_grad_hooks or {}) > 1
+        ]
+    for hooks in having_several:
+        for key in [
+            key
+            for key, hook in hooks.items()
+            if str(getattr(hook, "__module__", "")).startswith("deepspeed.")
+        ]:
+            hooks[key] = hooks.pop(key)
 
 
 def check_gradient(name: str, value: object, param: Tensor) -> None:

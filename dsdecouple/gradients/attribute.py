@@ -37,9 +37,7 @@ _applied: list[Patch] = []
 
 def provide(provider: Provider, params: Iterable[Tensor]) -> weakref.finalize:  # type: ignore[type-arg]
     """Have `provider` answer for these parameters, until it is gone or the result is called."""
-    if not _applied:
-        apply_all(PATCHES)
-        _applied.extend(PATCHES)
+    switch_on()
     entries = dict.fromkeys(map(id, params), weakref.ref(provider))
     _providers.update(entries)
     return weakref.finalize(provider, _withdraw, entries)
@@ -49,6 +47,12 @@ def _withdraw(entries: dict[int, weakref.ref[Provider]]) -> None:
     for key, reference in entries.items():
         if _providers.get(key) is reference:
             del _providers[key]
+
+
+def switch_on() -> None:
+    if not _applied:
+        apply_all(PATCHES)
+        _applied.extend(PATCHES)
 
 
 def switch_off() -> None:

@@ -18,7 +18,13 @@ from torch import Tensor
 
 from dsdecouple import activation
 from dsdecouple.backend.engine import Backend
-from dsdecouple.backend.params import assign_grad, check_gradient, has_partition, native_grads
+from dsdecouple.backend.params import (
+    assign_grad,
+    check_gradient,
+    has_partition,
+    native_grads,
+    run_programs_hooks_first,
+)
 from dsdecouple.backend.store import Store
 from dsdecouple.gradients import attribute
 from dsdecouple.gradients.ledger import Ledger, Selection
@@ -257,6 +263,8 @@ class DotGrads:
         self.store_edits(None)
         self._release(list(self._wholes.tensors))
         self._wholes.outdate()
+        if self._is_providing:
+            run_programs_hooks_first(self._store.params)
         self.is_shown = False
         self.offer_parameters(False)
 

@@ -124,6 +124,21 @@ def test_after_a_bare_backward(setup, through):
     check_driven(loop, setup, gas=1)
 
 
+@pytest.mark.parametrize("setup", ["z0", "z1-overlap", "z2", "z2-fp16", "z3", "z3-persistent"])
+def test_a_hook_after_the_accumulation_has_this_ranks_gradient(setup):
+    def mask(param):
+        if param.grad is not None:
+            param.grad[:3] = 0
+
+    def loop(engine):
+        for param in trained(engine).values():
+            param.register_post_accumulate_grad_hook(mask)
+        for _ in windows(engine):
+            engine.step()
+
+    check_driven(loop, setup)
+
+
 @pytest.mark.parametrize("setups", [("z2", "z3"), ("z1-fp16", "z2-bf16")])
 def test_two_engines_that_clear_by_hand(setups):
     def loop(g, d):
