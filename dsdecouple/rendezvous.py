@@ -65,6 +65,8 @@ class Call(NamedTuple):
     first_rank: int
     """The lowest rank in the group that has asked for it."""
     stamps_agree: bool
+    is_of_all: bool
+    """Every rank has asked for it."""
 
 
 class Servant(Protocol):
@@ -195,7 +197,8 @@ class Rendezvous:
         if not stamps_agree:
             stamp = None if servant is None else servant.stamp(service, arguments)
             stamps_agree = len(self._meet_all(stamp, "a read")) == 1
-        call = Call(service, arguments, rank, stamps_agree)
+        is_of_all = all(record.get("request") == request for record, _ in records)
+        call = Call(service, arguments, rank, stamps_agree, is_of_all)
         if request == own:
             return call
         if servant is not None and stamps_agree:

@@ -164,7 +164,8 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
 
 def _drop_gradient(controller: Controller, set_to_none: bool) -> None:
     controller.require_outside_gathered_grads("zero_grad()")
-    controller.ledger.agreement.zero_grad_coming()
+    is_interrupted = controller.is_unreadable or controller.activity is Activity.BACKWARD
+    controller.ledger.agreement.zero_grad_coming(is_interrupted=is_interrupted)
     controller.zero_grad(set_to_none=set_to_none)
 
 

@@ -55,7 +55,7 @@ class Agreement:
         self._torn: list[str] = []
         """The parameters of which the ranks have been found to hold parts of different gradients."""
         self._was_applied = self._may_be_applied = False
-        self._has_posted = False
+        self._has_posted = self._has_lone_reads = False
 
     # Calls.
 
@@ -125,10 +125,12 @@ class Agreement:
             self._unused: set[int] | None = None
             self.rendezvous.post(self._topics[-1], sorted(usage.in_doubt - usage.reached))
 
-    def zero_grad_coming(self) -> None:
+    def zero_grad_coming(self, *, is_interrupted: bool) -> None:
         """Meet any rank that has gone to an update instead."""
         if self.must_meet and self._may_be_applied:
-            self.rendezvous.wait(Purpose("zero_grad()", self.number))
+            # After an exception on this rank alone, the others are stuck in the backward.
+            timeout = rendezvous.PATIENCE if is_interrupted else None
+            self.rendezvous.wait(Purpose("zero_grad()", self.number), timeout=timeout)
             self.rendezvous.updates_due.discard(self.number)
             self._have_met()
 
@@ -138,7 +140,11 @@ class Agreement:
             self.rendezvous.updates_due.discard(self.number)
 
     def allow_edits(self) -> None:
-        self.allows_edits = True
+        self.allows_edits = not self._has_lone_reads
+
+    def note_lone_read(self) -> None:
+        """Have each edit of this gradient wait, since more such reads may come between them."""
+        self._has_lone_reads = True
 
     # Edits and usage.
 

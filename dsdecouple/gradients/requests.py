@@ -67,11 +67,13 @@ class Requests:
 
     @torch.no_grad()
     def serve(self, call: Call) -> Any:
+        if call.arguments and not call.is_of_all:
+            self._agreement.note_lone_read()
         with self._agreement.together(), torch.inference_mode(False):
             return getattr(self, f"_{call.service}")(*call.arguments)
 
     def _ask(self, service: str, what: str, *arguments: Any, turn: Turn = Turn.USUAL) -> Any:
-        call = Call(service, list(arguments), 0, stamps_agree=True)
+        call = Call(service, list(arguments), 0, stamps_agree=True, is_of_all=True)
         if self._agreement.must_meet:
             call = self._agreement.rendezvous.ask(service, self, what, *arguments, turn=turn)
         if not call.stamps_agree:

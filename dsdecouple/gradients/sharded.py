@@ -24,6 +24,7 @@ class _OfParameter(Sharded):
     def __init__(self, key: str, ledger: Ledger, index: int) -> None:
         store, param = ledger.store, ledger.store.params[index]
         super().__init__(key, store.engine.seq_data_parallel_group)
+        self.rendezvous = ledger.agreement.rendezvous
         self.index, self.name = index, f"the .grad of {store.name_of(index)}"
         self.shape, self.device = full_shape(param), torch.device(store.engine.device)
         self.dtype = torch.promote_types(param.dtype, torch.float32)

@@ -84,15 +84,19 @@ def _clip_in_stock(loop: Loop) -> None:
 
 def _edit(loop: Loop) -> None:
     for _ in loop.windows():
-        loop.engine.scale_grads_(0.5)
+        _halve_gradients(loop)
         loop.update(loop.engine)
 
 
 def _edit_in_stock(loop: Loop) -> None:
     for _ in loop.stock_windows():
-        for param in loop.engine.parameters():
-            if param.grad is not None:
-                param.grad *= 0.5
+        _halve_gradients(loop)
+
+
+def _halve_gradients(loop: Loop) -> None:
+    for param in loop.engine.parameters():
+        if param.grad is not None:
+            param.grad *= 0.5
 
 
 def _clamp(loop: Loop) -> None:

@@ -69,6 +69,35 @@ def test_one_of_three_logs(setup, world):
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_one_rank_logs_each_gradient_ahead_of_its_edit(setup):
+    def loop(engine):
+        engine.start_phases()
+        backward_on(engine, 0)
+        seen = []
+        for param in trained(engine).values():
+            seen += [param.grad.norm()] if is_rank(0) else []
+            param.grad.mul_(0.5).clamp_(-0.1, 0.1)
+        engine.step()
+        return seen
+
+    check(loop, setup)
+
+
+def test_zero_grad_after_an_exception_on_one_rank_does_not_wait_for_long():
+    def fail(_grad):
+        raise MemoryError
+
+    engine = make_engine("z1", gas=2)
+    engine.start_phases()
+    if is_rank(0):
+        with engine.module.first.bias.register_hook(fail), pytest.raises(MemoryError):
+            backward_on(engine, 0)
+        with impatient(), pytest.raises(ValueError, match=r"has waited .* in zero_grad\(\)"):
+            engine.zero_grad()
+    dist.all_reduce(torch.ones(1, device=engine.device))
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
 def test_one_rank_logs_in_mid_window_ahead_of_a_forced_boundary(setup):
     def loop(engine):
         engine.start_phases()
