@@ -35,6 +35,7 @@ uses(
 PATIENCE = timedelta(minutes=3)
 """How long a request waits. It is less than NCCL's timeout, which would end the job without a cause."""
 _MOMENT = timedelta(seconds=10)
+BARRIER, ZERO_GRAD = "a barrier", "zero_grad()"
 _WITHDRAWN = "withdrawn"
 _KEYS = ("records", "count", "outcome")
 _POLL = 0.001  # Seconds.
@@ -97,6 +98,8 @@ class Rendezvous:
         self.engine_numbers = itertools.count(1)
         self.updates_due: set[int] = set()
         """The engines in whose update some rank may be waiting. Not on them, since they may linger."""
+        self.unapplied: set[int] = set()
+        """The engines whose `zero_grad()` would skip an update."""
         self._may_be_asked = False
         self._round = self._latest = 0
         self._spent = range(0)
@@ -138,14 +141,21 @@ class Rendezvous:
 
         It ends early once a request has done the work that `is_needed`, since that rank will not come.
         """
-        self._thread = threading.current_thread()
+        if torch._C._current_graph_task_id() == -1:
+            self._thread = threading.current_thread()
         while is_needed():
             records = self._meet_all({"purpose": purpose, "report": report}, purpose.call, timeout)
             if any("request" in record for record, _ in records):
                 self._serve_first(records, None)
-            elif any(record["purpose"] != list(purpose) for record, _ in records):
+                continue
+            purposes = {Purpose(*record["purpose"]) for record, _ in records}
+            if len(purposes) > 1 and sorted(each.call for each in purposes) != [BARRIER, ZERO_GRAD]:
                 raise self._came_for_different_calls(records)
-            else:
+            zeroed = {each.engine for each in purposes if each.call == ZERO_GRAD}
+            self.unapplied -= zeroed
+            if len(purposes) == 1:
+                self.updates_due -= zeroed
+            if len(purposes) == 1 or purpose.call == ZERO_GRAD:  # The others may drop theirs later.
                 return [record["report"] for record, _ in records]
         return []
 

@@ -298,12 +298,6 @@ class Backend:
         return not self.in_no_sync and bool(self.engine.enable_backward_allreduce)
 
     @property
-    def may_be_own_backward(self) -> bool:
-        """Whether the loop has put the reduction off, so that a rank can make a backward alone."""
-        is_put_off = self.in_no_sync or self.is_boundary_held_off
-        return is_put_off and not self.engine.zero_optimization_partition_gradients()
-
-    @property
     def hooks_pass_through(self) -> bool:
         """Whether DeepSpeed's backward hooks run for the layer itself, or for a `torch.func` transform."""
         return self.is_delegating or bool(is_functorch_transforming())

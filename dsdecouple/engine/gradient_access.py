@@ -56,10 +56,12 @@ def set_grad(controller: Controller, param: Tensor, value: Tensor | None) -> Non
     index = index_of(controller, param)
     if index is None:
         raise ValueError(f"param is {controller.name_of(param)}, which this engine does not train.")
+    if value is not None:
+        check_gradient("value", value, param)
+    controller.dot_grads.await_reads(completes=False)
     if value is None:
         controller.ledger.drop([index])
     else:
-        check_gradient("value", value, param)
         controller.ledger.assign({index: value})
     controller.gradient_edited(is_assigned=True)
 

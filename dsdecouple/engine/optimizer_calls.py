@@ -65,7 +65,7 @@ def _fire(controller: Controller, view: View, when: hooks.When) -> None:
 
 def _fire_on_masters(controller: Controller, view: ElementwiseView) -> None:
     """Fire the post hooks with the master weights in the groups, where a small edit is not rounded away."""
-    with view.guarding("a post hook"):
+    with controller.dot_grads.shown(), view.showing_masters(), view.guarding("a post hook"):
         has_written, _ = view.watching_writes(partial(hooks.fire, view.optimizer, "post"))
     if has_written:
         controller.weight_edits.sync_masters()

@@ -158,6 +158,7 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
         _drop_gradient(controller, set_to_none)
     elif store.gradients.uses_dot_grad or not store.gradients.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
+        controller.dot_grads.await_reads(completes=False)
         store.gradients.collect(indices)
         (controller.ledger.drop if set_to_none else controller.ledger.zero)(indices)
 
@@ -165,7 +166,9 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
 def _drop_gradient(controller: Controller, set_to_none: bool) -> None:
     controller.require_outside_gathered_grads("zero_grad()")
     is_interrupted = controller.is_unreadable or controller.activity is Activity.BACKWARD
-    controller.ledger.agreement.zero_grad_coming(is_interrupted=is_interrupted)
+    controller.ledger.agreement.zero_grad_coming(
+        is_interrupted=is_interrupted and controller.backend.is_at_boundary()
+    )
     controller.zero_grad(set_to_none=set_to_none)
 
 

@@ -51,14 +51,10 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
     """Apply the gradient, unless it is not finite or there is none. Returns whether the weights moved."""
     _check_can_update(controller)
     controller.ledger.meet("an update")
-    controller.dot_grads.offer_parameters(False)
     try:
         return _update(controller, step_scheduler, lr_kwargs)
     finally:
         controller.whole_grads.release_weights()
-        controller.dot_grads.offer_parameters(
-            controller.has_gradient() or controller.whole_grads.has_gathered
-        )
 
 
 def _update(controller: Controller, step_scheduler: bool, lr_kwargs: dict[str, Any] | None) -> bool:

@@ -20,7 +20,7 @@ def _wait(stock: Stock, _instance: None, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         if not given.get("async_op") and given.get("group") != dist.GroupMember.NON_GROUP_MEMBER:
             collectives.announce()  # Within a backward, a rank may owe the others a reduction first.
-            rendezvous.serve_others("a barrier", given.get("group"), given.get("timeout"))
+            rendezvous.serve_others(rendezvous.BARRIER, given.get("group"), given.get("timeout"))
     return stock(*args, **kwargs)
 
 

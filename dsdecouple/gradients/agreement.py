@@ -15,7 +15,7 @@ from dsdecouple.overrides import added
 from dsdecouple.rendezvous import Purpose, Rendezvous
 from dsdecouple.weights.stamps import Fact, Stamps
 
-_KEPT = "kept"  # In place of a parameter's index.
+_ORIGIN = "origin"  # In place of a parameter's index.
 
 
 class Agreement:
@@ -54,7 +54,7 @@ class Agreement:
         self._stamps = defaultdict[Rendezvous, Stamps](Stamps)
         self._torn: list[str] = []
         """The parameters of which the ranks have been found to hold parts of different gradients."""
-        self._was_applied = self._may_be_applied = False
+        self._was_applied, self._sums = False, 0
         self._has_posted = self._has_lone_reads = False
 
     # Calls.
@@ -67,8 +67,7 @@ class Agreement:
             rendezvous.serve_others(call)
             return
         purpose = Purpose(call, self.number)
-        kept: dict[str, list[Fact]] = {_KEPT: []} if self._was_applied else {}
-        keys = self._stamps[self.rendezvous].compare(self.rendezvous, purpose, kept)
+        keys = self._stamps[self.rendezvous].compare(self.rendezvous, purpose, {_ORIGIN: [self.origin]})
         self._have_met()
         if self._replicas:
             for each in dict.fromkeys(self._replicas.values()):
@@ -76,7 +75,7 @@ class Agreement:
             keys.update(*self.rendezvous.wait(purpose, sorted(keys)))
         if keys:
             everything = range(len(self._store.params))
-            self._torn = self._store.names_of(everything if _KEPT in keys else [*map(int, keys)])
+            self._torn = self._store.names_of(everything if _ORIGIN in keys else [*map(int, keys)])
         self.require_intact()
 
     def meet_if(self, call: str, is_needed: Callable[[], bool]) -> bool:
@@ -107,17 +106,20 @@ class Agreement:
 
     def backward_began(self) -> None:
         self.allows_edits = self._has_posted = False
+        if self.number:
+            self.rendezvous.unapplied.discard(self.number)
 
-    def update_may_come(self) -> None:
-        """Note a backward that all ranks make."""
-        self._may_be_applied = True
+    def note_shared(self) -> None:
+        """Note that all ranks have looked at the gradient, and may decide on an update by it."""
+        if self.number and not self._was_applied:
+            self.rendezvous.unapplied.add(self.number)
 
     def reduced(self) -> None:
         """Note that an update may come next, and post the usage for a rank that looks at `.grad` first."""
         if not self.number:
             return
-        self._may_be_applied = True
         self.rendezvous.updates_due.add(self.number)
+        self.rendezvous.unapplied.add(self.number)
         usage, self._reductions = self._store.reduction.usage, self._reductions + 1
         if usage.in_doubt and not (self._has_posted or self._replicas):
             self._has_posted = True
@@ -127,17 +129,16 @@ class Agreement:
 
     def zero_grad_coming(self, *, is_interrupted: bool) -> None:
         """Meet any rank that has gone to an update instead."""
-        if self.must_meet and self._may_be_applied:
+        if self.must_meet and (is_interrupted or self.number in self.rendezvous.unapplied):
             # After an exception on this rank alone, the others are stuck in the backward.
             timeout = rendezvous.PATIENCE if is_interrupted else None
-            self.rendezvous.wait(Purpose("zero_grad()", self.number), timeout=timeout)
-            self.rendezvous.updates_due.discard(self.number)
-            self._have_met()
+            self.rendezvous.wait(Purpose(rendezvous.ZERO_GRAD, self.number), timeout=timeout)
 
     def updated(self, *, had_gradient: bool) -> None:
-        self._was_applied, self._may_be_applied, self.allows_edits = had_gradient, False, True
+        self._was_applied, self.allows_edits = had_gradient, True
         if self.number:
             self.rendezvous.updates_due.discard(self.number)
+            self.rendezvous.unapplied.discard(self.number)
 
     def allow_edits(self) -> None:
         self.allows_edits = not self._has_lone_reads
@@ -147,6 +148,14 @@ class Agreement:
         self._has_lone_reads = True
 
     # Edits and usage.
+
+    @property
+    def origin(self) -> str:
+        """What has gone into the gradient since `zero_grad()`, which some ranks may have left out."""
+        return repr((self._was_applied, self._sums))
+
+    def note_summed(self) -> None:
+        self._sums += 1
 
     def replicas_of(self, index: int) -> Rendezvous:
         return self._replicas.get(index, self.rendezvous)
@@ -170,8 +179,8 @@ class Agreement:
         if self._torn:
             raise RankMismatchError(
                 f"The .grad of {listing(self._torn)} differs between ranks, and under ZeRO each applies only "
-                "a part. Edit or clear .grad in the same way on every rank, with one seed for any noise. To "
-                "go on, call zero_grad() on every rank."
+                "a part. Edit or clear .grad in the same way on every rank, with one seed for any noise, and "
+                "all-reduce a tensor before you assign it. To go on, call zero_grad() on every rank."
             )
 
     def unused(self) -> Collection[int] | None:

@@ -86,8 +86,10 @@ class Ledger:
 
     def meet(self, call: str, selection: Selection = None) -> None:
         """Serve the other ranks' reads, and raise unless all make this call, on the same gradient."""
-        self._holder.store_edits(selection)
+        self.store_edits(selection)
         self.agreement.meet(call)
+        if self.store.gradients.has_gradient():
+            self.agreement.note_shared()
 
     def norm(self, norm_type: float, selection: Selection = None) -> float:
         self.meet("a norm", selection)
@@ -173,7 +175,16 @@ class Ledger:
                 self._write(shard, values.to(current))
         for index, values in gradients.items():
             self.wholes.change([index], lambda whole: whole.copy_(values))  # noqa: B023 (called at once)
+        self.note_set(gradients)
+
+    def note_set(self, indices: Collection[int]) -> None:
+        """Note that one of the engine's calls has set these gradients, to values that are not compared."""
+        for index in indices:
+            self.agreement.note_replaced(index, "set")
         self.note_edit()
+
+    def store_edits(self, selection: Selection) -> None:
+        self._holder.store_edits(selection)
 
     @torch.no_grad()
     def overwrite(self, gradients: Mapping[int, Tensor]) -> None:

@@ -62,8 +62,12 @@ class Requests:
             return 0
         agreement, gradients = self._agreement, self._store.gradients
         indices = gradients.with_gradient if arguments[0] is None else arguments[0]
+        if gradients.is_reduced:
+            self._ledger.store_edits(arguments[0])
         stamp = agreement.stamp(gradients.with_gradient.intersection(indices), agreement.rendezvous)
-        return zlib.crc32(repr((stamp, gradients.has_gradient(), self._ledger.history)).encode())
+        return zlib.crc32(
+            repr((stamp, agreement.origin, gradients.is_reduced, self._ledger.history)).encode()
+        )
 
     @torch.no_grad()
     def serve(self, call: Call) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import deepspeed.comm as dist
 import torch
@@ -11,11 +11,19 @@ from torch import Tensor
 from dsdecouple.backend.params import full_shape
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.gradients.ledger import Ledger
+from dsdecouple.gradients.ledger import Ledger, Selection
 from dsdecouple.gradients.requests import Requests, not_shared
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.sharded import Sharded
 from dsdecouple.weights.stamps import Fact, Stamps
+
+
+class Owner(Protocol):
+    """What a `Gradient` needs of the engine's `.grad`."""
+
+    def require_ready(self, call: str) -> None: ...
+    def store_edits(self, selection: Selection) -> None: ...
+    def assign(self, index: int, value: Tensor) -> None: ...
 
 
 class _OfParameter(Sharded):
@@ -53,12 +61,10 @@ class _OfParameter(Sharded):
 class Gradient(_OfParameter):
     """One parameter's gradient, with its true values. It follows every backward, clip and edit."""
 
-    def __init__(
-        self, ledger: Ledger, requests: Requests, index: int, require_ready: Callable[[str], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, requests: Requests, index: int, owner: Owner) -> None:
         super().__init__(str(index), ledger, index)
         self._ledger, self._store, self._requests = ledger, ledger.store, requests
-        self._require_ready = require_ready
+        self._owner = owner
         self._in_dot_grad: weakref.ref[Alias] | None = None
 
     def alias(self) -> Alias:
@@ -118,21 +124,34 @@ class Gradient(_OfParameter):
         self.stamps.note(self.key, facts)
 
     def set_data_of(self, alias: Tensor, value: Tensor) -> None:
-        if alias is not self.alias() or value.shape != self.shape:
+        if alias is not (own := self.alias()) or value.shape != self.shape:
             self.refuse("An assignment to .data")
-        with torch.no_grad():
-            alias.copy_(value)
+        del self.aliases[id(own)]  # It alone goes on being the gradient.
+        try:
+            self._owner.assign(self.index, value)
+        finally:
+            self.aliases[id(own)], self._in_dot_grad = own, weakref.ref(own)
+
+    def repeat_on_copy(self, edit: Callable[[Tensor], object]) -> None:
+        def change(copy: Tensor) -> None:
+            edit(values := copy.to(self.device, self.dtype).contiguous())
+            copy.copy_(values)
+
+        self._ledger.wholes.change([self.index], change)
 
     def read(self) -> Tensor:
+        self._require_usable()
+        if (wholes := self._ledger.wholes).latest == self.index:  # Ranks may have yet to average it.
+            return wholes.tensors[self.index].detach().to(self.device, self.dtype, copy=True).contiguous()
         if self._sharded_over is not None:
-            self._require_usable()
             return self._requests.read(self.index, self.name)
         self.require_current()
         return self.padded().clone().view(self.shape)
 
     def total(self, order: float | None) -> Tensor | None:
         agreement = self._ledger.agreement
-        if self._sharded_over is None or agreement.replicas_of(self.index) is not agreement.rendezvous:
+        is_whole = self._sharded_over is None or self._ledger.wholes.latest == self.index
+        if is_whole or agreement.replicas_of(self.index) is not agreement.rendezvous:
             return None
         self._require_usable()
         if order is None:
@@ -140,8 +159,9 @@ class Gradient(_OfParameter):
         return upload(self._requests.norm([self.index], order, self.name), self.dtype, self.device)
 
     def _require_usable(self) -> None:
-        self._require_ready(f"A use of {self.name}")
+        self._owner.require_ready(f"A use of {self.name}")
         self._ledger.agreement.require_intact()
+        self._owner.store_edits([self.index])
 
 
 class Dropped(_OfParameter):

@@ -5,7 +5,7 @@ layer's, so they are found by a digest.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ class Wholes:
         self.tensors: dict[int, Tensor] = {}
         self.stale: dict[int, Tensor] = {}
         """Those that a backward has outdated. As in torch, they get its result."""
+        self.latest: int | None = None
+        """The one that was assigned last. Every rank keeps it, whether its program holds it or not."""
         self._digests: dict[int, Tensor] = {}
         """Of each tensor, when the shards last had its values."""
 
@@ -33,14 +35,19 @@ class Wholes:
         self.tensors[index], self._digests[index] = tensor, digest(tensor)
         return self._digests[index]
 
-    def remove(self, indices: Iterable[int] | None) -> None:
+    def note_assigned(self, index: int) -> None:
+        self.latest = index
+
+    def remove(self, indices: Collection[int] | None) -> None:
+        if indices is None or self.latest in indices:
+            self.latest = None
         for kept in (self.tensors, self.stale, self._digests):
             for index in list(kept) if indices is None else indices:
                 kept.pop(index, None)
 
     def outdate(self) -> None:
         self.stale |= self.tensors
-        self.tensors, self._digests = {}, {}
+        self.tensors, self._digests, self.latest = {}, {}, None
 
     @torch.no_grad()
     def change(self, indices: Collection[int] | None, change: Callable[[Tensor], object]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Adagrad
 
 from dsdecouple.backend.params import full_shape
+from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.gathering import gather
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.cohorts import (
@@ -27,10 +28,10 @@ from dsdecouple.optimizers.counts import OneStep
 from dsdecouple.optimizers.groups import set_group_params
 from dsdecouple.optimizers.handover import hand_over
 from dsdecouple.optimizers.kinds import Source
-from dsdecouple.optimizers.states import State, has_stepped, placed
+from dsdecouple.optimizers.states import State, WatchedParams, has_stepped, placed
 from dsdecouple.optimizers.view import Record, View, master_views
 from dsdecouple.optimizers.watching import Call, Watching, following, storage_of
-from dsdecouple.overrides import Stock, overridden
+from dsdecouple.overrides import Stock, intercept, overridden, while_alive
 from dsdecouple.shards import Master, Shard
 
 _BATCH = 1 << 24  # Elements. One call takes this many masters, and their gradients exist at once.
@@ -50,6 +51,20 @@ class ElementwiseView(View):
     """In this update, the program has its own wrapper around the optimizer's `step`."""
     _one_step: OneStep | None = None
     """What makes this update's calls count as one, unless the optimizer is known to count in its state."""
+
+    def open(self) -> None:
+        super().open()
+        for each in {self.optimizer, self.store.inner_optimizer}:
+            for name in ("state_dict", "load_state_dict"):
+                self._cleanup.callback(intercept(each, name, while_alive(self, ElementwiseView._on_masters)))
+
+    def _on_masters(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if self.is_in_call:
+            return stock(*args, **kwargs)
+        with self.showing_masters():
+            result = stock(*args, **kwargs)
+        self._watch_state()  # A load replaces it.
+        return result
 
     @property
     def batch_size(self) -> int:
@@ -90,9 +105,13 @@ class ElementwiseView(View):
         with overridden(self, _has_gradients=True), self._holding(hand_over(self.store, used).gradients):
             yield
 
-    def offer_parameters(self, offers: bool) -> None:
-        self.offers_parameters = offers
-        if not self.is_in_call:
+    @contextmanager
+    def showing_masters(self) -> Iterator[None]:
+        """Put the masters in the groups, as the keys of the optimizer's state."""
+        self._use_masters()
+        try:
+            yield
+        finally:
             self._reset_groups()
 
     def guarding(self, what: str) -> AbstractContextManager[object]:
@@ -345,10 +364,16 @@ class ElementwiseView(View):
         return isinstance(key, Tensor) and key in self.store.engine.param_names
 
     def _reset_groups(self) -> None:
-        if self.offers_parameters:
-            self.groups.use_all_params()
-        else:
-            self._use_masters()
+        self.groups.use_all_params()
+        for group in self.store.inner_optimizer.param_groups:
+            group["params"] = WatchedParams(group["params"])
+
+    def _report_missed_state(self, message: str) -> None:
+        # Through the groups, stock's optimizer does give the state: that of its flat masters.
+        groups = self.store.inner_optimizer.param_groups
+        if any(getattr(group["params"], "was_read", False) for group in groups):
+            raise UnsupportedError(message)
+        self._warn(message)
 
     def _is_partial(self, key: object) -> bool:
         return id(key) in self.store.index_of

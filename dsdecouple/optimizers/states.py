@@ -1,7 +1,7 @@
 """`optimizer.state`: where its tensors go, and a warning for code that looks there in vain."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +60,23 @@ class WatchedState(defaultdict[Any, State]):
     def __setitem__(self, key: Any, value: State) -> None:
         if self.on_use(key):
             super().__setitem__(key, value)
+
+
+class WatchedParams(list[Tensor]):
+    """A group's parameters, which note that something has gone through them."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __getitem__(self, key: Any) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
+
+    def __reduce__(self) -> Any:
+        return list, (self.copy(),)
 
 
 def _watch(name: str, *, has_key: bool) -> None:

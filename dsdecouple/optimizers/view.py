@@ -47,8 +47,6 @@ class View(ABC):
         self.optimizer = groups.optimizer
         self.is_in_call = False
         """The layer is calling the optimizer."""
-        self.offers_parameters = False
-        """Between updates, the groups have the model's parameters, where they would have the masters."""
         self.steps_begun = 0
         """A count that goes up before the optimizer is given a chance to move a weight."""
         self._is_tripping = False
@@ -66,14 +64,9 @@ class View(ABC):
 
     def open(self) -> None:
         wrapper = self.store.optimizer
-        self.is_in_call = self.offers_parameters = False
+        self.is_in_call = False
         self._put_back(vars(wrapper).pop(_SET_ASIDE, []))
-        watch = partial(while_alive(self, View._on_state_use), lambda _key: True)
-        watched: dict[int, WatchedState] = {}
-        for each in [self.store.inner_optimizer, *nested(self.optimizer)]:
-            if (state := vars(each).get("state")) is not None:
-                own = state if isinstance(state, WatchedState) else WatchedState(state, watch)
-                each.state, own.on_use = watched.setdefault(id(state), own), watch
+        self._watch_state()
         # Frameworks hand out the wrapper, and look there for such methods as eval().
         names = [name for name in own_methods(self.optimizer) if not hasattr(wrapper, name)]
         self._cleanup.enter_context(added(wrapper, **{name: getattr(self.optimizer, name) for name in names}))
@@ -99,9 +92,6 @@ class View(ABC):
                 yield
             finally:
                 self._reset_groups()
-
-    def offer_parameters(self, offers: bool) -> None:  # noqa: B027
-        """Put the model's parameters in the groups or not, for code that looks for `.grad` there."""
 
     def touches_weights(self, work: Callable[[], Any]) -> tuple[bool, Any]:
         """Run a method up to its first use of a weight or a state, and undo that. Or else give its result.
@@ -202,17 +192,28 @@ class View(ABC):
     def _indices_by_name(self) -> dict[str, int]:
         return {self.store.name_of(index): index for index in range(len(self.store.params))}
 
+    def _watch_state(self) -> None:
+        watch = partial(while_alive(self, View._on_state_use), lambda _key: True)
+        watched: dict[int, WatchedState] = {}
+        for each in [self.store.inner_optimizer, *nested(self.optimizer)]:
+            if (state := vars(each).get("state")) is not None:
+                own = state if isinstance(state, WatchedState) else WatchedState(state, watch)
+                each.state, own.on_use = watched.setdefault(id(state), own), watch
+
     def _on_state_use(self, _stock: object, key: object) -> bool:
         if self._is_tripping:
             raise _Reached
         if self.is_in_call or not self._is_partial(key):
             return True
-        self._warn(
+        self._report_missed_state(
             "optimizer.state[p] is not p's state under DeepSpeed, where the ranks share it out. To read, "
             "edit or delete it, use `with engine.gathered_optimizer_state():` on every rank. "
             "dsdecouple.engine_of(model) gives the engine."
         )
         return self._is_own_entry(key)
+
+    def _report_missed_state(self, message: str) -> None:
+        self._warn(message)
 
     def _needs_more(self, what: str, kind: str) -> UnsupportedError:
         return UnsupportedError(

@@ -149,7 +149,7 @@ class Controller:
     def added_group(self) -> int | None:
         """The position of a group with a parameter that a wrapped optimizer has been given since."""
         known = set(self.store.masters.tensor_ids)
-        if self.view is not None and (self.view.offers_parameters or not self.view.has_deepspeed_layout):
+        if self.view is not None:
             known.update(id(param) for params in self.view.groups.params for param in params)
         groups = enumerate(self.store.inner_optimizer.param_groups)
         return next((at for at, group in groups if not known.issuperset(map(id, group["params"]))), None)
@@ -296,14 +296,12 @@ class Controller:
             gradients.start_driving()
             self.weight_edits.start_comparing()
             self.dot_grads.start()
-            self.dot_grads.offer_parameters(True)
         real.make_waiting_real()
         self.track_weight_edits()
 
     def open_view(self, loaded: Record | None = None) -> None:
         if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
             self.view = open_view(self.store, self.warn_once, loaded)
-            self.view.offer_parameters(self.whole_grads.has_gathered)
 
     def close_view(self) -> None:
         view, self.view = self.view, None
@@ -332,14 +330,15 @@ class Controller:
             return
         self.require_outside_gathered_grads("A backward")
         if self.backend.accepts_backward:  # Otherwise the prologue raises, and nothing may have changed.
+            self.ledger.agreement.backward_coming()
             expect()
         self.backend.run_prologue()
         self.activity = Activity.BACKWARD
-        if not self.backend.may_be_own_backward:
-            self.ledger.agreement.update_may_come()
 
     def gradient_expected(self, indices: Iterable[int]) -> None:
         """A backward may reach these on some rank. DeepSpeed need not run a prologue or epilogue for it."""
+        if self.engine.zero_optimization_partition_gradients():  # Even past the engine, it is collective.
+            self.ledger.agreement.backward_coming()
         if self.is_driven or self.whole_grads.has_gathered:
             self._follow_cleared_grads(is_on_all_ranks=True)
         self.dot_grads.backward_began()
@@ -361,7 +360,8 @@ class Controller:
         """All engines have ended a backward, and the program goes on. They get here in the same order."""
         if not self._awaits_reduction or self.activity is not Activity.IDLE:
             return
-        self.dot_grads.offer_parameters(self.is_driven)
+        if self.engine.zero_optimization_partition_gradients() or self.store.gradients.is_reduced:
+            self.ledger.agreement.note_summed()
         if self.backend.is_at_boundary() and self.backend.reduces_in_backward:
             self.whole_grads.window_ended()
         if self.store.gradients.is_reduced:
@@ -403,12 +403,14 @@ class Controller:
     def in_accessor(self, indices: Collection[int] | None, *, writes: bool) -> Iterator[None]:
         """Keep the gradient in step with a `safe_get_*_grad` or `safe_set_*_grad` that runs within."""
         self.dot_grads.store_edits(indices)
+        if writes:
+            self.dot_grads.await_reads(completes=False)
         if not writes and self.store.gradients.has_gradient() and self.store.reduction.may_have_late:
             self.ledger.settle()
         with native_grads:
             yield
         if writes:
-            self.ledger.note_edit()
+            self.ledger.note_set(indices or ())
             if kept := self.ledger.wholes.tensors.keys() & set(indices or ()):
                 for index, whole in self.ledger.gather(kept).items():
                     self.dot_grads.put_whole(index, whole)

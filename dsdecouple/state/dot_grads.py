@@ -3,13 +3,16 @@
 | The gradient | `.grad` is |
 |---|---|
 | On ZeRO-0, with no loss scale in it | torch's own |
-| Was assigned as a tensor that the program still holds, or gathered by the `grads` opt-in | That tensor |
+| Under the `grads` opt-in, gathered or assigned | That plain tensor |
 | Otherwise | An `Alias` of the shards |
+
+An assigned tensor is kept in step while the program holds it. That may differ between ranks, so nothing that
+they do together depends on it.
 """
 
 import itertools
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -30,7 +33,6 @@ from dsdecouple.gradients import attribute
 from dsdecouple.gradients.ledger import Ledger, Selection
 from dsdecouple.gradients.requests import Requests
 from dsdecouple.gradients.sharded import Dropped, Gradient
-from dsdecouple.optimizers.view import View
 from dsdecouple.overrides import overridden
 from dsdecouple.state.values import Activity
 from dsdecouple.weights.aliases import Alias
@@ -45,7 +47,6 @@ class Owner(Protocol):
     backend: Backend
     store: Store
     ledger: Ledger
-    view: View | None
     activity: Activity
     cleanup: ExitStack
 
@@ -99,20 +100,10 @@ class DotGrads:
     def is_native(self) -> bool:
         return self._store.gradients.is_true_in_dot_grad
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        """Show the gradient to the program's code within an update, also in the optimizer's groups."""
+    def shown(self) -> AbstractContextManager[None]:
+        """Show the gradient to the program's code within an update."""
         self.start()
-        with overridden(self, is_shown=True):
-            self.offer_parameters(True)
-            try:
-                yield
-            finally:
-                self.offer_parameters(False)
-
-    def offer_parameters(self, offers: bool) -> None:
-        if (view := self._controller.view) is not None and view.offers_parameters != offers:
-            view.offer_parameters(offers)
+        return overridden(self, is_shown=True)
 
     # As a `Provider`.
 
@@ -127,7 +118,7 @@ class DotGrads:
             with native_grads:
                 return param.grad
         index = self._store.index_of[id(param)]
-        if index in self._wholes.tensors:
+        if index in self._wholes.tensors and activation.is_enabled("grads"):
             return self._wholes.tensors[index]
         return self._gradient(index).alias() if self._exists(index) else None
 
@@ -140,13 +131,15 @@ class DotGrads:
         elif value is None:
             self._clear(index)
         elif value is not self._wholes.tensors.get(index):
-            self._assign(index, value)
+            self.assign(index, value)
 
     def _gradient(self, index: int) -> Gradient:
         if index not in self._gradients:
-            require_ready = self._controller.require_ready
-            self._gradients[index] = Gradient(self._ledger, self.requests, index, require_ready)
+            self._gradients[index] = Gradient(self._ledger, self.requests, index, self)
         return self._gradients[index]
+
+    def require_ready(self, call: str) -> None:
+        self._controller.require_ready(call)
 
     def _exists(self, index: int) -> bool:
         gradients, usage = self._store.gradients, self._store.reduction.usage
@@ -178,7 +171,7 @@ class DotGrads:
             self._controller.zero_grad()
 
     @torch.no_grad()
-    def _assign(self, index: int, value: Tensor) -> None:
+    def assign(self, index: int, value: Tensor) -> None:
         self.start()
         gradient = self._gradient(index)
         if isinstance(value, Alias) and value.source is gradient and value.is_same_as(gradient.alias()):
@@ -190,6 +183,7 @@ class DotGrads:
         if is_plain:
             self._ledger.overwrite({index: value})
             self._ledger.agreement.note_replaced(index, self._wholes.add(index, value))
+            self._wholes.note_assigned(index)
             self._release(list(itertools.islice(reversed(self._wholes.tensors), _RECENT)))
         else:
             source = value.source if isinstance(value, Alias) else None
@@ -202,7 +196,7 @@ class DotGrads:
     def _release(self, indices: Collection[int]) -> None:
         """Free the assigned tensors that the program has let go of."""
         if not activation.is_enabled("grads"):
-            free = [index for index in indices if not self._wholes.is_held(index)]
+            free = [at for at in indices if at != self._wholes.latest and not self._wholes.is_held(at)]
             self.store_edits(free)
             self._wholes.remove(free)
 
@@ -220,9 +214,6 @@ class DotGrads:
 
     def dropping(self, selection: Selection) -> None:
         self._wholes.remove(selection)
-        self._leave(selection)
-
-    def _leave(self, selection: Selection) -> None:
         agreement, store = self._ledger.agreement, self._store
         meetings, count = self._replacements
         self._replacements = agreement.meetings, (count + 1 if meetings == agreement.meetings else 0)
@@ -244,7 +235,6 @@ class DotGrads:
         """Note that every gradient is a plain tensor now, which a stock loop gets too."""
         self.provide()
         self.is_shown = True
-        self.offer_parameters(True)
 
     def drop_wholes(self) -> None:
         self.store_edits(None)
@@ -257,16 +247,14 @@ class DotGrads:
             self.dropping(None)
         self._wholes.change(None, Tensor.zero_)
         self._cleared = set()
-        self.offer_parameters(False)
 
     def backward_began(self) -> None:
         self.store_edits(None)
-        self._release(list(self._wholes.tensors))
         self._wholes.outdate()
+        self._release(list(self._wholes.stale))
         if self._is_providing:
             run_programs_hooks_first(self._store.params)
         self.is_shown = False
-        self.offer_parameters(False)
 
     def reduced(self) -> None:
         """Give the backward's result to the tensors that the program has assigned, and still holds."""
@@ -277,6 +265,5 @@ class DotGrads:
     @torch.no_grad()
     def put_whole(self, index: int, values: Tensor) -> None:
         """Make a plain tensor of these values, which are the shards', the parameter's `.grad`."""
-        self._leave([index])
         earlier = self._wholes.stale.get(index, self._wholes.tensors.get(index))
         self._wholes.add(index, values.clone() if earlier is None else earlier.copy_(values))

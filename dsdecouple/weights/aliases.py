@@ -332,8 +332,16 @@ def _on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     own_args, own_kwargs = tree_map_only(Tensor, own_part, (args, kwargs))
     op(*own_args, **own_kwargs)
     source.keep(padded)
+    source.repeat_on_copy(functools.partial(_on_copy, source, op, (args, kwargs)))
     source.note_written(facts, overwrites=overwrites)
     return target if op._schema.returns else None
+
+
+def _on_copy(source: Sharded, op: Any, arguments: Any, copy: Tensor) -> None:
+    args, kwargs = tree_map_only(
+        Alias, lambda alias: alias.within(copy) if alias.source is source else alias.read(), arguments
+    )
+    op(*args, **kwargs)
 
 
 def _run_within(target: Alias, first: int, last: int) -> tuple[int, int]:

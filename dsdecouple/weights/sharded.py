@@ -1,7 +1,7 @@
 """A tensor of which each rank holds one flat shard: reading it whole, and editing it in place."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn
 
@@ -48,6 +48,9 @@ class Sharded:
 
     def keep(self, padded: Tensor) -> None:
         """Store what `padded()` has returned, after an edit."""
+
+    def repeat_on_copy(self, edit: Callable[[Tensor], object]) -> None:
+        """Make an edit of the shard on any whole copy that the program holds."""
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -154,6 +157,7 @@ class Sharded:
         whole, span, padded = whole.to(self.dtype), self.span, self.padded()
         padded[: len(span)].copy_(whole.reshape(-1)[span.start : span.stop])
         self.keep(padded)
+        self.repeat_on_copy(lambda copy: copy.copy_(whole))
         # While it stays gathered only its last values count, as where a broadcast follows each rank's edit.
         memory = None if gathered is None or is_agreed else weakref.ref(gathered.untyped_storage())
         is_repeated = memory is not None and memory == self._last_stored

@@ -290,7 +290,47 @@ def an_assigned_tensor_is_edited_and_let_go(engine):
         engine.step()
 
 
+def earlier_data_keeps_its_values(engine):
+    seen = []
+    for _ in windows(engine, 2):
+        for param in trained(engine).values():
+            grad, raw = param.grad, param.grad.data
+            param.grad.data = raw.clamp(-0.0625, 0.0625)
+            grad.mul_(2)
+            seen.append(raw + param.grad.data)
+        engine.step()
+    return seen
+
+
+def an_assigned_tensor_is_held_on_one_rank(engine):
+    log = []
+    for _ in windows(engine, 2):
+        for param in trained(engine).values():
+            param.grad = grad = param.grad * 0.5
+            log += [grad] if dist.get_rank() == 0 else []
+        for param in trained(engine).values():
+            param.grad.div_(2)
+            dist.all_reduce(param.grad.norm())
+        if dist.get_rank() == 0:
+            log.append(torch.nn.utils.clip_grad_norm_(engine.parameters(), math.inf))
+        dist.barrier()
+        engine.step()
+    return log
+
+
+def each_rank_assigns_its_own_and_they_average(engine):
+    for number in windows(engine, 2):
+        for param in trained(engine).values():
+            param.grad = noise_like(param, number + dist.get_rank()).float().to(param.grad.dtype)
+            dist.all_reduce(param.grad)
+            param.grad /= dist.get_world_size()
+        engine.step()
+
+
 SHARING_MEMORY = [
+    earlier_data_keeps_its_values,
+    an_assigned_tensor_is_held_on_one_rank,
+    each_rank_assigns_its_own_and_they_average,
     gradients_outlive_zero_grad,
     gradients_are_put_aside_and_back,
     an_assigned_tensor_stays_the_gradient,

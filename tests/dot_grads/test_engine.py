@@ -160,6 +160,7 @@ def test_two_engines_that_clear_by_hand(setups):
 def test_through_the_optimizers_groups_and_its_pre_hook(setup):
     def loop(engine):
         optimizer = getattr(engine, "basic_optimizer", engine.optimizer)
+        engine.zero_grad()
         from_the_start = [param for param in optimizer.param_groups[1]["params"] if param.requires_grad]
 
         def halve(optimizer, *_):
@@ -177,6 +178,27 @@ def test_through_the_optimizers_groups_and_its_pre_hook(setup):
                     param.grad = None
 
     check_driven(loop, setup)
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_the_state_is_not_missed_through_the_groups(setup):
+    engine = make_engine(setup)
+    backward_on(engine, 0)
+    engine.optimizer_step()
+    optimizer = engine.basic_optimizer
+    saved = optimizer.state_dict()
+    assert (
+        [len(group["params"]) for group in saved["param_groups"]]
+        == [1, 1]
+        == [*map(len, saved["state"].values())]
+    )
+    optimizer.load_state_dict(saved)
+    param, *_ = optimizer.param_groups[0]["params"]
+    assert param is engine.module.first.weight
+    with pytest.raises(dsdecouple.UnsupportedError, match="gathered_optimizer_state"):
+        optimizer.state[param]
+    with engine.gathered_optimizer_state():
+        assert optimizer.state[param]["momentum_buffer"].shape == param.shape
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])

@@ -32,6 +32,10 @@ WAITS = {
     "clip by value": lambda engine: engine.clip_grad_value_(0.1),
     "edit": lambda engine: [param.grad.mul_(0.5) for param in trained(engine).values()],
     "update": lambda engine: None,
+    "set_grad": lambda engine: engine.set_grad(
+        engine.module.last.bias, noise_like(engine.module.last.bias, 0).float()
+    ),
+    "a part's zero_grad": lambda engine: engine.module.last.zero_grad(),
 }
 
 
@@ -87,7 +91,7 @@ def test_zero_grad_after_an_exception_on_one_rank_does_not_wait_for_long():
     def fail(_grad):
         raise MemoryError
 
-    engine = make_engine("z1", gas=2)
+    engine = make_engine("z1")
     engine.start_phases()
     if is_rank(0):
         with engine.module.first.bias.register_hook(fail), pytest.raises(MemoryError):
@@ -127,7 +131,8 @@ def test_a_read_that_is_not_served_raises_and_the_loop_goes_on(setup):
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])
-def test_a_read_of_what_the_others_have_dropped_raises(setup):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_read_of_what_the_others_have_dropped_raises(set_to_none, setup):
     engine = make_engine(setup)
     backward_on(engine, 0)
     engine.optimizer_step()
@@ -135,7 +140,7 @@ def test_a_read_of_what_the_others_have_dropped_raises(setup):
         with pytest.raises(ValueError, match=r"first\.weight, which other ranks have .* dropped"):
             engine.module.first.weight.grad.clone()
     else:
-        engine.zero_grad()
+        engine.zero_grad(set_to_none)
     dist.barrier()
 
 
@@ -184,6 +189,43 @@ def test_a_gradient_that_only_one_rank_has_cleared_raises(setup):
     backward_on(engine, 1)
     with pytest.raises(ValueError, match="differs between ranks"):
         engine.optimizer_step()
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_a_zero_grad_of_one_rank_in_mid_window_raises_by_the_update(setup):
+    engine = make_engine(setup, gas=2)
+    engine.start_phases()
+    backward_on(engine, 0)
+    engine.step()
+    if is_rank(0):
+        engine.zero_grad()
+    backward_on(engine, 1)
+    with pytest.raises(ValueError, match="differs between ranks"):
+        engine.step()
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2"])
+def test_one_rank_drops_a_leftover_gradient_ahead_of_the_others(setup):
+    def loop(engine):
+        engine.start_phases()
+        for number in range(2):
+            engine.zero_grad()
+            backward_on(engine, number)
+            engine.optimizer_step()
+            backward_on(engine, 9)  # As a generator's loss reaches the discriminator.
+            if is_rank(0):
+                engine.module.zero_grad()
+            dist.barrier()
+
+    check(loop, setup)
+
+
+def test_one_rank_goes_on_to_a_bare_backward():
+    engine = make_engine("z2")
+    engine.start_phases()
+    loss_on(engine, 0).backward()
+    with pytest.raises(ValueError, match="rank 0 to an update; rank 1 to a further backward"):
+        engine.optimizer_step() if is_rank(0) else loss_on(engine, 1).backward()
 
 
 def clears_by_hand(engine):

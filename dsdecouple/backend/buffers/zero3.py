@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from dsdecouple.backend.buffers.base import GradientBuffer
@@ -23,6 +24,7 @@ class Zero3Buffer(GradientBuffer):
     uses = """
         _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _offload_boundary_param_ids
         averaged_gradients finalize_gradient_accumulation_boundary ipg_buckets micro_step_id reset_cpu_buffers
+        reduce_and_partition_stream
     """
     _reduction: Zero3Reduction
 
@@ -101,6 +103,9 @@ class Zero3Buffer(GradientBuffer):
         self._zero_unwritten()
 
     def _finish_reduction(self, *, unfinished: bool) -> None:
+        if (stream := self._optimizer.reduce_and_partition_stream) is not None:
+            # DeepSpeed waits only when a gradient arrives, and would write zeros under a read.
+            stream.wait_stream(get_accelerator().current_stream())
         if unfinished:
             super()._finish_reduction(unfinished=unfinished)
         else:
