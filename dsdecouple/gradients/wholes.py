@@ -47,7 +47,7 @@ class Wholes:
 
     def outdate(self) -> None:
         self.stale |= self.tensors
-        self.tensors, self._digests, self.latest = {}, {}, None
+        self.tensors, self.latest = {}, None
 
     @torch.no_grad()
     def change(self, indices: Collection[int] | None, change: Callable[[Tensor], object]) -> None:
@@ -58,20 +58,24 @@ class Wholes:
 
     def take_edited(self, indices: Collection[int] | None) -> dict[int, Tensor]:
         """The new digests of those that the program has edited, for the caller to store them."""
-        now = {index: digest(self.tensors[index]) for index in self._among(indices)}
+        chosen = self._digests.keys() if indices is None else self._digests.keys() & indices
+        now = {index: digest(self._kept(index)[index]) for index in sorted(chosen)}
         changes = as_numbers([now[index] - self._digests[index] for index in now])
         self._digests |= now
         return {index: now[index] for index, change in zip(now, changes, strict=True) if change}
 
     def is_held(self, index: int) -> bool:
         """Whether the program still has this tensor, or any that shares its memory."""
-        kept = self.tensors if index in self.tensors else self.stale
+        kept = self._kept(index)
         reference, kept[index] = weakref.ref(kept[index]), native_data.__get__(kept[index])
         if (tensor := reference()) is not None:
             kept[index] = tensor
             return True
         own_uses = 2  # The tensor, and the storage's Python object.
         return bool(torch._C._storage_Use_Count(kept[index].untyped_storage()._cdata) > own_uses)
+
+    def _kept(self, index: int) -> dict[int, Tensor]:
+        return self.tensors if index in self.tensors else self.stale
 
     def _among(self, indices: Collection[int] | None) -> list[int]:
         return list(self.tensors) if indices is None else [each for each in indices if each in self.tensors]

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -30,6 +31,9 @@ class PlainEngine(nn.Module):
     def clip_grad_norm_(self, max_norm: float) -> None:
         if max_norm != math.inf:
             nn.utils.clip_grad_norm_(self.parameters(), max_norm)
+
+    def scale_grads_(self, factor: float) -> None:
+        torch._foreach_mul_(self._grads(), factor)
 
     def optimizer_step(self) -> None:
         if all(grad.isfinite().all() for grad in self._grads()):

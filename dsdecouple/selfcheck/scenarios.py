@@ -84,19 +84,20 @@ def _clip_in_stock(loop: Loop) -> None:
 
 def _edit(loop: Loop) -> None:
     for _ in loop.windows():
-        _halve_gradients(loop)
+        loop.engine.scale_grads_(0.25)
+        _scale_dot_grads(loop, 2.0)
         loop.update(loop.engine)
 
 
 def _edit_in_stock(loop: Loop) -> None:
     for _ in loop.stock_windows():
-        _halve_gradients(loop)
+        _scale_dot_grads(loop, 0.5)
 
 
-def _halve_gradients(loop: Loop) -> None:
+def _scale_dot_grads(loop: Loop, factor: float) -> None:
     for param in loop.engine.parameters():
         if param.grad is not None:
-            param.grad *= 0.5
+            param.grad *= factor
 
 
 def _clamp(loop: Loop) -> None:

@@ -29,6 +29,7 @@ from dsdecouple.backend.params import (
     run_programs_hooks_first,
 )
 from dsdecouple.backend.store import Store
+from dsdecouple.errors import PhaseOrderError, listing
 from dsdecouple.gradients import attribute
 from dsdecouple.gradients.ledger import Ledger, Selection
 from dsdecouple.gradients.requests import Requests
@@ -189,7 +190,7 @@ class DotGrads:
             source = value.source if isinstance(value, Alias) else None
             self._store.gradients.ensure_gradients([index])
             gradient.alias().copy_(value.detach())
-            if isinstance(source, Dropped) and source.name == gradient.name and value.is_contiguous():
+            if isinstance(source, Dropped) and source.shape == gradient.shape and value.is_contiguous():
                 source.hand_aliases_to(gradient)  # It is put back.
         self._controller.gradient_edited(is_assigned=True)
 
@@ -203,7 +204,12 @@ class DotGrads:
     # As the ledger's `Holder`.
 
     def store_edits(self, selection: Selection) -> None:
-        edited = self._wholes.take_edited(selection) if self._wholes.tensors else {}
+        edited = self._wholes.take_edited(selection)
+        if outdated := self._store.names_of(edited.keys() & self._wholes.stale.keys()):
+            raise PhaseOrderError(
+                f"A tensor that is the .grad of {listing(outdated)} was edited in mid-window, where it lacks "
+                "the latest backward. Call zero_grad(), and make such an edit through p.grad."
+            )
         for index, digest in edited.items():
             self._ledger.agreement.note_replaced(index, digest)
         if edited and not self._store.gradients.is_reduced:
@@ -258,6 +264,7 @@ class DotGrads:
 
     def reduced(self) -> None:
         """Give the backward's result to the tensors that the program has assigned, and still holds."""
+        self.store_edits(list(self._wholes.stale))
         self._release(list(self._wholes.stale))
         for index in [] if activation.is_enabled("grads") else list(self._wholes.stale):
             self.put_whole(index, self._gradient(index).read())

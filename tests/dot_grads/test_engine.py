@@ -343,6 +343,26 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(setup):
     check_driven(loop, setup)
 
 
+def test_a_window_that_goes_on_from_a_gradient_of_which_one_rank_has_no_part():
+    def loop(engine):
+        engine.module.first.bias.grad = held = torch.ones_like(engine.module.first.bias)
+        for _ in windows(engine, 1):
+            engine.step()
+        return held
+
+    check_driven(loop, "z2")
+
+
+def test_an_assigned_tensor_that_is_edited_in_mid_window_is_refused():
+    engine = make_engine("z1", gas=2)
+    engine.start_phases()
+    engine.module.first.weight.grad = held = torch.zeros_like(engine.module.first.weight)
+    backward_on(engine, 0)
+    held.add_(1)
+    with pytest.raises(dsdecouple.PhaseOrderError, match=r"first\.weight was edited in mid-window"):
+        engine.accumulation_boundary(force=True)
+
+
 def test_a_stock_loop_and_a_program_without_the_layer_have_torchs_own():
     engine, other = make_engine("z2"), make_engine("z2")
     other.start_phases()

@@ -36,12 +36,14 @@ class Zero12Buffer(GradientBuffer):
         require_in_code(type(wrapper.optimizer).__module__, "_zero_padding>=0.19.7 flat_partition")
         super().__init__(wrapper, masters, reduction)
         self._set_aside: Shards = {}
+        self._has_earlier = False
+        """Some rank has set shards aside. Unlike whether this one has, that is the same on all."""
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
         with super().reducing():
             yield
-        if self._set_aside and self._reduction.is_stage_2:
+        if self._has_earlier and self._reduction.is_stage_2:
             # Adding at once keeps stock's order of summation, and its memory. It needs no collective.
             self.collect()
 
@@ -61,7 +63,7 @@ class Zero12Buffer(GradientBuffer):
             self._optimizer.all_grad_tensors[master.group] = None
 
     def forget(self) -> None:
-        self._set_aside = {}
+        self._set_aside, self._has_earlier = {}, False
         super().forget()
 
     def survives_stock_zero_grad(self, *, of_optimizer: bool) -> bool:
@@ -70,7 +72,7 @@ class Zero12Buffer(GradientBuffer):
         return bool(self._optimizer.use_grad_accum_attribute) and not of_optimizer
 
     def _resume(self, held: Shards) -> None:
-        self._set_aside = held
+        self._set_aside, self._has_earlier = held, self._shards is not None and bool(self.with_gradient)
         if self._shards is not None:
             self._reset()
 
@@ -89,7 +91,7 @@ class Zero12Buffer(GradientBuffer):
         shards = self._as_shards(self._reduced_tensors)
         for index, earlier in self._set_aside.items():
             self._add(shards[index], earlier)
-        self._set_aside = {}
+        self._set_aside, self._has_earlier = {}, False
         return shards
 
     def _reduced_tensors(self, master: Master) -> list[Tensor]:
