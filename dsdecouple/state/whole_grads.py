@@ -67,10 +67,7 @@ class WholeGrads:
         store.gradients.drop_unused()
         dot_grads.start()
         if not dot_grads.is_native:
-            for index, whole in gather_gradients(
-                store, store.gradients.collect(), store.gradients.with_gradient
-            ):
-                dot_grads.put_whole(index, whole)
+            self._gather()
         controller.track_weight_edits()
         if controller.partitioning is not None and self._hold is None and store.gradients.has_gradient():
             hold = ExitStack()
@@ -97,6 +94,11 @@ class WholeGrads:
         hold, self._hold = self._hold, None
         if hold is not None:
             hold.close()
+
+    def _gather(self) -> None:
+        store = self._controller.store
+        for index, whole in gather_gradients(store, store.gradients.collect(), store.gradients.with_gradient):
+            self._controller.dot_grads.put_whole(index, whole)
 
     def _log_price(self) -> None:
         controller = self._controller
