@@ -60,8 +60,8 @@ def _iterations(
 
     def leave_out() -> None:
         """As if the layer neither answered for `.grad` nor had the ranks compare their calls and edits."""
-        attribute.switch_off()
-        stack.callback(attribute.switch_on)
+        attribute.PATCHES.remove()
+        stack.callback(attribute.PATCHES.apply)
         stack.enter_context(native_grads)
         stack.enter_context(overridden(registry.controller_of(engine).ledger.agreement, number=0))
 

@@ -272,3 +272,20 @@ def apply_all(patches: Sequence[Patch]) -> None:
                 "or set DSDECOUPLE=0 to run without the layer."
             )
         undo.pop_all()
+
+
+class OnDemand:
+    """Patches that are applied only once a program needs them, so that every other goes without."""
+
+    def __init__(self, *patches: Patch) -> None:
+        self._patches, self._are_applied = patches, False
+
+    def apply(self) -> None:
+        if not self._are_applied:
+            apply_all(self._patches)
+            self._are_applied = True
+
+    def remove(self) -> None:
+        for patch in reversed(self._patches) if self._are_applied else ():
+            patch.remove()
+        self._are_applied = False

@@ -84,7 +84,6 @@ def _norm(controller: Controller, selection: Selection, order: float, *, is_read
     store, dot_grads = controller.store, controller.dot_grads
     is_whole = controller.whole_grads.has_gathered or (dot_grads.is_native and store.gradients.is_reduced)
     if not is_whole or controller.engine.has_moe_layers:
-        dot_grads.store_edits(selection)
         return dot_grads.requests.norm(selection, order, "the gradient's norm")
     params = store.params if selection is None else [store.params[index] for index in selection]
     grads = [param.grad for param in params if param.grad is not None]

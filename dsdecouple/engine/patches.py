@@ -154,7 +154,7 @@ def stopping() -> None:
     for controller in alive:
         registry.set_aside(controller)
     real.switch_off()
-    attribute.switch_off()
+    attribute.PATCHES.remove()
     waiting.switch_off()
     collectives.unhook()
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dsdecouple.activation.patches import Decorate, Patch, Shadow, Wrap, apply_all
+from dsdecouple.activation.patches import Decorate, OnDemand, Shadow, Wrap
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import native_grads
@@ -32,12 +32,11 @@ class Provider(Protocol):
 
 _providers: dict[int, weakref.ref[Provider]] = {}
 """By the `id` of the parameter, which its provider keeps alive."""
-_applied: list[Patch] = []
 
 
 def provide(provider: Provider, params: Iterable[Tensor]) -> weakref.finalize:  # type: ignore[type-arg]
     """Have `provider` answer for these parameters, until it is gone or the result is called."""
-    switch_on()
+    PATCHES.apply()
     entries = dict.fromkeys(map(id, params), weakref.ref(provider))
     _providers.update(entries)
     return weakref.finalize(provider, _withdraw, entries)
@@ -47,17 +46,6 @@ def _withdraw(entries: dict[int, weakref.ref[Provider]]) -> None:
     for key, reference in entries.items():
         if _providers.get(key) is reference:
             del _providers[key]
-
-
-def switch_on() -> None:
-    if not _applied:
-        apply_all(PATCHES)
-        _applied.extend(PATCHES)
-
-
-def switch_off() -> None:
-    while _applied:
-        _applied.pop().remove()
 
 
 def redirected(native: Any) -> property:
@@ -97,8 +85,8 @@ def _natively(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
 
 
 _GRAD = redirected(vars(torch._C.TensorBase)["grad"])
-PATCHES: list[Patch] = [
+PATCHES = OnDemand(
     *(Shadow("torch.nn", f"Parameter.{name}", _GRAD) for name in ("grad", "_grad")),
     *(Decorate(*point, native_grads) for point in points.GRADIENT_ACCESSORS),
     Wrap("torch.nn.modules.module", "Module._apply", _natively),  # The gradient stays where ZeRO keeps it.
-]
+)

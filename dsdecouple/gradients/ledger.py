@@ -200,7 +200,7 @@ class Ledger:
     def unscale(self) -> None:
         self._check_overflow()
         if self.store.gradients.uses_dot_grad:  # `.grad` is torch's own from here on.
-            self._holder.store_edits(None)
+            self.store_edits(None)
             self.wholes.remove(None)
         self.store.gradients.unscale()
 
@@ -259,7 +259,7 @@ class Ledger:
         return max([1e-5, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
     def _before_edit(self, selection: Selection, *values: object) -> None:
-        self._holder.store_edits(selection)
+        self.store_edits(selection)
         self._check_overflow()
         self.history = _checksum((self.history, values, _ordered(selection)))
 
@@ -302,7 +302,7 @@ class Ledger:
         if self.store.gradients.uses_dot_grad:
             for shard, own in zip(shards, values, strict=True):
                 self._write(shard, own.float())
-        elif shards:
+        else:
             write_all(shards, values, self.store.gradients.inverse_scale)
         self.note_edit()
 

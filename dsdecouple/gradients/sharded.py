@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 import deepspeed.comm as dist
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from dsdecouple.backend.params import full_shape
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
-from dsdecouple.gradients.ledger import Ledger, Selection
+from dsdecouple.gradients.ledger import Ledger
 from dsdecouple.gradients.requests import Requests, not_shared
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.sharded import Sharded
@@ -22,7 +22,6 @@ class Owner(Protocol):
     """What a `Gradient` needs of the engine's `.grad`."""
 
     def require_ready(self, call: str) -> None: ...
-    def store_edits(self, selection: Selection) -> None: ...
     def assign(self, index: int, value: Tensor) -> None: ...
 
 
@@ -115,9 +114,6 @@ class Gradient(_OfParameter):
         self._require_usable()
         self._requests.allow_edits(self.name)
 
-    def after_write(self) -> None:
-        pass
-
     def note_written(self, facts: Sequence[Fact], *, overwrites: bool, replaces_last: bool = False) -> None:
         if overwrites:
             self.stamps.forget(self.key)
@@ -161,7 +157,7 @@ class Gradient(_OfParameter):
     def _require_usable(self) -> None:
         self._owner.require_ready(f"A use of {self.name}")
         self._ledger.agreement.require_intact()
-        self._owner.store_edits([self.index])
+        self._ledger.store_edits([self.index])
 
 
 class Dropped(_OfParameter):
@@ -198,7 +194,7 @@ class Dropped(_OfParameter):
         return self.padded().clone().view(self.shape) if self._sharded_over is None else super().read()
 
     def _gather(self) -> Tensor:
-        whole: Any = torch.zeros(self.shape.numel(), dtype=self.dtype, device=self.device)
+        whole = torch.zeros(self.shape.numel(), dtype=self.dtype, device=self.device)
         whole[self._span.start : self._span.stop] = self.padded()
         dist.all_reduce(whole, group=self._sharded_over)
-        return whole  # type: ignore[no-any-return]
+        return whole

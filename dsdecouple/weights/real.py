@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsdecouple import rendezvous
-from dsdecouple.activation.patches import Patch, Shadow, Wrap, apply_all
+from dsdecouple.activation.patches import OnDemand, Patch, Shadow, Wrap
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import RECORD, native_data, unwatched
@@ -37,7 +37,6 @@ uses(
 _waiting: weakref.WeakSet[Weight] = weakref.WeakSet()
 """Those that no stock loop trains. They become real with the next phase call of any engine."""
 _groups_waiting: list[Any] = []
-_applied: list[Patch] = []
 _accumulators: list[object] = []
 """Those of the latest custom function's parameters, which have to live until it has made its node."""
 _NOTHING: dict[str, Any] = {}
@@ -45,9 +44,7 @@ _NOTHING: dict[str, Any] = {}
 
 def make_real(weights: Iterable[Weight], *, begins_setup: bool = False) -> None:
     for weight in weights:
-        if not _applied:
-            apply_all(PATCHES)
-            _applied.extend(PATCHES)
+        PATCHES.apply()
         _waiting.discard(weight)
         weight.make_real(begins_setup=begins_setup)
 
@@ -81,8 +78,7 @@ def switch_off() -> None:
     real = [weight for weight in all_weights() if weight.is_real]
     make_stock(real)
     let_wait(real)
-    while _applied:
-        _applied.pop().remove()
+    PATCHES.remove()
 
 
 # DeepSpeed's gathers and releases.
@@ -252,7 +248,7 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     return stock(function if is_wrapped else convert, *args[1:], **kwargs)
 
 
-PATCHES: list[Patch] = [
+PATCHES = OnDemand(
     *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS + points.COUNTING_PARAMETERS),
     Shadow("torch", "Tensor.data", _Data(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
@@ -264,4 +260,4 @@ PATCHES: list[Patch] = [
     Wrap("torch.nn.parameter", "Parameter.__new__", _new_parameter),
     Wrap("torch._functorch.utils", "unwrap_dead_wrappers", _arguments_of_custom_function),
     Wrap("torch.nn.modules.module", "Module._apply", _apply),
-]
+)
