@@ -28,6 +28,15 @@ TARGETS = (
     Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
     Target("accelerate", "transformers.modeling_utils", "dsdecouple.integrations.accelerate.pretrained"),
     Target("accelerate", "diffusers.training_utils", "dsdecouple.integrations.accelerate.diffusers_average"),
+    Target(
+        "accelerate", "diffusers.models.modeling_utils", "dsdecouple.integrations.accelerate.diffusers_models"
+    ),
+    Target(
+        "accelerate",
+        "transformers.integrations.deepspeed",
+        "dsdecouple.integrations.accelerate.trainer_config",
+    ),
+    Target("accelerate", "trl.models.utils", "dsdecouple.integrations.accelerate.trl_references"),
     Target("accelerate", "peft.peft_model", "dsdecouple.integrations.accelerate.prompts"),
     Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),
     Target("lightning", "lightning_fabric", "dsdecouple.integrations.lightning.for_lightning_fabric"),

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from dsdecouple.backend.params import has_partition
+from dsdecouple.backend.precision import weights_dtype
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.overrides import Stock
 
@@ -23,8 +24,12 @@ def note_groups(stock: Stock, engine: Any, optimizer: Any) -> Any:
     if engine.zero_optimization() and not all(map(has_partition, trained_outside(engine))):
         raise UnsupportedError(f"ZeRO does not support {OUTSIDE}. {REGISTER}")
     for group in optimizer.param_groups[:1] if engine.zero_optimization() else ():
-        # ZeRO drops a quantized weight as frozen, but would first take its dtype for the model's.
-        group["params"] = sorted(group["params"], key=lambda param: not param.is_floating_point())
+        # ZeRO drops a frozen weight, but would first take its dtype for the model's.
+        dtype = weights_dtype(engine)
+        group["params"] = sorted(
+            group["params"],
+            key=lambda p: not p.is_floating_point() or (not p.requires_grad and p.itemsize > dtype.itemsize),
+        )
     return stock(optimizer)
 
 

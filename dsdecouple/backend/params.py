@@ -28,6 +28,8 @@ _pinned = WeakIdKeyDictionary()
 
 class _NativeGrads(ContextDecorator):
     depth = 0  # Not for each thread: a backward goes on in others.
+    depth_of_program = 0
+    """The depth at which the program's own code runs, and at which weights compute as it has given them."""
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -98,7 +100,7 @@ def full_shape(param: Tensor) -> torch.Size:
 def read_full(param: Tensor, *, keep: bool) -> Tensor | None:
     """Gather a parameter to a copy on the CPU. Every rank calls this, and only those that `keep` get one."""
     with _gathered(param, modifier_rank=None):
-        return param.detach().to("cpu", copy=True) if keep else None
+        return param.detach().to("cpu", param.dtype, copy=True) if keep else None
 
 
 def write_full(param: Tensor, value: Tensor) -> None:

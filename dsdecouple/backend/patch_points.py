@@ -16,6 +16,8 @@ def kept_by_zero_init(function: str) -> tuple[dict[str, Any], str]:
 
 
 WRAPPING = of_engine("_do_optimizer_sanity_check")
+CONFIGURE_MODEL = of_engine("_configure_distributed_model")
+AUTOCAST = [("deepspeed.runtime.engine", "autocast_if_enabled")]
 DUMMY_STEP = [
     ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.initialize_optimizer_states"),
     ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.initialize_optimizer_states"),
@@ -41,6 +43,7 @@ LINEAR_BACKWARD = [("deepspeed.runtime.zero.linear", "LinearFunctionForZeroStage
 GATHER_MODEL = of_engine("_zero3_consolidated_16bit_state_dict")
 
 _PARTITIONS = "deepspeed.runtime.zero.partition_parameters"
+NEW_ZERO_INIT = [(_PARTITIONS, "Init.__init__")]
 PARTITION = [(_PARTITIONS, "Init._zero_init_param")]
 MOVING_PARTITIONS = [
     (_PARTITIONS, path)

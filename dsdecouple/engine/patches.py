@@ -14,7 +14,15 @@ from dsdecouple.backend.patch_points import of_engine
 from dsdecouple.backend.weight_gathers import waiting_for_each
 from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.devices import collectives
-from dsdecouple.engine import checkpoint_calls, joint_clips, stock_methods, waiting, weight_calls
+from dsdecouple.engine import (
+    casts,
+    checkpoint_calls,
+    joint_clips,
+    precision,
+    stock_methods,
+    waiting,
+    weight_calls,
+)
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients import attribute
@@ -36,6 +44,7 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
             raise UnsupportedError(refusal.message("deepspeed.initialize()")) from error
         raise
     _attach(controller := Controller(engine))
+    casts.finish(controller)
     controller.whole_grads.start()
 
 
@@ -76,6 +85,10 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("set_train_batch_size"), stock_methods.set_train_batch_size),
     ([("torch.nn.modules.module", "Module.zero_grad")], stock_methods.module_zero_grad),
     (of_engine("_configure_optimizer"), positions.configure_optimizer),
+    (points.CONFIGURE_MODEL, casts.configure_model),
+    (points.NEW_ZERO_INIT, precision.new_zero_init),
+    (points.AUTOCAST, precision.autocast),
+    (of_engine("fp16_auto_cast"), precision.casts_inputs),
     (points.WRAPPING, note_groups),
     (points.DUMMY_STEP, dummy_step.take),
     (points.BACKWARD_PROLOGUE, hooks.prologue),
@@ -114,6 +127,7 @@ def started() -> None:
     for engine in lifetime.existing_engines():
         if registry.find(engine) is None:
             _take_on(Controller(engine))
+    casts.switch_on()
     waiting.switch_on()
 
 
@@ -153,6 +167,7 @@ def stopping() -> None:
         controller.switching_off()
     for controller in alive:
         registry.set_aside(controller)
+    casts.switch_off()
     real.switch_off()
     attribute.PATCHES.remove()
     waiting.switch_off()

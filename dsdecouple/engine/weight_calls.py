@@ -14,6 +14,7 @@ from dsdecouple.backend.compiler import eager
 from dsdecouple.backend.params import as_in_stock, native_grads
 from dsdecouple.backend.partitioning import is_transforming, order_gathers_after_writes
 from dsdecouple.backprop import autograd
+from dsdecouple.engine import precision
 from dsdecouple.errors import cannot_transform
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.state import registry
@@ -25,9 +26,10 @@ _BLOCK = "_dsdecouple_block"
 _is_making_engine = ContextVar("is_making_engine", default=False)
 
 
-def partition(stock: Stock, _init: object, param: Tensor) -> None:
+def partition(stock: Stock, init: object, param: Tensor) -> None:
     """`zero.Init` takes a parameter."""
     stock(param)
+    precision.note_partitioned(init, param)
     weights = partitioned.weights_among([param])
     if activation.drives_from_the_start() and not _is_making_engine.get() and weights[0].is_in_memory:
         real.make_real(weights, begins_setup=True)

@@ -15,7 +15,7 @@ from dsdecouple.activation.patches import Decorate, OnDemand, Shadow, Wrap
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.compiler import eager, is_compilers_call
 from dsdecouple.backend.params import native_grads
-from dsdecouple.overrides import Stock
+from dsdecouple.overrides import Stock, overridden
 from dsdecouple.requirements import uses
 
 uses("torch", "_C.TensorBase.grad _C._current_graph_task_id Tensor._grad")
@@ -79,9 +79,9 @@ def _provider_of(param: Tensor) -> Provider | None:
     return provider if provider is not None and provider.is_answering else None
 
 
-@native_grads
 def _natively(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
-    return stock(*args, **kwargs)
+    with native_grads, overridden(native_grads, depth_of_program=native_grads.depth_of_program + 1):
+        return stock(*args, **kwargs)
 
 
 _GRAD = redirected(vars(torch._C.TensorBase)["grad"])

@@ -111,7 +111,9 @@ class Alias(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.viewed_as(native_data.__get__(self.backing))
+        alias = self.viewed_as(native_data.__get__(self.backing))
+        alias.__class__, alias.__dict__ = type(self), vars(self) | vars(alias)  # It may be `Downcast`.
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -264,19 +266,22 @@ def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a foreach operation for one tensor at a time, so that no more than that is gathered."""
-    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
     name = op.overloadpacket.__name__
     handler = _on_shards if name.endswith("_") else _total if name in _TOTALS else _on_wholes
+    results = [handler(op, *each) for each in arguments_of_each(args, kwargs)]
+    return None if results[0] is None else [tensor for own in results for tensor in own]
+
+
+def arguments_of_each(args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Split a foreach operation's arguments into those for each of its tensors."""
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
 
     def part(value: Any, at: int) -> Any:
         has_one_for_each = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() == 1)
         return value[at : at + 1] if has_one_for_each and len(value) == count else value
 
-    results = [
-        handler(op, tuple(part(arg, at) for arg in args), {key: part(kwargs[key], at) for key in kwargs})
-        for at in range(count)
-    ]
-    return None if results[0] is None else [tensor for own in results for tensor in own]
+    for at in range(count):
+        yield tuple(part(arg, at) for arg in args), {key: part(kwargs[key], at) for key in kwargs}
 
 
 def _total(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

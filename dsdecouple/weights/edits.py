@@ -16,7 +16,7 @@ from dsdecouple import rendezvous
 from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.experts import replicas_of
 from dsdecouple.backend.mode import Mode
-from dsdecouple.backend.params import drop_secondary_partitions
+from dsdecouple.backend.params import drop_secondary_partitions, unwatched
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.partitions import version_of
 from dsdecouple.devices.transfers import Readout
@@ -24,6 +24,7 @@ from dsdecouple.shards import Run
 from dsdecouple.weights import partitioned
 from dsdecouple.weights.digests import digest
 from dsdecouple.weights.fingerprints import Fingerprints
+from dsdecouple.weights.remainders import Remainder
 from dsdecouple.weights.stamps import Fact, edited_differently
 
 
@@ -83,6 +84,7 @@ class WeightEdits:
         self._changes = self._find_changes()
         self._unsettled: set[int] = set()
         """The whole weights that have been edited since the ranks last compared them."""
+        self._remainders: dict[int, Remainder] = {}
         self._masters_may_be_stale = self._lost_track = False
 
     @property
@@ -98,10 +100,23 @@ class WeightEdits:
         """Take the weights as they are, so that any change from here on counts as the loop's."""
         self._changes.note()
         self._lost_track = False
+        for remainder in self._with_remainders().values():
+            remainder.clear()
+
+    def keep_remainders(self, indices: Iterable[int]) -> None:
+        """From now on, give the masters what the rounding cuts off edits of these `Downcast` weights."""
+        assert self._store is not None
+        for index in indices:
+            slot = self._store.masters.slot_of.get(index)
+            span = range(0) if slot is None else range(slot.start, slot.start + slot.numel)
+            self._remainders[index] = Remainder(self._store.params[index], span)
+
+    def _with_remainders(self) -> dict[int, Remainder]:
+        return {index: each for index, each in self._remainders.items() if each.values is not None}
 
     def may_have_edits(self) -> Readout:
         """Whether `sync_masters()` could have anything to do, as it has not in most updates."""
-        if not self._keeps_edits or self._masters_may_be_stale:
+        if not self._keeps_edits or self._masters_may_be_stale or self._with_remainders():
             return Readout(torch.tensor(True, device="cpu"))
         self.store_gathered()
         flags = self._changes.flags() or [torch.tensor(False, device="cpu")]
@@ -113,9 +128,12 @@ class WeightEdits:
         """Write every edit to the partitions and the master weights."""
         self.store_gathered()
         if self._keeps_edits and self._store is not None:
-            edited = self._changes.take()
+            edited, remainders = set(self._changes.take()), self._with_remainders()
+            # One rank may overwrite its weights alone, to evaluate an average, if it puts them back.
+            edited.update(index for index, remainder in remainders.items() if remainder.is_relative)
             self._unsettled.update(edited if self._partitioning is None else ())
-            self._write_masters(range(len(self._store.params)) if self._masters_may_be_stale else edited)
+            every = range(len(self._store.params))
+            self._write_masters(every if self._masters_may_be_stale else edited.union(remainders))
             self._masters_may_be_stale = False
 
     def store_gathered(self) -> None:
@@ -217,6 +235,17 @@ class WeightEdits:
             self._store.masters.forget_weight_buffers()
 
     def _write_masters(self, indices: Collection[int]) -> None:
-        if self._store is not None and indices:
-            weights = self._store.masters.copied_weights()
-            self._store.masters.take_edits({index: weights[index] for index in indices if index in weights})
+        if self._store is None or not indices:
+            return
+        weights, remainders = self._store.masters.copied_weights(), self._with_remainders()
+        with unwatched():
+            for slot, master in self._store.masters.parts_of(weights.keys() & indices):
+                weight = weights[slot.index].flat().to(master.device).view(master.shape)
+                if slot.index in remainders:
+                    remainders[slot.index].apply(master, weight)
+                else:  # An element that was not edited keeps the bits that only the master has.
+                    torch.where(
+                        master.to(weight.dtype) == weight, master, weight.to(master.dtype), out=master
+                    )
+        for index in remainders.keys() & indices:
+            remainders[index].clear()

@@ -59,10 +59,10 @@ class AtRest:
         return stand_in(self).as_subclass(cls)
 
     def __deepcopy__(self, _memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(_plain(self, vars(self)[RECORD].read()))
+        return copy.deepcopy(_plain(self, vars(self)[RECORD].as_given().read()))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _plain(self, vars(self)[RECORD].on_host()).__reduce_ex__(protocol)
+        return _plain(self, vars(self)[RECORD].as_given().on_host()).__reduce_ex__(protocol)
 
     def __repr__(self: Any) -> str:
         return f"Parameter containing:\n{self.data!r}"
@@ -76,7 +76,8 @@ def subclass(state: type, own: type) -> type:
 
 def _plain(param: Any, values: Tensor) -> Any:
     """A parameter of the class that this one had, which knows nothing of ZeRO."""
-    plain = Tensor._make_subclass(vars(param)[RECORD].own_class, values, param.requires_grad)
+    own = vars(param)[RECORD].own_class
+    plain = Tensor._make_subclass(getattr(own, "own_class", own), values, param.requires_grad)
     vars(plain).update(own_attributes(param))
     return plain
 
@@ -174,6 +175,14 @@ def reads_no_values(func: Any) -> bool:
     return _handler_of(func) in (None, _on_layout) or func.__name__ == "__set__"
 
 
+def leaves_torch(func: Any) -> bool:
+    return _handler_of(func) is _way_out
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or name.endswith("_") != name.endswith("__")
+
+
 @functools.lru_cache(maxsize=1024)
 def _handler_of(func: Any) -> _Handler | None:
     """What runs this function, or None if it is about the parameter itself and not its values."""
@@ -189,15 +198,10 @@ def _handler_of(func: Any) -> _Handler | None:
     if name in _WAYS_OUT:
         return _way_out
     if func in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
-        return _with_edges
+        return functools.partial(with_edges, AtRest, _edge_of)
     if name == "view_as":
         return _view_as
-    is_method = getattr(Tensor, name, None) is func
-    return (
-        _edit
-        if is_method and (name in _IN_PLACE or name.endswith("_") != name.endswith("__"))
-        else _on_aliases
-    )
+    return _edit if getattr(Tensor, name, None) is func and is_in_place(name) else _on_aliases
 
 
 def _on_layout(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -214,15 +218,19 @@ def _way_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _with_edges(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Name parameters to autograd by their nodes, so that the backward does not run `unwatched()`."""
-    fills = kwargs.get("materialize_grads")
-    edged_args, edged_kwargs = tree_map_only(AtRest, _edge_of, (args, kwargs))
-    if not fills:
+def with_edges(kind: Any, edge_of: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Name parameters of a class to autograd by their nodes, so that the backward is not `unwatched()`."""
+    edged_args, edged_kwargs = tree_map_only(kind, edge_of, (args, kwargs))
+    if func is not torch.autograd.grad:
         return func(*edged_args, **edged_kwargs)
-    grads = func(*edged_args, **{**edged_kwargs, "materialize_grads": False})
+
+    def as_in_pytorch(param: Any, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return torch.zeros_like(param) if kwargs.get("materialize_grads") else None
+        return grad.to(getattr(param, "given_dtype", grad.dtype))
+
     return tuple(
-        torch.zeros_like(each) if grad is None else grad for each, grad in zip(args[1], grads, strict=True)
+        map(as_in_pytorch, args[1], func(*edged_args, **{**edged_kwargs, "materialize_grads": False}))
     )
 
 

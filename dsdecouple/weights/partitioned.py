@@ -26,9 +26,11 @@ from dsdecouple.rendezvous import Rendezvous, within
 from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.digests import as_numbers, digest
+from dsdecouple.weights.downcast import as_view_of, given_dtype
 from dsdecouple.weights.parameters import AtRest, is_watching, subclass
 from dsdecouple.weights.sharded import Former, Sharded
 from dsdecouple.weights.stamps import COMPARISON, Fact, stamps_of
+from dsdecouple.weights.upcast import Upcast
 
 _KEY = "#"  # No name of a parameter starts with it.
 _all: weakref.WeakValueDictionary[int, "Weight"] = weakref.WeakValueDictionary()
@@ -167,6 +169,10 @@ class Weight(Sharded):
         self._suspensions += change
         self._watch(self.is_real and not self._suspensions)
 
+    def set_own_class(self, own: type) -> None:
+        self.own_class, self._at_rest = own, subclass(AtRest, own)
+        self.refresh_class()
+
     def refresh_class(self) -> None:
         partition = self._partition
         self.has_aliases = partition.is_watched and not (self.blocks and partition.is_gathered)
@@ -224,7 +230,13 @@ class Weight(Sharded):
 
     def alias(self, *, shares_version: bool) -> Alias:
         with unwatched(), torch.inference_mode(False):
-            return Alias.of(self, Tensor.detach(self.param) if shares_version else None)
+            alias = Alias.of(self, Tensor.detach(self.param) if shares_version else None)
+        return as_view_of(alias, self.param)
+
+    def as_given(self) -> Sharded:
+        """This weight in the dtype that the script gave it."""
+        dtype = given_dtype(self.param)
+        return self if dtype == self.dtype else Upcast(self, dtype)
 
     @eager
     def _detach(self) -> Tensor:
@@ -253,6 +265,7 @@ class Weight(Sharded):
     def convert(self, dtype: torch.dtype, device: torch.device) -> None:
         """Do what `module.to()` does. The partition stays on the device where ZeRO-3 keeps it."""
         before = self.dtype
+        dtype = before if dtype == given_dtype(self.param) else dtype
         if (dtype, device) == (before, self.device):
             return
         self.before_write()

@@ -23,6 +23,7 @@ from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
+from dsdecouple.weights.downcast import as_view_of
 from dsdecouple.weights.parameters import AtRest, accumulator_of, is_watching, stand_in
 from dsdecouple.weights.partitioned import Weight, all_weights, note_shared
 
@@ -111,7 +112,7 @@ def _is_in_dispatch() -> bool:
 
 @eager
 def _get_data(tensor: Tensor) -> Any:
-    if type(tensor) is not Tensor:
+    if type(tensor) is not Tensor and getattr(tensor, "own_class", None) is not Tensor:
         weight = _weight_of(tensor)
         if weight is None or is_compilers_call() or (_is_in_dispatch() and weight.whole() is not None):
             return native_data.__get__(tensor)
@@ -121,7 +122,8 @@ def _get_data(tensor: Tensor) -> Any:
     if base is not None and (weight := _weight_of(base)):  # As in a forward's `self.weight[0].data.zero_()`.
         alias = weight.alias(shares_version=False)
         if alias.backing.untyped_storage() is tensor.untyped_storage():
-            return alias.viewed_as(native_data.__get__(tensor))
+            with unwatched():
+                return as_view_of(alias.viewed_as(native_data.__get__(tensor)), base)
     return native_data.__get__(tensor)
 
 

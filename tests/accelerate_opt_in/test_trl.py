@@ -49,7 +49,6 @@ def arguments_for(kind, setup, folder, **options):
         str(folder / setup),
         deepspeed=None if setup == runs.DDP else runs.auto_config(setup, **auto),
         use_cpu=runs.ON_CPU,
-        bf16=False,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         adam_epsilon=1e-2,
@@ -58,7 +57,7 @@ def arguments_for(kind, setup, folder, **options):
         disable_tqdm=True,
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
-        **{"max_steps": 3, "learning_rate": 0.02, "max_grad_norm": 0.05, **options},
+        **{"bf16": False, "max_steps": 3, "learning_rate": 0.02, "max_grad_norm": 0.05, **options},
     )
 
 

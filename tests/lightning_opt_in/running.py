@@ -91,10 +91,9 @@ def trainer_for(setup, package="lightning.pytorch", config=None, strategy_option
     return trainer
 
 
-def fabric_for(setup, package="lightning.fabric", **config):
-    fabric = importlib.import_module(package).Fabric(
-        strategy=strategy_for(setup, package, **config), **_placement(setup)
-    )
+def fabric_for(setup, package="lightning.fabric", precision=None, **config):
+    placement = _placement(setup) | ({"precision": precision} if precision else {})
+    fabric = importlib.import_module(package).Fabric(strategy=strategy_for(setup, package, **config), **placement)
     fabric.launch()
     return fabric
 

@@ -3,7 +3,7 @@
 # ruff: noqa: B027 (A subclass overrides only those of the empty methods that its wrapper needs.)
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.buckets import in_buckets
-from dsdecouple.shards import Master, Run, Shard, Step
+from dsdecouple.shards import Master, Run, Shard, Slot, Step
 
 
 class MasterWeights(ABC):
@@ -124,15 +124,12 @@ class MasterWeights(ABC):
             if slot.numel and (param := params[slot.index]).numel()  # Empty after offload_states().
         }
 
-    def take_edits(self, edited: Mapping[int, Run]) -> None:
-        """Copy what the loop has changed in these of the `copied_weights()` to their masters."""
+    def parts_of(self, indices: Container[int]) -> Iterator[tuple[Slot, Tensor]]:
+        """This rank's part of the master weights of these parameters."""
         for master in self._masters:
-            for slot, target in zip(master.slots, master.parts(), strict=True):
-                if slot.index not in edited:
-                    continue
-                weight = edited[slot.index].flat().to(target.device).view(target.shape)
-                # An element that was not edited keeps the bits that only the master has.
-                torch.where(target.to(weight.dtype) == weight, target, weight.to(target.dtype), out=target)
+            yield from (
+                each for each in zip(master.slots, master.parts(), strict=True) if each[0].index in indices
+            )
 
     def forget_weight_buffers(self) -> None:
         """Let go of the memory of the model's weights, which DeepSpeed is about to release or move."""

@@ -15,7 +15,7 @@ from torch import nn
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of
-from dsdecouple.backend.params import has_partition, is_real
+from dsdecouple.backend.params import has_partition, is_real, native_grads
 from dsdecouple.checkpoints import checks, writes
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, state_folders, state_hooks, trainer, unprepared
@@ -84,9 +84,9 @@ def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwa
         keeps = accelerator.is_local_main_process if saves_on_each_node else accelerator.is_main_process
         weights = state_dicts.on_host(module, keep=keeps)
         return weights if keeps else None
-    if not is_engine(model) or "zero_optimization" not in model.config:
-        return stock(model, *args, **kwargs)
-    with added(accelerator, deepspeed_config=model.config):
+    is_configured = is_engine(model) and "zero_optimization" in model.config
+    # Its copies are for a file, which has the weights as they are stored.
+    with native_grads, added(accelerator, **{"deepspeed_config": model.config} if is_configured else {}):
         return stock(model, *args, **kwargs)
 
 

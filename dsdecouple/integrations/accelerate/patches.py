@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dsdecouple.activation.patches import methods
-from dsdecouple.integrations.accelerate import checkpoints, gradients, prepare, tensor_backward, unprepared
+from dsdecouple.integrations.accelerate import (
+    checkpoints,
+    gradients,
+    precision,
+    prepare,
+    tensor_backward,
+    unprepared,
+)
 from dsdecouple.integrations.accelerate.adoption import adopt
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.overrides import Stock, do_nothing
@@ -38,6 +45,7 @@ PATCHES = methods(
     get_state_dict=_under_deepspeed(checkpoints.get_state_dict),
     free_memory=checkpoints.free_memory,
 )
+PATCHES += precision.PATCHES
 
 
 def started() -> None:

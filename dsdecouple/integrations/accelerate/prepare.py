@@ -19,10 +19,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of, reinitializing
+from dsdecouple.engine.precision import log_extra_memory
 from dsdecouple.integrations.accelerate import (
     configs,
     optimizer,
     pairing,
+    precision,
     schedulers,
     tensor_backward,
     unprepared,
@@ -34,7 +36,7 @@ from dsdecouple.integrations.core.model import destroy
 from dsdecouple.integrations.core.skeletons import MONITORS, skeleton_of
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.optimizers.parts import Part, split
-from dsdecouple.overrides import Stock, added
+from dsdecouple.overrides import Stock, added, overridden
 
 
 def prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +57,8 @@ def prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> 
     This makes no engine, so nothing would average the model's gradients.
     """
     outside.check_model(args[0] if args else kwargs["model"])
-    model = stock(*args, **kwargs)
+    with overridden(accelerator, native_amp=accelerator.native_amp or precision.is_mixed(accelerator)):
+        model = stock(*args, **kwargs)
     unprepared.watch(accelerator)
     return model
 
@@ -128,6 +131,11 @@ class _Call:
             for model in () if training.joins else training.models:
                 tensor_backward.switch_on()
                 model.announce(accelerator)
+        # A model with neither may yet get its optimizer, or logs this at its first forward.
+        settled = [
+            model.module for model in models_of(accelerator) if trainings or not _can_train(model.module)
+        ]
+        log_extra_memory(param for module in settled for param in module.parameters())
         return tuple(self._results.get(id(item), item) for item in self._args)
 
     def _plan(self) -> list[_Training]:
@@ -237,7 +245,9 @@ class _Call:
             configs.own_config(accelerator, self._loaders, module, extras[0] if extras else None),
             added(accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]),
             nullcontext() if earlier is None else reinitializing(earlier, lambda: destroy(earlier)),
+            precision.making_engine(accelerator, module, training.params if training else ()),
         ):
+            precision.wrap_forward(accelerator, module)
             engine, *_ = self._call_stock(module, *extras)
         model = Prepared(accelerator, engine)
         model.has_lost_optimizer = has_configured_optimizer and training is None
@@ -257,6 +267,7 @@ class _Call:
         with (
             configs.own_config(accelerator, [], skeleton, user.optimizer) as config,
             added(accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]),
+            precision.making_engine(accelerator, skeleton),
         ):
             for key in MONITORS:
                 config.pop(key, None)
@@ -283,6 +294,10 @@ class _Call:
             wrapper.bind(training.models, training.engines, training.parts)
         if training.scheduler is not None:
             self._results[id(training.scheduler)] = schedulers.give_to_engine(wrapper, training.scheduler)
+
+
+def _can_train(module: nn.Module) -> bool:
+    return any(param.requires_grad for param in module.parameters())
 
 
 def _extend(items: list[Any], more: list[Any]) -> None:

@@ -1,11 +1,9 @@
 """A model that Accelerate has prepared. Its first optimizer's engine is the front."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
 
 import dsdecouple
 from dsdecouple import activation
@@ -29,7 +27,6 @@ class Prepared(ManagedModel):
         self.windows_without_step = 0
         self.training_arguments = training_arguments.of(accelerator)
         self._trainer_fills_clipping = training_arguments.has_filled_clipping(accelerator)
-        self._is_mixed = engine.bfloat16_enabled() or engine.fp16_enabled()
         self._gradient_state = accelerator.gradient_state
         handlers: dict[str, Any] = {"train": self._set_mode, "eval": self._set_mode}
         handlers["no_sync"] = lambda _stock: self.no_sync()
@@ -40,13 +37,6 @@ class Prepared(ManagedModel):
             _intercept_while_on(engine, name, handler)
         if self.engines and getattr(accelerator.ddp_handler, "broadcast_buffers", True):
             self.share_buffers(lambda: is_on() and self.module.training and torch.is_grad_enabled())
-
-    def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
-        super().start(optimizers)
-        outside = [param for each in optimizers.values() if each.outside for param in each.outside.params]
-        if self._is_mixed and any(param.dtype == torch.float32 and param.dim() > 1 for param in outside):
-            # As on DDP. A head outside the model has not been cast, and would refuse 16-bit inputs.
-            self.front.register_forward_hook(lambda _engine, _inputs, outputs: convert_to_fp32(outputs))
 
     @property
     def syncs(self) -> bool:

@@ -1,10 +1,14 @@
-"""The patch on transformers' `save_pretrained()`, which scripts call on every rank, though one writes."""
+"""The patches on how transformers makes and saves a model."""
 
 import inspect
+import os
+from contextlib import nullcontext
 from typing import Any
 
-from dsdecouple.activation.patches import method
-from dsdecouple.backend.params import is_real
+from dsdecouple.activation.patches import Getter, Wrap, methods
+from dsdecouple.backend.params import is_real, native_grads
+from dsdecouple.backend.precision import autocast_dtype, given_dtype_of
+from dsdecouple.engine.precision import as_on_ddp
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.overrides import Stock
 
@@ -12,7 +16,8 @@ from dsdecouple.overrides import Stock
 def _save_pretrained(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Have all ranks that call this make the same reads, so that the writer needs no barrier after it."""
     if not any(map(is_real, model.parameters())):
-        return stock(*args, **kwargs)
+        with native_grads:  # A file has the weights as they are stored.
+            return stock(*args, **kwargs)
     call = inspect.signature(stock).bind(*args, **kwargs)
     writes = call.arguments.get("is_main_process", True)
     if hasattr(model, "should_save_on_this_rank"):
@@ -25,4 +30,25 @@ def _save_pretrained(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any
     return stock(*call.args, **call.kwargs)
 
 
-PATCHES = [method("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_pretrained)]
+def _in_own_dtype(stock: Stock, _cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Have ZeRO-3 partition a model in the dtype that it is loaded in, if a framework is to set it up."""
+    from transformers.integrations import deepspeed
+
+    if not deepspeed.is_deepspeed_zero3_enabled() or autocast_dtype(deepspeed.deepspeed_config()) is None:
+        return stock(*args, **kwargs)
+    is_trainers = isinstance(deepspeed._hf_deepspeed_config_weak_ref(), deepspeed.HfTrainerDeepSpeedConfig)
+    is_accelerates = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    with as_on_ddp() if is_trainers or is_accelerates else nullcontext():
+        return stock(*args, **kwargs)
+
+
+PATCHES = [
+    *methods(
+        "transformers.modeling_utils",
+        "PreTrainedModel",
+        save_pretrained=_save_pretrained,
+        get_init_context=_in_own_dtype,
+        _from_config=_in_own_dtype,
+    ),
+    Wrap("transformers.modeling_utils", "ModuleUtilsMixin.dtype", given_dtype_of, Getter),
+]

@@ -10,7 +10,9 @@ from dsdecouple.activation.patches import method
 from dsdecouple.backend.checkpoints import consolidating_by
 from dsdecouple.backend.lifetime import is_engine
 from dsdecouple.backend.params import is_real
+from dsdecouple.backend.precision import weights_dtype
 from dsdecouple.checkpoints import checks
+from dsdecouple.engine.precision import is_as_on_ddp
 from dsdecouple.integrations.accelerate import trainer_checkpoints, training_arguments
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.integrations.core import state_dicts
@@ -127,7 +129,16 @@ def _init_for_evaluation(trainer: Any, stock: Stock) -> Any:
         config.config.update(for_training)
 
 
+def _prepare_input(stock: Stock, trainer: Any, data: Any) -> Any:
+    """Leave a batch's dtypes alone, unless stock has cast the whole model."""
+    engine = trainer.model_wrapped
+    is_cast = is_engine(engine) and weights_dtype(engine).itemsize == 2 and not is_as_on_ddp(engine)
+    with overridden(trainer, is_deepspeed_enabled=trainer.is_deepspeed_enabled and is_cast):
+        return stock(data)
+
+
 PATCHES = [
+    method("transformers.trainer", "Trainer._prepare_input", _prepare_input),
     method("transformers.trainer", "Trainer.create_accelerator_and_postprocess", _create_accelerator),
     method("transformers.trainer", "Trainer.train", _train),
     method("transformers.trainer", "Trainer._save_checkpoint", trainer_checkpoints.save),

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.backend import lifetime
+from dsdecouple.engine import precision
 from dsdecouple.engine.api import Engine
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.buffers import broadcast_buffers
@@ -49,6 +50,10 @@ class ManagedModel:
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
         if (controller := registry.find(front)) is not None:  # Also without an optimizer.
             controller.track_weight_edits()
+        if precision.is_as_on_ddp(front):  # By its first forward it is settled what the optimizers train.
+            hook = front.register_forward_pre_hook(
+                lambda *_: (hook.remove(), precision.log_extra_memory())[1]
+            )
 
     @classmethod
     def find(cls: type[_Kind], front: object) -> _Kind | None:

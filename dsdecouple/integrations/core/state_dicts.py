@@ -45,8 +45,9 @@ def on_host(module: nn.Module, *, keep: bool = True, but: Container[Tensor] = fr
             del state[name]
             continue
         if id(original) not in copies:
+            entry = state[name]
             copies[id(original)] = (
-                state[name].to("cpu", copy=True) if keep else state[name].clone().new_empty(0)
+                entry.to("cpu", entry.dtype, copy=True) if keep else entry.clone().new_empty(0)
             )
         state[name] = copies[id(original)]
     return state

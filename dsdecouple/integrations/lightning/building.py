@@ -1,7 +1,7 @@
 """Makes the engines for a module and any number of optimizers.
 
 Each of several optimizers gets an engine around a skeleton. One more engine, around the whole module,
-casts it, runs its forward and under ZeRO-3 gathers for it.
+runs its forward and under ZeRO-3 gathers for it.
 """
 
 import argparse
@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from dsdecouple.engine.precision import log_extra_memory
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core import outside
 from dsdecouple.integrations.core.skeletons import MONITORS, check_skeletons_suffice, skeleton_of
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.integrations.lightning.assembly import Assembly
+from dsdecouple.integrations.lightning.precision import making_engines
 
 _ONLY_FOR_TRAINING = ("optimizer", "scheduler", *MONITORS)
 
@@ -34,14 +36,16 @@ def assemble(
         others, schedules = [each.module for each in Assembly.alive()], "scheduler" in strategy.config
         outside.check_optimizer(optimizer, [module], others, strategy.root_device, engine_schedules=schedules)
     given = [UserOptimizer(optimizer, module, strategy.config) for optimizer in optimizers]
-    if len(optimizers) == 1:
-        front = initialize(module, given[0])
-        engines = [front]
-    else:
-        check_skeletons_suffice(module, Assembly.opt_in)
-        front = _front(strategy, module)
-        skeletons = [skeleton_of(module, set(parameters_of(optimizer))) for optimizer in optimizers]
-        engines = [initialize(*pair) for pair in zip(skeletons, given, strict=True)]
+    with making_engines(strategy, module):
+        if len(optimizers) == 1:
+            front = initialize(module, given[0])
+            engines = [front]
+        else:
+            check_skeletons_suffice(module, Assembly.opt_in)
+            front = _front(strategy, module)
+            skeletons = [skeleton_of(module, set(parameters_of(optimizer))) for optimizer in optimizers]
+            engines = [initialize(*pair) for pair in zip(skeletons, given, strict=True)]
+    log_extra_memory(module.parameters())
     assembly = Assembly(front, engines)
     assembly.start(dict(zip(engines, given, strict=True)))
     return assembly
@@ -49,7 +53,10 @@ def assemble(
 
 def assemble_without_optimizer(strategy: Any, module: nn.Module) -> Assembly:
     outside.check_model(module)
-    return Assembly(_front(strategy, module), [])
+    with making_engines(strategy, module):
+        front = _front(strategy, module)
+    log_extra_memory(module.parameters())
+    return Assembly(front, [])
 
 
 def sharing_parameters_with(module: nn.Module) -> list[Assembly]:

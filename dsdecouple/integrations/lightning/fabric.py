@@ -15,7 +15,7 @@ from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.backward import backward
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
-from dsdecouple.integrations.lightning import building, fabric_checkpoints
+from dsdecouple.integrations.lightning import building, fabric_checkpoints, precision
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
     assembly_with,
@@ -29,7 +29,7 @@ from dsdecouple.state.registry import controller_of
 
 
 def patches(package: str) -> list[Patch]:
-    precision = f"{package}.plugins.precision.deepspeed"
+    plugins = f"{package}.plugins.precision.deepspeed"
     return [
         *methods(
             f"{package}.strategies.deepspeed",
@@ -41,11 +41,12 @@ def patches(package: str) -> list[Patch]:
             save_checkpoint=fabric_checkpoints.save,
             load_checkpoint=fabric_checkpoints.load,
         ),
-        *methods(precision, "DeepSpeedPrecision", backward=_backward, optimizer_step=_optimizer_step),
+        *methods(plugins, "DeepSpeedPrecision", backward=_backward, optimizer_step=_optimizer_step),
         *methods(
             f"{package}.fabric", "Fabric", backward=_backward_of_any, no_backward_sync=_no_backward_sync
         ),
         method(f"{package}.wrappers", "_FabricOptimizer.__init__", wrap_optimizer),
+        *precision.patches(package, is_fabric=True),
     ]
 
 
@@ -81,7 +82,8 @@ def _setup_with_optimizers(
 
 def _setup_module(stock: Any, strategy: Any, module: nn.Module) -> Any:
     if "optimizer" in strategy.config:  # Fabric returns no optimizer then, so the loop drives the engine.
-        return stock(module)
+        with precision.making_engines(strategy, module):
+            return stock(module)
     _release_previous_setup(strategy, module, [])
     _install(strategy, building.assemble_without_optimizer(strategy, module))
     return strategy.model

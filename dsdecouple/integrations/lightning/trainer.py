@@ -12,7 +12,13 @@ from dsdecouple.activation.patches import Getter, Patch, Wrap, method, methods
 from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.integrations.core.backward import AutogradCall, backward
-from dsdecouple.integrations.lightning import averaging, skipping, trainer_checkpoints, trainer_setup
+from dsdecouple.integrations.lightning import (
+    averaging,
+    precision,
+    skipping,
+    trainer_checkpoints,
+    trainer_setup,
+)
 from dsdecouple.integrations.lightning.assembly import (
     Assembly,
     assembly_training,
@@ -68,6 +74,7 @@ def patches(package: str) -> list[Patch]:
             trainer_checkpoints.convert,
         ),
         *averaging.patches(package),
+        *precision.patches(package, is_fabric=False),
     ]
 
 

@@ -10,6 +10,7 @@ from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.integrations.lightning import building
 from dsdecouple.integrations.lightning.assembly import Assembly, with_written_threshold
+from dsdecouple.integrations.lightning.precision import making_engines
 
 _LAST = "_dsdecouple_last_assembly"
 
@@ -35,7 +36,8 @@ def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
     _release_earlier_engines(strategy, module)
     if strategy._layer_sync:  # Stock ignores sync_batchnorm=True, but undoes it at the end as DDP does.
         strategy._layer_sync.apply(module)
-    strategy._initialize_deepspeed_train(module)
+    with making_engines(strategy, module):
+        strategy._initialize_deepspeed_train(module)
     assembly = Assembly.find(strategy.model)
     if assembly is None:  # A subclass has made the engine in its own way.
         assembly = Assembly(strategy.model, [strategy.model])
