@@ -21,6 +21,7 @@ from benchmarks import (
     loading,
     models,
     optimizers,
+    precision,
     update,
     weights,
     whole_grads,
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("--branches", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     parser.add_argument("--grads", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     parser.add_argument("--weights", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
+    parser.add_argument("--precision", nargs="*", choices=models.SIZES, default=["small"], help="model sizes")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -82,6 +84,8 @@ def main() -> None:
         count, width = _small_tensors(size)
         _table(weights.IDLE_HEADER, weights.idle_rows(size, tokens, count, args.rounds))
         _table(weights.USE_HEADER, weights.use_rows([count // 10, count], width, args.rounds))
+    for size in args.precision:
+        _table(precision.HEADER, precision.rows(size, tokens, args.rounds))
     if args.optimizers:
         _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:

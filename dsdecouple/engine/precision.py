@@ -28,7 +28,7 @@ class _Request(NamedTuple):
 
 _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 uncast = WeakIdKeyDictionary()
-"""The parameters that stock would have cast, each with whether the memory that it takes is yet to be logged."""
+"""The parameters that stock would have cast, each with whether its memory is yet to be logged."""
 
 
 @contextmanager

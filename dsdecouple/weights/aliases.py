@@ -215,7 +215,8 @@ def _backed_by(backing: Tensor, device: torch.device, counter: Tensor | None = N
                 Alias, *layout, dtype=backing.dtype, device=device, storage_size=size
             )
         if counter is not None:
-            native_data.__set__(counter, made)
+            with torch._C.DisableTorchFunction():  # A mode would take this for the program's assignment.
+                native_data.__set__(counter, made)
             made = counter
         alias: Alias = made if type(made) is Alias else Tensor._make_subclass(Alias, made)
     alias.backing = backing

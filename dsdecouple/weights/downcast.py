@@ -14,7 +14,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +28,18 @@ from dsdecouple.weights.parameters import AtRest, is_in_place, leaves_torch, rea
 from dsdecouple.weights.remainders import Remainder
 from dsdecouple.weights.upcast import UpcastAlias, upcast_alias
 
-uses("torch", "_C._current_graph_task_id _C._is_alias_of")
+uses("torch", "_C._current_graph_task_id _C._is_alias_of Tensor._is_view")
 
 _VIEWED, _IS_COPY = "_dsdecouple_viewed", "_dsdecouple_is_copy"
 _Kwargs = dict[str, Any]
+_T = TypeVar("_T", bound=Tensor)
+if TYPE_CHECKING:
+    _Base = Tensor
+else:  # It goes in front of any tensor class.
+    _Base = object
 
 
-class Downcast:
+class Downcast(_Base):
     """A 16-bit tensor that computes in its `given_dtype`."""
 
     given_dtype: ClassVar[torch.dtype]
@@ -80,10 +85,10 @@ def given_dtype(tensor: Any) -> torch.dtype:
     return dtype
 
 
-def as_view_of(view: Any, viewed: Any) -> Any:
+def as_view_of(view: _T, viewed: Tensor) -> _T:
     """Give a new view the class that it gets from the tensor `viewed`."""
     if isinstance(viewed, Downcast) and not isinstance(view, Downcast) and _is_on():
-        view.__class__ = downcast_class(type(view), viewed.given_dtype)
+        view.__class__ = downcast_class(view.__class__, viewed.given_dtype)
         vars(view)[_VIEWED] = vars(viewed).get(_VIEWED, viewed)
     return view
 
@@ -111,7 +116,7 @@ _AS_STORED = {"__hash__", "__repr__", "_has_compatible_shallow_copy_type", "_is_
 _AS_STORED |= {"is_pinned", "is_set_to", "is_shared", "record_stream", "set_", "share_memory_", "type"}
 _LOWERED = {
     *("__matmul__", "__rmatmul__", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm"),
-    *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)),
+    *(f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)),
     "multi_head_attention_forward",
 }
 _SELECTIONS = {"H", "T", "__getitem__", "clone", "data", "embedding", "index_select", "mH", "mT"}
@@ -140,7 +145,7 @@ def _handler_of(func: Any) -> _Handler:
         return _select
     if any(torch.Tag.inplace_view in op.tags for op in operators):
         return _as_stored
-    if name.startswith("new_") or name.endswith("_like"):
+    if name.startswith("new_") or name.rpartition("_")[2] == "like":
         return _allocate
     if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         return _collective
@@ -162,7 +167,7 @@ def _call(func: Any, args: Any, kwargs: _Kwargs) -> Any:
     return handler(func, args, kwargs)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _traced_kind(func: Any) -> str:
     name = _name_of(func)
     return name if name in ("data", "detach", "embedding") else getattr(_handler_of(func), "__name__", "")
@@ -232,7 +237,7 @@ def _select(func: Any, args: Any, kwargs: _Kwargs) -> Any:
     def finish(result: Tensor) -> Any:
         if result is source or not isinstance(source, Downcast) or result.dtype != source.dtype:
             return result
-        is_view = isinstance(result, Alias) or torch._C._is_alias_of(result, source)
+        is_view = isinstance(result, Alias) or torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
         return as_view_of(result, source) if is_view else result.to(source.given_dtype)
 
     with unwatched():

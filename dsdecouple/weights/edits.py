@@ -55,15 +55,18 @@ class _WholeChanges:
         self.note()
 
     def note(self) -> None:
-        self._fingerprints.note(self._runs())
+        with unwatched():
+            self._fingerprints.note(self._runs())
 
     def flags(self) -> list[Tensor]:
-        return self._fingerprints.any_changed(self._runs())
+        with unwatched():
+            return self._fingerprints.any_changed(self._runs())
 
     def take(self) -> list[int]:
-        runs = self._runs()
-        changed = self._fingerprints.changed(runs)
-        self._fingerprints.note({index: runs[index] for index in changed})
+        with unwatched():
+            runs = self._runs()
+            changed = self._fingerprints.changed(runs)
+            self._fingerprints.note({index: runs[index] for index in changed})
         return changed
 
     def _runs(self) -> dict[int, Run]:
@@ -105,8 +108,8 @@ class WeightEdits:
 
     def keep_remainders(self, indices: Iterable[int]) -> None:
         """From now on, give the masters what the rounding cuts off edits of these `Downcast` weights."""
-        assert self._store is not None
         for index in indices:
+            assert self._store is not None
             slot = self._store.masters.slot_of.get(index)
             span = range(0) if slot is None else range(slot.start, slot.start + slot.numel)
             self._remainders[index] = Remainder(self._store.params[index], span)

@@ -93,7 +93,9 @@ def trainer_for(setup, package="lightning.pytorch", config=None, strategy_option
 
 def fabric_for(setup, package="lightning.fabric", precision=None, **config):
     placement = _placement(setup) | ({"precision": precision} if precision else {})
-    fabric = importlib.import_module(package).Fabric(strategy=strategy_for(setup, package, **config), **placement)
+    fabric = importlib.import_module(package).Fabric(
+        strategy=strategy_for(setup, package, **config), **placement
+    )
     fabric.launch()
     return fabric
 

@@ -39,15 +39,17 @@ class Everything(nn.Module):
         self.scale, self.mask_token = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.randn(5))
 
     def forward(self, x):
-        x = x.clone()
+        x, tokens = x.clone(), (x[:, 1] * 16).long() % 11
         x[x[:, 0] > 0] = self.mask_token
-        hidden = self.first(self.slope(self.norm(x))) + self.table((x[:, 1] * 16).long() % 11)
+        hidden = self.first(self.slope(self.norm(x))) + self.table(tokens)
         hidden = hidden + self.attention(hidden, hidden, hidden)[0] + self.recurrent(hidden)[0]
         return (hidden @ self.table.weight.T)[:, :1] * self.scale.exp() / 8
 
 
 def convolutional():
-    blocks = [(nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.SiLU()) for a, b in ((1, 6), (6, 6))]
+    blocks = [
+        (nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.SiLU()) for a, b in ((1, 6), (6, 6))
+    ]
     return nn.Sequential(*blocks[0], *blocks[1], nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 4))
 
 

@@ -1,6 +1,7 @@
 """Accelerate's `mixed_precision`, against the same script on DDP."""
 
 import copy
+import functools
 import logging
 from unittest import mock
 
@@ -58,7 +59,7 @@ def test_under_the_autocast_of_a_device(setup):
     assert_as_ddp(script, setup)
 
 
-@pytest.mark.parametrize("setup", BF16 + ["z2-fp16"])
+@pytest.mark.parametrize("setup", [*BF16, "z2-fp16"])
 def test_a_convolutional_network_with_batch_norm(setup):
     def script(accelerator):
         module = scripts.as_initialized(scripts.convolutional)
@@ -82,7 +83,10 @@ def test_a_convolutional_network_with_batch_norm(setup):
 @pytest.mark.parametrize(("setup", "foreach"), [("z0-bf16", True), ("z2-bf16", False), ("z3-bf16", True)])
 def test_a_diffusers_loop_with_an_average(setup, foreach, tmp_path):
     def unet():
-        blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("UpBlock2D",) * 2}
+        blocks = {
+            "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+            "up_block_types": ("UpBlock2D",) * 2,
+        }
         shape = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 2}
         return diffusers.UNet2DModel(8, 1, 1, **blocks, **shape)
 
@@ -109,7 +113,9 @@ def test_a_diffusers_loop_with_an_average(setup, foreach, tmp_path):
         generator = torch.Generator().manual_seed(0)
         pictures = pipeline(generator=generator, num_inference_steps=1, output_type="np").images
         average.restore(model.parameters())
-        moved = torch.cat([(now - was).flatten() for now, was in zip(average.shadow_params, first, strict=True)])
+        moved = torch.cat(
+            [(now - was).flatten() for now, was in zip(average.shadow_params, first, strict=True)]
+        )
         return changes(model, start), torch.tensor(pictures), moved.norm(), moved
 
     actual, expected = scripts.on_both(script, setup)
@@ -118,7 +124,7 @@ def test_a_diffusers_loop_with_an_average(setup, foreach, tmp_path):
     assert torch.cosine_similarity(actual[3], expected[3], 0) > 0.98
 
 
-@pytest.mark.parametrize("setup", BF16 + ["z3-fp16"])
+@pytest.mark.parametrize("setup", [*BF16, "z3-fp16"])
 @pytest.mark.parametrize("kind", ["in the model", "prepared", "copied later"])
 def test_a_slow_teacher(setup, kind):
     def script(accelerator):
@@ -126,7 +132,7 @@ def test_a_slow_teacher(setup, kind):
         start = runs.weights(teacher)
         module = nn.ModuleList([student, teacher]) if kind == "in the model" else student
         if kind == "in the model":
-            module.forward = student.forward
+            module.forward = functools.partial(student)
         model, optimizer = accelerator.prepare(module, models.plain_sgd(student))
         if kind == "prepared":
             teacher = accelerator.unwrap_model(accelerator.prepare(teacher))
@@ -262,7 +268,10 @@ def test_torch_autocast_gives_ddps_result_exactly(stage, written):
 
 
 def test_a_torch_autocast_of_another_dtype_is_refused():
-    with runs.fresh_process(), pytest.raises(ValueError, match=r"torch\.bfloat16.*float16\. Make them the same"):
+    with (
+        runs.fresh_process(),
+        pytest.raises(ValueError, match=r"torch\.bfloat16.*float16\. Make them the same"),
+    ):
         scripts.accelerator_for("z2-autocast16", "bf16")
 
 
@@ -294,7 +303,9 @@ def test_deepspeed_initialize_still_casts_everything(setup):
     with runs.fresh_process():
         scripts.accelerator_for(setup, "bf16")
         module = Rotary()
-        engine, *_ = deepspeed.initialize(model=module, optimizer=models.sgd(module), config=config_for(setup))
+        engine, *_ = deepspeed.initialize(
+            model=module, optimizer=models.sgd(module), config=config_for(setup)
+        )
         engine.start_phases()
         assert {param.detach().clone().dtype for param in module.parameters()} == {torch.bfloat16}
         assert engine(runs.rows(0).bfloat16()).dtype == torch.bfloat16

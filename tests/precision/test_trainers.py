@@ -61,7 +61,9 @@ def test_float_labels_under_the_trainer(setup, tmp_path):
     assert_close(actual, regression(runs.DDP, tmp_path, switch, None), tolerance_of(setup))
 
 
-@pytest.mark.parametrize(("stage", "config"), [("z0", {}), ("z2", AUTO), ("z3", {"bf16": {"enabled": False}})])
+@pytest.mark.parametrize(
+    ("stage", "config"), [("z0", {}), ("z2", AUTO), ("z3", {"bf16": {"enabled": False}})]
+)
 def test_the_trainers_bf16_with_torch_autocast(stage, config, tmp_path):
     actual = regression(f"{stage}-autocast", tmp_path, "bf16", config)
     assert_close(actual, regression(runs.DDP, tmp_path, "bf16", None), 1e-4)
@@ -240,7 +242,13 @@ def test_bf16_true_casts_everything():
 def test_fabric(setup):
     def run(each):
         dsdecouple.enable("lightning")
-        precision = "32-true" if each == "ddp" and "fp16" in setup else "16-mixed" if "fp16" in setup else "bf16-mixed"
+        precision = (
+            "32-true"
+            if each == "ddp" and "fp16" in setup
+            else "16-mixed"
+            if "fp16" in setup
+            else "bf16-mixed"
+        )
         fabric = running.fabric_for(each.replace("-bf16", ""), precision=precision)
         with fabric.init_module():
             torch.manual_seed(0)

@@ -225,9 +225,14 @@ def test_copies_are_plain_and_in_fp32_and_state_dicts_are_saved_as_stored(setup)
         assert state["tied.weight"].data_ptr() == state["middle.weight"].data_ptr()
 
         files = [loaded(module.state_dict()), accelerator.get_state_dict(model)]
-        files.append(safetensors.torch.load(safetensors.torch.save({"first.weight": module.first.weight.data})))
+        files.append(
+            safetensors.torch.load(safetensors.torch.save({"first.weight": module.first.weight.data}))
+        )
         for weights in filter(None, files):
-            assert (type(weights["first.weight"]), weights["first.weight"].dtype) == (torch.Tensor, torch.bfloat16)
+            assert (type(weights["first.weight"]), weights["first.weight"].dtype) == (
+                torch.Tensor,
+                torch.bfloat16,
+            )
             assert torch.equal(weights["first.weight"].cpu().float(), expected["first.weight"])
 
 
@@ -277,7 +282,9 @@ def test_on_zero3_an_average_and_a_decay_take_no_collective_and_a_penalty_keeps_
         assert traffic.collectives == []
 
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: saved.append(each) or each, lambda each: each
+        ):
             model.module.middle.weight.square().sum()
         assert [type(each).__name__ for each in saved] == ["Alias"]
 

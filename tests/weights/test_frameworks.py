@@ -29,7 +29,8 @@ CONFIG = {"zero": MIXED}
 
 def loaded(accelerator, file):
     accelerator.wait_for_everyone()
-    return plain(safetensors.torch.load_file(file) if file.suffix == ".safetensors" else torch.load(file))
+    weights = safetensors.torch.load_file(file) if file.suffix == ".safetensors" else torch.load(file)
+    return plain(dict(sorted(weights.items())))  # safetensors orders them by dtype.
 
 
 def with_torch_save(accelerator, model, folder):

@@ -1,5 +1,6 @@
 """The patches on how transformers makes and saves a model."""
 
+import importlib
 import inspect
 import os
 from contextlib import nullcontext
@@ -32,8 +33,7 @@ def _save_pretrained(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any
 
 def _in_own_dtype(stock: Stock, _cls: type, *args: Any, **kwargs: Any) -> Any:
     """Have ZeRO-3 partition a model in the dtype that it is loaded in, if a framework is to set it up."""
-    from transformers.integrations import deepspeed
-
+    deepspeed = importlib.import_module("transformers.integrations.deepspeed")
     if not deepspeed.is_deepspeed_zero3_enabled() or autocast_dtype(deepspeed.deepspeed_config()) is None:
         return stock(*args, **kwargs)
     is_trainers = isinstance(deepspeed._hf_deepspeed_config_weak_ref(), deepspeed.HfTrainerDeepSpeedConfig)

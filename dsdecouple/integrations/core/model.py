@@ -50,10 +50,13 @@ class ManagedModel:
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
         if (controller := registry.find(front)) is not None:  # Also without an optimizer.
             controller.track_weight_edits()
-        if precision.is_as_on_ddp(front):  # By its first forward it is settled what the optimizers train.
-            hook = front.register_forward_pre_hook(
-                lambda *_: (hook.remove(), precision.log_extra_memory())[1]
-            )
+        if precision.is_as_on_ddp(front):
+            self._first_forward = front.register_forward_pre_hook(self._log_extra_memory)
+
+    def _log_extra_memory(self, _engine: object, _inputs: object) -> None:
+        """By the first forward it is settled what trains, also among models that get no engine."""
+        self._first_forward.remove()
+        precision.log_extra_memory()
 
     @classmethod
     def find(cls: type[_Kind], front: object) -> _Kind | None:
