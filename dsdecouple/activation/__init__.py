@@ -19,9 +19,9 @@ def start() -> None:
 def enable(*names: str) -> None:
     """Switch on the engine's methods and the named opt-ins, on top of what is on already.
 
-    The names are `isolate`, `accelerate`, `lightning`, `grads`, `lockstep`, and `engine` for no opt-in.
-    No names means the first three. Each library is patched now if it is imported, and otherwise when it is.
-    If this raises, as it does under the kill switch, nothing has changed.
+    The names are `isolate`, `phases`, `accelerate`, `lightning`, `grads`, `lockstep`, and `engine` for no
+    opt-in. No names means the first four. Each library is patched now if it is imported, and otherwise when
+    it is. If this raises, as it does under the kill switch, nothing has changed.
     """
     requested = flag.names_from_arguments(names)
     if not flag.names_from_environment():
@@ -56,7 +56,7 @@ def is_integrating() -> bool:
 
 def drives_from_the_start() -> bool:
     """Whether an opt-in is on under which an engine is driven from its start."""
-    return is_enabled("accelerate") or is_enabled("lightning")
+    return is_enabled("phases") or is_enabled("accelerate") or is_enabled("lightning")
 
 
 def require_active(caller: str) -> None:

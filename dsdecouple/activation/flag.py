@@ -6,7 +6,7 @@ from dsdecouple.errors import DecoupleError
 
 VARIABLE = "DSDECOUPLE"
 ENGINE = "engine"
-_USUAL = ("isolate", "accelerate", "lightning")
+_USUAL = ("isolate", "phases", "accelerate", "lightning")
 OPT_INS = (*_USUAL, "grads", "lockstep")
 
 _NAMES = (ENGINE, *OPT_INS)

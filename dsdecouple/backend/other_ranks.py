@@ -41,7 +41,10 @@ class OtherRanks:
         if not (files.has_partitions(folder) and is_same_stage):
             return None
         found = cls(store, folder)
-        return None if found._model["dp_world_size"] == engine.seq_dp_world_size else found
+        if found._model["dp_world_size"] == engine.seq_dp_world_size:
+            return None
+        is_elastic = isinstance(files.inner_state(files.optimizer_state(folder, 0)), list)
+        return None if is_elastic else found  # That layout is DeepSpeed's to cut anew.
 
     @functools.cached_property
     def by_rank(self) -> list[dict[str, Any]]:

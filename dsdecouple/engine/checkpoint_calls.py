@@ -90,7 +90,7 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
             stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))
-            stack.enter_context(resharding.if_needed(controller, folder))
+            stack.enter_context(resharding.if_needed(controller, folder, loads_states=load.loads_states))
         path, client_state = stock(*args, **kwargs)
         if path is None:
             return path, client_state

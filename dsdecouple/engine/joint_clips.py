@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -165,7 +166,10 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
             reached = [each for each in alive if each.partitioning and each.window.had_backward]
         holders = [each for each in reached if each.activity is not Activity.GATHERED_GRADS]
         if holders and all(each.is_supported and _clips_through_engine(each) for each in holders):
-            return through_engines(parameters, *others, **kwargs)
+            with ExitStack() as stack:
+                for each in (each for each in holders if each.is_driven):
+                    stack.enter_context(each.stock_loop.going_on())
+                return through_engines(parameters, *others, **kwargs)
         result = stock(parameters, *others, **kwargs)
         for controller in reached:
             if controller not in holders:

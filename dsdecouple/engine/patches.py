@@ -18,6 +18,7 @@ from dsdecouple.engine import (
     casts,
     checkpoint_calls,
     joint_clips,
+    opt_in,
     precision,
     stock_methods,
     waiting,
@@ -46,6 +47,13 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
     _attach(controller := Controller(engine))
     casts.finish(controller)
     controller.whole_grads.start()
+    opt_in.start_if_due(controller)
+
+
+def _backward(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+    if (controller := registry.find(engine)) is not None:
+        opt_in.start_if_due(controller)
+    return backward.engine_backward(stock, engine, *args, **kwargs)
 
 
 def _attach(controller: Controller) -> None:
@@ -74,7 +82,7 @@ def _destroy(stock: Stock, engine: Engine) -> None:
 
 
 _WRAPPED: dict[str, Callable[..., Any]] = {
-    "backward": backward.engine_backward,
+    "backward": _backward,
     "step": stock_methods.engine_step,
     "zero_grad": stock_methods.engine_zero_grad,
 }

@@ -18,14 +18,13 @@ from dsdecouple.optimizers.whole import WholeView
 from dsdecouple.state.controller import Controller
 
 
-def if_needed(controller: Controller, folder: Path) -> AbstractContextManager[None]:
-    """A context in which `load_checkpoint()` reshards a checkpoint from another number of ranks.
-
-    A model's only optimizer, if elementwise, keeps DeepSpeed's rules.
-    """
+def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> AbstractContextManager[None]:
+    """A context in which `load_checkpoint()` reshards a checkpoint from another number of ranks."""
     saved = OtherRanks.find(controller.store, folder)
-    if saved is None or not (saved.has_whole_states or controller.siblings):
+    if saved is None:
         return nullcontext()
+    if not (controller.is_driven or saved.has_whole_states or loads_states):
+        return nullcontext()  # Stock loads the weights alone, and a stock loop keeps its bits.
     records = [own.get(RECORD) for own in saved.by_rank]
     if saved.has_whole_states and len({record and record["update"] for record in records}) > 1:
         raise DecoupleError(

@@ -1,6 +1,7 @@
-"""`step()` and `zero_grad()` in a loop that has made no phase call, and so must keep DeepSpeed's bits.
+"""`step()` and `zero_grad()` in a loop that has made no phase call.
 
-Each runs DeepSpeed's own method, which it is given as `stock`, unless that would be wrong.
+Each runs DeepSpeed's own method, which it is given as `stock`, to keep its bits. That is unless it would be
+wrong, or the `phases` opt-in drives the engine.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,8 +31,10 @@ def step(controller: Controller, stock: Stock, phases: Callable[[], None]) -> No
             "Call zero_grad() before the backward or after step(). To skip an update, use "
             "accumulation_boundary() and optimizer_step()."
         )
-    if boundary and _stock_update_is_wrong(controller):
+    if controller.is_driven or (boundary and _stock_update_is_wrong(controller)):
         phases()
+        if not boundary:
+            loop.micro_batch_ended()
         return
     updates = boundary and not backend.in_no_sync
     if updates:
@@ -61,8 +64,8 @@ def optimizer_step(controller: Controller, stock: Stock) -> Any:
     return result
 
 
-def zero_grad(controller: Controller, stock: Stock, *, set_to_none: bool, of_optimizer: bool) -> None:
-    """The `zero_grad()` of the engine, or of the optimizer that `deepspeed.initialize` returned."""
+def zero_grad(controller: Controller, stock: Stock, drop: Callable[[], None], *, survives: bool) -> None:
+    """A `zero_grad()` that `drop` carries out, unless it is in an open window and stock would ignore it."""
     loop, backend = controller.stock_loop, controller.backend
     is_broken = controller.fault is Fault.INTERRUPTED_BACKWARD or controller.activity is Activity.BACKWARD
     is_held_open = loop.is_accumulating or backend.is_boundary_held_off
@@ -72,12 +75,12 @@ def zero_grad(controller: Controller, stock: Stock, *, set_to_none: bool, of_opt
             "stock DeepSpeed, where the ZeRO stage decides whether the gradient is dropped. Call it once "
             "per update, or use accumulation_boundary(), after which it always drops the gradient."
         )
-        if controller.store.gradients.survives_stock_zero_grad(of_optimizer=of_optimizer):
+        if survives:
             with backend.delegating():
-                stock()
+                (do_nothing if controller.is_driven else stock)()
             return
     with loop.emptying(had_backward=bool(controller.window.backwards)):
-        controller.zero_grad(set_to_none=set_to_none)
+        drop()
 
 
 def before_module_zero_grad(controller: Controller, indices: list[int]) -> None:

@@ -14,7 +14,7 @@ from dsdecouple.engine.closures import check_closure
 from dsdecouple.errors import cannot_add_group
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.methods import own_methods
-from dsdecouple.overrides import Stock, intercept, while_alive
+from dsdecouple.overrides import Stock, do_nothing, intercept, while_alive
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
@@ -24,7 +24,7 @@ def engine_step(stock: Stock, engine: Engine, *args: Any, **kwargs: Any) -> None
     controller = registry.find(engine)
     if controller is None or _passes_through(controller):
         stock(*args, **kwargs)
-    elif controller.is_driven:
+    elif controller.stock_loop.is_over:
         update.step(controller, *args, **kwargs)
     else:
         controller.require_outside_gathered_grads("step()")
@@ -37,7 +37,7 @@ def engine_zero_grad(stock: Stock, engine: Engine, set_to_none: object = True) -
     if controller is None or _passes_through(controller):
         stock()
     else:
-        _zero_grad(controller, stock, set_to_none, of_optimizer=False)
+        _zero_grad(controller, stock, set_to_none, survives=_survives(controller, of_optimizer=False))
         update.drop_untrained_gradients(controller)
 
 
@@ -103,7 +103,8 @@ def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: 
 
 def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
     set_to_none = _set_to_none(*args, **kwargs)
-    _zero_grad(controller, partial(stock, *args, **kwargs), set_to_none, of_optimizer=True)
+    survives = _survives(controller, of_optimizer=True)
+    _zero_grad(controller, partial(stock, *args, **kwargs), set_to_none, survives=survives)
     controller.zero_grad_outside(set_to_none=set_to_none)
 
 
@@ -118,7 +119,7 @@ def _inner_step(controller: Controller, stock: Stock, *args: Any, **kwargs: Any)
 
 def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
     if controller.is_driven or controller.whole_grads.has_gathered:
-        _drop_gradient(controller, _set_to_none(*args, **kwargs))
+        _zero_grad(controller, do_nothing, _set_to_none(*args, **kwargs), survives=True)
         controller.zero_grad_outside(set_to_none=_set_to_none(*args, **kwargs))
     else:
         stock_loop.note_ignored_zero_grad(controller)
@@ -141,11 +142,18 @@ def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None)
     return applied if closure is None else loss
 
 
-def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, of_optimizer: bool) -> None:
-    if controller.is_driven:
-        _drop_gradient(controller, set_to_none)
+def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, survives: bool) -> None:
+    """Drop all of the gradient. `survives` is whether it would survive this call in stock."""
+    is_seen = controller.is_driven or controller.whole_grads.has_gathered
+    drop = partial(_drop_gradient if is_seen else Controller.zero_grad, controller, set_to_none=set_to_none)
+    if controller.stock_loop.is_over:
+        drop()
     else:
-        stock_loop.zero_grad(controller, stock, set_to_none=set_to_none, of_optimizer=of_optimizer)
+        stock_loop.zero_grad(controller, stock, drop, survives=survives)
+
+
+def _survives(controller: Controller, *, of_optimizer: bool) -> bool:
+    return controller.store.gradients.survives_stock_zero_grad(of_optimizer=of_optimizer)
 
 
 def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool) -> None:
@@ -155,7 +163,7 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
     elif set(indices).issuperset(
         range(len(store.params)) if store.gradients.uses_dot_grad else store.gradients.with_gradient
     ):
-        _drop_gradient(controller, set_to_none)
+        _zero_grad(controller, do_nothing, set_to_none, survives=_survives(controller, of_optimizer=False))
     elif store.gradients.uses_dot_grad or not store.gradients.with_gradient.isdisjoint(indices):
         controller.require_idle("zero_grad() on a part of the model")
         controller.dot_grads.await_reads(completes=False)
@@ -163,7 +171,7 @@ def _zero_part(controller: Controller, indices: list[int], *, set_to_none: bool)
         (controller.ledger.drop if set_to_none else controller.ledger.zero)(indices)
 
 
-def _drop_gradient(controller: Controller, set_to_none: bool) -> None:
+def _drop_gradient(controller: Controller, *, set_to_none: bool) -> None:
     controller.require_outside_gathered_grads("zero_grad()")
     is_interrupted = controller.is_unreadable or controller.activity is Activity.BACKWARD
     controller.ledger.agreement.zero_grad_coming(

@@ -262,6 +262,7 @@ class Controller:
     def conflict_found(self, other: "Controller", param: Tensor) -> None:
         """Another engine updates this parameter too, in a way that conflicts."""
         self._conflicts[other] = self.name_of(param)
+        self.close_view()  # Its steps are stock's for as long.
 
     def conflict_ended(self, other: "Controller") -> None:
         self._conflicts.pop(other, None)
@@ -285,6 +286,10 @@ class Controller:
         self.weight_edits.catch_up()
 
     def phase_called(self) -> None:
+        self.start_driving()
+        self.stock_loop.phase_called()
+
+    def start_driving(self) -> None:
         gradients, is_first = self.store.gradients, not self.backend.mode.is_driven
         if is_first:
             gradients.require_can_drive()

@@ -15,7 +15,19 @@ class StockLoop:
         """Stock's `engine.step()` is running."""
         self.has_seen_inputs = False
         """Some backward has had `inputs=`, so a window may be meant to stay without a gradient."""
+        self.is_over = False
+        """The loop has made a phase call. Under the `phases` opt-in, an engine is driven before that."""
         self.window_started()
+
+    def phase_called(self) -> None:
+        self.is_over = True
+
+    @contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Take a phase call within for a call that stock loops make too."""
+        was_over = self.is_over
+        yield
+        self.is_over = was_over
 
     def window_started(self) -> None:
         self.is_edited = False

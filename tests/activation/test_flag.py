@@ -3,7 +3,7 @@ import pytest
 from dsdecouple import DecoupleError
 from dsdecouple.activation import flag
 
-EVERYTHING = {"engine", "isolate", "accelerate", "lightning"}
+EVERYTHING = {"engine", "isolate", "phases", "accelerate", "lightning"}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,12 @@ def test_invalid_flag_lists_the_valid_values(monkeypatch, value):
     monkeypatch.setenv("DSDECOUPLE", value)
     with pytest.raises(DecoupleError) as raised:
         flag.names_from_environment()
-    for part in (f"DSDECOUPLE={value!r}", "engine, isolate, accelerate, lightning", "1, true", "0, false"):
+    for part in (
+        f"DSDECOUPLE={value!r}",
+        "engine, isolate, phases, accelerate, lightning",
+        "1, true",
+        "0, false",
+    ):
         assert part in str(raised.value)
 
 
@@ -54,7 +59,9 @@ def test_valid_arguments(arguments, names):
 
 @pytest.mark.parametrize("argument", ["isolated", "", "off"])
 def test_unknown_argument_lists_the_names(argument):
-    with pytest.raises(ValueError, match="names must be among engine, isolate, accelerate, lightning"):
+    with pytest.raises(
+        ValueError, match="names must be among engine, isolate, phases, accelerate, lightning"
+    ):
         flag.names_from_arguments(("isolate", argument))
 
 

@@ -93,7 +93,7 @@ assert sys.meta_path == finders
 
 import deepspeed
 assert hasattr(deepspeed.DeepSpeedEngine, "optimizer_step")
-assert sys.modules["dsdecouple"].status().opt_ins == ("isolate", "accelerate", "lightning")
+assert sys.modules["dsdecouple"].status().opt_ins == ("isolate", "phases", "accelerate", "lightning")
 """
     environment.python("-c", program, DSDECOUPLE="1")
     assert_the_check_passes(environment)

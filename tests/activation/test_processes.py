@@ -29,7 +29,7 @@ def test_the_import_is_light_and_the_switches_work_without_deepspeed():
         dsdecouple.disable()
         assert not is_enabled("isolate") and not dsdecouple.status().enabled
         dsdecouple.enable()
-        assert dsdecouple.status().opt_ins == ("isolate", "accelerate", "lightning")
+        assert dsdecouple.status().opt_ins == ("isolate", "phases", "accelerate", "lightning")
     """)
 
 
@@ -118,7 +118,7 @@ def test_a_bad_flag_is_silent_until_deepspeed_is_imported():
 
         assert importlib.util.find_spec("deepspeed")
         for statement in ("import deepspeed", "from deepspeed.runtime import engine", "dsdecouple.enable()"):
-            with pytest.raises(dsdecouple.DecoupleError, match="'typo' is not valid.*isolate, accelerate"):
+            with pytest.raises(dsdecouple.DecoupleError, match="'typo' is not valid.*isolate, phases, accelerate"):
                 exec(statement)
     """
     result = run_python(code, DSDECOUPLE="typo")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from dsdecouple.engine.opt_in import left_to_framework
 from dsdecouple.integrations.accelerate import training_arguments
 from dsdecouple.optimizers import offload
 from dsdecouple.overrides import overridden
@@ -60,6 +61,7 @@ def own_config(
     steps = accelerator.gradient_accumulation_steps
     try:
         with (
+            left_to_framework(),
             overridden(plugin, deepspeed_config=config),
             overridden(plugin.hf_ds_config, config=config),
             # Accelerate's own makes Adam with L2 decay of nearly any optimizer.

@@ -1,6 +1,5 @@
 """A model that a framework trains through DeepSpeed, from its start to its release."""
 
-import logging
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from dsdecouple.backend import lifetime
 from dsdecouple.engine import precision
 from dsdecouple.engine.api import Engine
+from dsdecouple.engine.opt_in import log_start
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.buffers import broadcast_buffers
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
@@ -22,7 +22,6 @@ from dsdecouple.state import registry
 
 _Kind = TypeVar("_Kind", bound="ManagedModel")
 _ATTRIBUTE = "_dsdecouple_model"
-_log = logging.getLogger("dsdecouple")
 _numbers = count()
 _models: weakref.WeakValueDictionary[int, "ManagedModel"] = weakref.WeakValueDictionary()
 
@@ -83,7 +82,7 @@ class ManagedModel:
         """
         controllers = list(filter(None, map(registry.find, self.engines)))
         for controller in controllers:
-            if not controller.backend.mode.is_driven:
+            if not controller.stock_loop.is_over:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
@@ -113,9 +112,7 @@ class ManagedModel:
             clipping = "only the loop's own call clips, since no threshold is written in the DeepSpeed config"
         elif clipping is None:
             clipping = f"the loop's own call, or else the DeepSpeed config's threshold of {self.threshold:g}"
-        if self.front.global_rank == 0:
-            line = "dsdecouple (%s) drives %s. Clipping: %s. Loss: %s. Scheduler: %s."
-            _log.warning(line, self.opt_in, type(self.module).__name__, clipping, loss, scheduler)
+        log_start(self.opt_in, self.front, clipping=clipping, loss=loss, scheduler=scheduler)
 
     def trained_by(self, engine: Any) -> dict[str, nn.Parameter]:
         """The parameters that an engine trains, by name.

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from dsdecouple.engine.opt_in import left_to_framework
 from dsdecouple.engine.precision import log_extra_memory
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core import outside
@@ -36,7 +37,7 @@ def assemble(
         others, schedules = [each.module for each in Assembly.alive()], "scheduler" in strategy.config
         outside.check_optimizer(optimizer, [module], others, strategy.root_device, engine_schedules=schedules)
     given = [UserOptimizer(optimizer, module, strategy.config) for optimizer in optimizers]
-    with making_engines(strategy, module):
+    with making_engines(strategy, module), left_to_framework():
         if len(optimizers) == 1:
             front = initialize(module, given[0])
             engines = [front]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.backend import checkpoint_files as files
@@ -51,7 +50,7 @@ def prepare_resume(
 ) -> Callable[[], None]:
     """Check a model, and return what loads it with the optimizers of the engines in `optimizers`."""
     model = manifest.models[name]
-    _check_engines(folder, manifest, model, assembly)
+    _check_engines(folder, model, assembly)
     rest = files.read(folder / model.rest)
     shapes = state_dicts.shapes_of(rest)
     for engine in model.engines:
@@ -152,11 +151,7 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     )
 
 
-def _reshards(folder: Path, model: SavedModel) -> bool:
-    return any(files.has_whole_states(folder / saved.folder / layout.TAG) for saved in model.engines)
-
-
-def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly: Assembly) -> None:
+def _check_engines(folder: Path, model: SavedModel, assembly: Assembly) -> None:
     faults = []
     if len(model.engines) != len(assembly.engines):
         faults.append(f"it has {len(model.engines)} optimizers, and the model {len(assembly.engines)}")
@@ -164,8 +159,6 @@ def _check_engines(folder: Path, manifest: Manifest, model: SavedModel, assembly
         own = _describe(assembly, engine, saved.folder)
         if saved.zero_stage != own.zero_stage:
             faults.append(f"it is for ZeRO-{saved.zero_stage}, not ZeRO-{own.zero_stage}")
-        if saved.zero_stage and manifest.world_size != dist.get_world_size() and not _reshards(folder, model):
-            faults.append(f"it is for {manifest.world_size} ranks, not {dist.get_world_size()}")
         # An unwrapped optimizer holds frozen parameters too, and checks its groups itself.
         differing = sorted(saved.parameters.keys() ^ own.parameters.keys())
         if differing and has_wrapper(engine):

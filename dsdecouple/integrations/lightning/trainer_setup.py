@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dsdecouple.backend.params import has_partition
+from dsdecouple.engine.opt_in import left_to_framework
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.integrations.lightning import building
@@ -36,7 +37,7 @@ def init_deepspeed(package: str, _stock: Any, strategy: Any) -> None:
     _release_earlier_engines(strategy, module)
     if strategy._layer_sync:  # Stock ignores sync_batchnorm=True, but undoes it at the end as DDP does.
         strategy._layer_sync.apply(module)
-    with making_engines(strategy, module):
+    with making_engines(strategy, module), left_to_framework():
         strategy._initialize_deepspeed_train(module)
     assembly = Assembly.find(strategy.model)
     if assembly is None:  # A subclass has made the engine in its own way.
