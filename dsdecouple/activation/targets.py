@@ -37,7 +37,7 @@ TARGETS = (
         "dsdecouple.integrations.accelerate.trainer_config",
     ),
     Target("accelerate", "trl.models.utils", "dsdecouple.integrations.accelerate.trl_references"),
-    Target("accelerate", "peft.peft_model", "dsdecouple.integrations.accelerate.prompts"),
+    Target("accelerate", "peft.peft_model", "dsdecouple.integrations.accelerate.peft_models"),
     Target("lightning", "lightning.pytorch", "dsdecouple.integrations.lightning.for_lightning"),
     Target("lightning", "lightning_fabric", "dsdecouple.integrations.lightning.for_lightning_fabric"),
     Target("lightning", "pytorch_lightning", "dsdecouple.integrations.lightning.for_pytorch_lightning"),

@@ -1,32 +1,29 @@
 """Casts the parameters of a new engine. For a framework's, that is only those that its optimizer trains."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple.backend import partitions
 from dsdecouple.backend.experts import replicas_of
-from dsdecouple.backend.params import has_partition, native_grads
+from dsdecouple.backend.params import follow_dtypes, has_partition, native_grads
 from dsdecouple.backend.precision import weights_dtype, without_cast
 from dsdecouple.engine.precision import take_request, uncast
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
-from dsdecouple.weights.downcast import downcast_class
+from dsdecouple.weights import given_dtypes
 from dsdecouple.weights.partitioned import Weight
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ORIGINALS = "_dsdecouple_originals"
-_given = WeakIdKeyDictionary()
-"""The dtype that the script gave each parameter that is now stored in 16 bits. It outlives the engine."""
 
 
 class _Original(NamedTuple):
     values: Tensor
     is_partition: bool
+    given: torch.dtype
 
 
 def configure_model(stock: Stock, engine: Any, module: nn.Module) -> None:
@@ -35,12 +32,13 @@ def configure_model(stock: Stock, engine: Any, module: nn.Module) -> None:
     params = [
         each for each in module.parameters() if each.dtype in _FLOATS and not registry.trainers_of(each)
     ]
-    switch_off(params)
-    givens = {param: _given.pop(param, param.dtype) for param in params}
+    givens = {param: given_dtypes.forget(param) for param in params}
     if trained is None:
         for param in params:
             if uncast.pop(param, None) is not None and has_partition(param):  # Stock leaves it to zero.Init.
                 _cast(param, dtype)
+            elif dtype.itemsize > 2:
+                _cast(param, givens[param])
         stock(module)
         return
 
@@ -51,11 +49,9 @@ def configure_model(stock: Stock, engine: Any, module: nn.Module) -> None:
             _cast(param, given)
             continue
         uncast.pop(param, None)
-        if dtype.itemsize == 2 and param.dtype != dtype:
+        if dtype.itemsize == 2 and given != dtype:
             values = Weight.of(param).padded() if has_partition(param) else param.data.cpu()
-            originals[param] = _Original(values, has_partition(param))
-        if dtype.itemsize == 2 < given.itemsize:
-            _given[param] = given
+            originals[param] = _Original(values, has_partition(param), given)
         _cast(param, dtype)
     with without_cast(engine):
         stock(module)
@@ -66,6 +62,7 @@ def _cast(param: Tensor, dtype: torch.dtype) -> None:
         Weight.of(param).convert(dtype, param.device)
     elif param.dtype != dtype:
         param.data = param.data.to(dtype)
+    follow_dtypes([param])
 
 
 @native_grads
@@ -76,11 +73,12 @@ def finish(controller: Controller) -> None:
         return
     engine, params, masters = controller.engine, controller.store.params, controller.store.masters
     masters.undo_dummy_step()
+    givens: dict[int, torch.dtype] = {}
     parts = {slot.index: (slot, part) for slot, part in masters.parts_of(range(len(params)))}
     for index, param in enumerate(params):
         if param not in originals:
             continue
-        values, is_partition = originals.pop(param)
+        values, is_partition, givens[index] = originals.pop(param)
         if not is_partition:  # Rank 0's count, as for the weights.
             values = values.to(engine.device).contiguous()
             partitions.broadcast(values, replicas_of(engine, param), 0)
@@ -90,31 +88,10 @@ def finish(controller: Controller) -> None:
                 values.view(-1).narrow(0, 0 if is_partition else slot.start, slot.numel).view(part.shape)
             )
     # On ZeRO-3, DeepSpeed has upcast those again that the model lists for fp32.
-    if [_given.pop(param) for param in params if param in _given and param.itemsize > 2]:
+    if any(params[index].itemsize > 2 for index in givens):
         masters.write_weights()
         controller.weight_edits.after_update()
-    controller.weight_edits.keep_remainders(index for index, param in enumerate(params) if param in _given)
-    switch_on(params)
-
-
-def switch_on(params: Iterable[Tensor] | None = None) -> None:
-    """Have these, or all, parameters that are stored in 16 bits compute as the script gave them."""
-    for param in list(_given) if params is None else filter(_given.__contains__, params):
-        _set_class(param, downcast_class(_own_class(param), _given[param]))
-
-
-def switch_off(params: Iterable[Tensor] | None = None) -> None:
-    for param in list(_given) if params is None else filter(_given.__contains__, params):
-        _set_class(param, _own_class(param))
-
-
-def _own_class(param: Tensor) -> type:
-    present = Weight.of(param).own_class if has_partition(param) else type(param)
-    return getattr(present, "own_class", present)
-
-
-def _set_class(param: Tensor, cls: type) -> None:
-    if has_partition(param):
-        Weight.of(param).set_own_class(cls)
-    else:
-        param.__class__ = cls
+    downcast = {index: given for index, given in givens.items() if params[index].itemsize < given.itemsize}
+    controller.weight_edits.keep_remainders(downcast)
+    for index, given in downcast.items():
+        given_dtypes.remember(params[index], given)

@@ -32,7 +32,7 @@ from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
-from dsdecouple.weights import real
+from dsdecouple.weights import given_dtypes, real
 
 
 def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +135,7 @@ def started() -> None:
     for engine in lifetime.existing_engines():
         if registry.find(engine) is None:
             _take_on(Controller(engine))
-    casts.switch_on()
+    given_dtypes.switch_on()
     waiting.switch_on()
 
 
@@ -175,7 +175,7 @@ def stopping() -> None:
         controller.switching_off()
     for controller in alive:
         registry.set_aside(controller)
-    casts.switch_off()
+    given_dtypes.switch_off()
     real.switch_off()
     attribute.PATCHES.remove()
     waiting.switch_off()

@@ -37,7 +37,7 @@ def as_on_ddp(module: nn.Module | None = None, trained: Iterable[Tensor] = ()) -
 
     `trained` is what an optimizer from the config is to train, if not everything.
     """
-    token = _request.set(_Request(set(module.parameters() if module else ()), list(trained)))
+    token = _request.set(_Request(set(() if module is None else module.parameters()), list(trained)))
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.backend.compiler import eager
-from dsdecouple.backend.params import RECORD, full_shape, native_grads, unwatched
+from dsdecouple.backend.params import RECORD, assign_grad, full_shape, has_partition, native_grads, unwatched
 from dsdecouple.backend.partitions import own_attributes
 from dsdecouple.requirements import uses
 from dsdecouple.weights.aliases import Alias, arguments_of_each
@@ -28,11 +28,11 @@ from dsdecouple.weights.parameters import AtRest, is_in_place, leaves_torch, rea
 from dsdecouple.weights.remainders import Remainder
 from dsdecouple.weights.upcast import UpcastAlias, upcast_alias
 
-uses("torch", "_C._current_graph_task_id _C._is_alias_of Tensor._is_view")
+uses("torch", "_C._current_graph_task_id _C._is_alias_of")
 
 _VIEWED, _IS_COPY = "_dsdecouple_viewed", "_dsdecouple_is_copy"
 _Kwargs = dict[str, Any]
-_T = TypeVar("_T", bound=Tensor)
+View = TypeVar("View", bound=Tensor)
 if TYPE_CHECKING:
     _Base = Tensor
 else:  # It goes in front of any tensor class.
@@ -52,9 +52,13 @@ class Downcast(_Base):
         return (_trace if torch.compiler.is_dynamo_compiling() else _call)(func, args, kwargs or {})
 
     def numpy(self: Any, *, force: bool = False) -> Any:
+        if _upcast_if_copy(self):
+            return self.numpy(force=force)
         array = self.to(self.given_dtype, copy=True).numpy(force=force)
         array.flags.writeable = False  # A write would not reach the weight.
         return array
+
+    set_ = AtRest.set_
 
     def __deepcopy__(self: Any, memo: dict[Any, Any]) -> Any:
         if isinstance(self, nn.Parameter):
@@ -85,7 +89,7 @@ def given_dtype(tensor: Any) -> torch.dtype:
     return dtype
 
 
-def as_view_of(view: _T, viewed: Tensor) -> _T:
+def as_view_of(view: View, viewed: Tensor) -> View:
     """Give a new view the class that it gets from the tensor `viewed`."""
     if isinstance(viewed, Downcast) and not isinstance(view, Downcast) and _is_on():
         view.__class__ = downcast_class(view.__class__, viewed.given_dtype)
@@ -112,8 +116,8 @@ def _plain(tensor: Any) -> Any:
 
 _Handler = Callable[[Any, Any, _Kwargs], Any]
 
-_AS_STORED = {"__hash__", "__repr__", "_has_compatible_shallow_copy_type", "_is_alias_of", "_is_view", "item"}
-_AS_STORED |= {"is_pinned", "is_set_to", "is_shared", "record_stream", "set_", "share_memory_", "type"}
+_AS_STORED = {"__hash__", "__repr__", "_has_compatible_shallow_copy_type", "item", "record_stream"}
+_AS_STORED |= {"share_memory_", "storage_type", "type"}
 _LOWERED = {
     *("__matmul__", "__rmatmul__", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm"),
     *(f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)),
@@ -129,9 +133,16 @@ def _handler_of(func: Any) -> _Handler:
     name = _name_of(func)
     if name == "data" and func.__name__ == "__set__":
         return _assign
+    if name == "grad" and func.__name__ == "__set__":  # DeepSpeed's are in 16 bits, unlike `grad_dtype`.
+        return _assign_grad
     if func in (torch.autograd.backward, torch.autograd.grad):
-        return functools.partial(with_edges, Downcast, _edge_of)
-    if name in _AS_STORED or reads_no_values(func) or leaves_torch(func):
+        return _with_edges
+    if (
+        name in _AS_STORED
+        or name.lstrip("_").startswith("is_")
+        or reads_no_values(func)
+        or leaves_torch(func)
+    ):
         return _as_stored
     if name in _LOWERED:
         return _lowered
@@ -161,7 +172,7 @@ def _name_of(func: Any) -> str:
 @eager
 def _call(func: Any, args: Any, kwargs: _Kwargs) -> Any:
     handler = _handler_of(func)
-    if handler is _as_stored or (not _is_on() and not isinstance(handler, functools.partial)):
+    if handler is _as_stored or not (_is_on() or handler in (_assign_grad, _with_edges)):
         with unwatched():
             return func(*args, **kwargs)
     return handler(func, args, kwargs)
@@ -170,19 +181,23 @@ def _call(func: Any, args: Any, kwargs: _Kwargs) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _traced_kind(func: Any) -> str:
     name = _name_of(func)
-    return name if name in ("data", "detach", "embedding") else getattr(_handler_of(func), "__name__", "")
+    is_copy = name in ("clone", "embedding", "index_select")
+    return "data" if name == "data" else "_compute" if is_copy else getattr(_handler_of(func), "__name__", "")
 
 
 def _trace(func: Any, args: Any, kwargs: _Kwargs) -> Any:
     """What `torch.compile` follows. It fuses the casts, and what might edit a weight runs eagerly."""
     kind = _traced_kind(func)
     with unwatched():
-        if kind == "_as_stored" or (kind == "_lowered" and torch.is_autocast_enabled(args[0].device.type)):
+        is_view_to_edit = kind == "_select" and not torch.is_grad_enabled()
+        if (
+            kind == "_as_stored"
+            or is_view_to_edit
+            or (kind == "_lowered" and torch.is_autocast_enabled(args[0].device.type))
+        ):
             return func(*args, **kwargs)
-        if kind == "embedding":
-            return func(*args, **kwargs).to(_source_of(args, kwargs).given_dtype)
         is_read = kind in ("_allocate", "_compute", "_convert", "_lowered") and not _writes(kwargs)
-        if is_read or (kind == "_select" and torch.is_grad_enabled()):
+        if is_read or kind == "_select":
             return _call_on(lambda tensor: tensor.to(tensor.given_dtype), func, args, kwargs)
     return _call(func, args, kwargs)
 
@@ -238,11 +253,30 @@ def _select(func: Any, args: Any, kwargs: _Kwargs) -> Any:
         if result is source or not isinstance(source, Downcast) or result.dtype != source.dtype:
             return result
         is_view = isinstance(result, Alias) or torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
-        return as_view_of(result, source) if is_view else result.to(source.given_dtype)
+        if is_view:
+            return as_view_of(result, source)
+        if not (result.requires_grad and _name_of(func) in ("__getitem__", "embedding")) or kwargs.get(
+            "max_norm"
+        ):
+            return result.to(source.given_dtype)
+        # The gradients of a row that is picked many times have to be summed in fp32.
+        return result.detach() + _call_on(_Zeros.apply, func, args, kwargs)
 
     with unwatched():
         results = func(*args, **kwargs)
         return finish(results) if isinstance(results, Tensor) else type(results)(map(finish, results))
+
+
+class _Zeros(torch.autograd.Function):
+    """Zeros in a weight's given dtype that take no memory, and whose gradient is the weight's."""
+
+    @staticmethod
+    def forward(_context: Any, weight: Any) -> Tensor:
+        return torch.zeros((), dtype=weight.given_dtype, device=weight.device).expand(weight.shape)
+
+    @staticmethod
+    def backward(_context: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _convert(func: Any, args: Any, kwargs: _Kwargs) -> Any:
@@ -256,7 +290,9 @@ def _convert(func: Any, args: Any, kwargs: _Kwargs) -> Any:
             return result
         settings = {key: value for key, value in kwargs.items() if key != "memory_format"}
         if func(empty(source), *options, **settings).dtype == result.dtype:  # 16 bits were asked for.
-            return result.clone() if result is source else result
+            # ZeRO-3 can release a matrix that a forward has used, but no copy of it.
+            is_released = has_partition(source) and source.dim() > 1 and torch.is_grad_enabled()
+            return result.clone() if result is source and not is_released else result
         if result is source:
             return source
         if result.device == source.device or result.requires_grad or kwargs.get("copy"):
@@ -271,8 +307,8 @@ def _upcast_if_copy(tensor: Any) -> bool:
     """Upcast a weight's copy on another device for good, once it may be edited."""
     if not vars(tensor).pop(_IS_COPY, False):
         return False
-    dtype, tensor.__class__ = tensor.given_dtype, Tensor
-    tensor.data = tensor.to(dtype)
+    dtype, tensor.__class__ = tensor.given_dtype, tensor.own_class
+    tensor.data = tensor.data.to(dtype)
     return True
 
 
@@ -293,6 +329,10 @@ def _one_by_one(func: Any, args: Any, kwargs: _Kwargs) -> Any:
     handler = _edit if is_in_place(_name_of(func)) else _compute
     results = [handler(func, *each) for each in arguments_of_each(args, kwargs)]
     return None if results[0] is None else tuple(tensor for own in results for tensor in own)
+
+
+def _with_edges(func: Any, args: Any, kwargs: _Kwargs) -> Any:
+    return with_edges(Downcast, _edge_of, func, args, kwargs)
 
 
 def _edge_of(tensor: Any) -> Any:
@@ -352,15 +392,34 @@ def _note_edit(target: Tensor, exact: Tensor, name: str) -> None:
         remainder.note(name, start, target, exact)
 
 
-def _assign(func: Any, args: Any, kwargs: _Kwargs) -> None:
-    """Do what `param.data = value` does, but go on storing 16 bits."""
-    param, value = args
+def _assign(func: Any, args: Any, _kwargs: _Kwargs) -> None:
+    """Do what `param.data = value` does, but have a weight go on storing 16 bits."""
+    target, value = args
     with unwatched(), torch.no_grad():
-        if isinstance(param, nn.Parameter) and isinstance(value, Tensor):
-            if value.shape == param.shape:
-                _note_edit(param, value, "copy_")
-            value = value.to(param.dtype) if value.dtype == param.given_dtype else value  # type: ignore[attr-defined]
-        func(param, value)
+        if _VIEWED in vars(target) or _IS_COPY in vars(target):  # It has only had a weight's values.
+            vars(target).pop(_VIEWED, None)
+            vars(target).pop(_IS_COPY, None)
+            target.__class__ = target.own_class
+        elif isinstance(value, Tensor):
+            if value.shape == target.shape:
+                _note_edit(target, value, "copy_")
+            if value.dtype == target.given_dtype and value.itemsize > 2:
+                value = value.to(target.dtype)
+        func(target, value)
+
+
+def _assign_grad(_func: Any, args: Any, _kwargs: _Kwargs) -> None:
+    assign_grad(*args)
+
+
+def follow_assignment(target: Tensor, value: object) -> None:
+    """Have a plain tensor compute in fp32, now that its `.data` is `value`, which may be a weight's."""
+    if isinstance(value, Downcast) and not isinstance(target, Downcast) and target.dtype == value.dtype:
+        as_view_of(target, value)
+        if _IS_COPY in vars(value):
+            del vars(target)[_VIEWED]
+            vars(target)[_IS_COPY] = True
+            _upcast_if_copy(target)
 
 
 # A function's arguments.

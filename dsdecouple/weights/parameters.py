@@ -55,6 +55,15 @@ class AtRest:
     def __copy__(self: Any) -> Any:
         return torch.nn.Parameter(self, self.requires_grad)
 
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch's asks nothing of a tensor's class."""
+        if len(args) != 1 or not isinstance(args[0], Tensor):
+            raise UnsupportedError(
+                "set_() would change the memory of a weight that ZeRO lays out. Assign to .data."
+            )
+        self.data = args[0]
+        return self
+
     def as_subclass(self, cls: type) -> Any:
         return stand_in(self).as_subclass(cls)
 

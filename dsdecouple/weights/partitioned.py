@@ -265,7 +265,7 @@ class Weight(Sharded):
     def convert(self, dtype: torch.dtype, device: torch.device) -> None:
         """Do what `module.to()` does. The partition stays on the device where ZeRO-3 keeps it."""
         before = self.dtype
-        dtype = before if dtype == given_dtype(self.param) else dtype
+        dtype = before if dtype == given_dtype(self.param) and dtype.itemsize > 2 else dtype
         if (dtype, device) == (before, self.device):
             return
         self.before_write()

@@ -23,14 +23,15 @@ from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
-from dsdecouple.weights.downcast import as_view_of
+from dsdecouple.weights.downcast import as_view_of, follow_assignment
 from dsdecouple.weights.parameters import AtRest, accumulator_of, is_watching, stand_in
 from dsdecouple.weights.partitioned import Weight, all_weights, note_shared
 
 uses(
     "torch",
     """
-    Tensor._base _C._LegacyVariableBase _C._VariableFunctions _C._dispatch_tls_is_dispatch_key_excluded
+    Tensor._base _C._DisableAutocast _C._LegacyVariableBase _C._VariableFunctions
+    _C._dispatch_tls_is_dispatch_key_excluded
     _functorch.utils.unwrap_dead_wrappers jit._builtins._register_builtin
     """,
 )
@@ -45,6 +46,7 @@ _NOTHING: dict[str, Any] = {}
 
 def make_real(weights: Iterable[Weight], *, begins_setup: bool = False) -> None:
     for weight in weights:
+        DATA.apply()
         PATCHES.apply()
         _waiting.discard(weight)
         weight.make_real(begins_setup=begins_setup)
@@ -80,6 +82,7 @@ def switch_off() -> None:
     make_stock(real)
     let_wait(real)
     PATCHES.remove()
+    DATA.remove()
 
 
 # DeepSpeed's gathers and releases.
@@ -87,7 +90,7 @@ def switch_off() -> None:
 
 @eager
 def _unwatched(stock: Stock, _instance: object, args: Any, kwargs: Any) -> Any:
-    with unwatched():
+    with unwatched(), torch._C._DisableAutocast():  # A CPU's autocast refuses to join fp16 partitions.
         return stock(*args, **kwargs)
 
 
@@ -139,6 +142,8 @@ def _set_data(tensor: Tensor, value: Any) -> None:
         native_data.__set__(tensor, _plain(value))
     if is_watching():
         note_shared(tensor, value)
+        if not (weight or isinstance(value, Alias) or _weight_of(value)):
+            follow_assignment(tensor, value)
 
 
 class _Data(property):
@@ -250,9 +255,10 @@ def _apply(stock: Stock, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     return stock(function if is_wrapped else convert, *args[1:], **kwargs)
 
 
+DATA = OnDemand(Shadow("torch", "Tensor.data", _Data(_get_data, _set_data)))
+"""What `Downcast` weights need too."""
 PATCHES = OnDemand(
     *(Wrap(*point, _unwatched) for point in points.MOVING_PARTITIONS + points.COUNTING_PARAMETERS),
-    Shadow("torch", "Tensor.data", _Data(_get_data, _set_data)),
     *(_WrapConstructor("torch", name) for name in ("tensor", "as_tensor", "asarray")),
     Shadow("torch", "Tensor.new_tensor", _new_tensor),
     Shadow("torch", "Tensor.new", _new),

@@ -118,7 +118,7 @@ def test_a_bad_flag_is_silent_until_deepspeed_is_imported():
 
         assert importlib.util.find_spec("deepspeed")
         for statement in ("import deepspeed", "from deepspeed.runtime import engine", "dsdecouple.enable()"):
-            with pytest.raises(dsdecouple.DecoupleError, match="'typo' is not valid.*isolate, phases, accelerate"):
+            with pytest.raises(dsdecouple.DecoupleError, match="'typo' is not valid.*isolate, phases"):
                 exec(statement)
     """
     result = run_python(code, DSDECOUPLE="typo")

@@ -228,7 +228,7 @@ def test_two_engines_that_optimize_one_parameter_run_as_in_stock(setup):
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])
 def test_the_calls_of_an_rlhf_library(setup, tmp_path):
-    """An actor and a critic with the config's AdamW, an average without an optimizer, and a save on rank 0."""
+    """An actor and a critic with the config's AdamW, an average with no optimizer, and a save."""
     adam = {"lr": 0.01, "eps": 1e-2, "weight_decay": 0.1}
 
     def run(is_plain):

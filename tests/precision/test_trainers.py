@@ -19,7 +19,7 @@ from tests.accelerate_opt_in.test_trainer import language_model, make_trainer
 from tests.harness import models
 from tests.harness.parity import assert_close
 from tests.harness.setups import STAGES, config_for, device, tolerance_of
-from tests.lightning_opt_in import running
+from tests.lightning_opt_in import modules, running
 from tests.precision import scripts
 from tests.precision.scripts import BF16, FP16, Everything, Rotary, as_initialized, changes
 
@@ -221,6 +221,14 @@ def test_lightnings_trainer_on_a_device(setup):
 def test_lightning_with_torch_autocast(setup, config):
     actual = fitted(TwoOptimizers, setup, "bf16-mixed", config=config)
     assert_close(actual, fitted(TwoOptimizers, "ddp", "bf16-mixed"), 1e-4)
+
+
+def test_a_fit_in_fp32_after_one_in_mixed_precision():
+    dsdecouple.enable("lightning")
+    module = modules.Regression()
+    for precision in ("bf16-mixed", "32-true"):
+        running.trainer_for("z2", precision=precision).fit(module, running.loader())
+    assert {(type(param), param.dtype) for param in module.parameters()} == {(nn.Parameter, torch.float32)}
 
 
 def test_lightning_refuses_a_config_of_another_dtype():

@@ -148,7 +148,8 @@ class DotGradBuffer(ReplicatedBuffer):
         self.with_gradient = set(held)
         self._reduction.ready_for_another(held.values())
         for shard in held.values():
-            dtype = self._wrapper.params[shard.slot.index].grad_dtype or shard.data.dtype
+            param = self._wrapper.params[shard.slot.index]
+            dtype = param.dtype if hasattr(param, "given_dtype") else param.grad_dtype or shard.data.dtype
             if shard.data.dtype != dtype:  # It has been unscaled.
                 shard.data.data = shard.data.to(dtype)
 
