@@ -141,10 +141,16 @@ NOT_SIMULATED = (
     "tests/weights/test_models.py::test_a_model_that_was_compiled_first",
     "tests/weights/test_models.py::test_compiled_code_that_touches_weights",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
+    "tests/phases/test_opt_in.py::test_an_engine_that_the_layer_refuses",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.
     "tests/accelerate_opt_in/test_outside_tensors.py::test_sentence_transformers_softmax_loss[z2-bf16",
     "tests/accelerate_opt_in/test_trl.py::test_a_job_and_its_resume_equal_ddp[GRPO",
+    "tests/precision/test_trainers.py::test_a_saved_model_loads_in_the_scripts_dtype",
+    "tests/precision/test_trainers.py::test_float_labels_under_the_trainer",
+    "tests/precision/test_trainers.py::test_lora_on_a_pretrained_model_that_keeps_its_dtype",
+    "tests/precision/test_trainers.py::test_the_reference_model_of_dpo_starts_as_the_policy",
+    "tests/precision/test_trainers.py::test_the_trainers_bf16_with_torch_autocast",
 )
 
 

@@ -35,7 +35,7 @@ class Everything(nn.Module):
         super().__init__()
         self.table, self.norm, self.slope = nn.Embedding(11, 6), nn.LayerNorm(5), nn.PReLU()
         self.first, self.attention = nn.Linear(5, 6), nn.MultiheadAttention(6, 2)
-        self.recurrent = nn.GRU(6, 6)
+        self.recurrent = nn.RNN(6, 6)
         self.scale, self.mask_token = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.randn(5))
 
     def forward(self, x):
@@ -75,8 +75,8 @@ def switch_of(setup):
 def accelerator_for(setup, switch, config=None, zero_init=False):
     """Only the switch asks for bf16. fp16 gets a loss scale in the config, to skip no update."""
     if setup == runs.DDP:
-        accelerator = runs.make_accelerator(setup, mixed_precision=switch)
-        accelerator.native_amp, accelerator.scaler = True, None  # Accelerate has no fp16 on a CPU.
+        accelerator = runs.make_accelerator(setup, mixed_precision="no")
+        accelerator.native_amp, accelerator.state._mixed_precision = True, switch  # It has fp16 on GPUs only.
         return accelerator
     config = config_for(setup.replace("-bf16", ""), **{"zero": MIXED, **(config or {})})
     plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=zero_init)

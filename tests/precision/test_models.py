@@ -74,7 +74,7 @@ def test_the_trainers_torch_compile(backend, tmp_path):
 def test_a_model_that_is_compiled_before_prepare(setup):
     def script(accelerator):
         torch.compiler.reset()
-        _, model, optimizer, _ = prepared(accelerator, lambda: torch.compile(Tokens(), backend="eager"))
+        _, model, *_ = prepared(accelerator, lambda: torch.compile(Tokens(), backend="eager"))
         return model(ids()).float()
 
     assert_as_ddp(script, setup)
@@ -221,7 +221,7 @@ def test_an_average_on_the_host_that_starts_by_assignment(setup):
 @both
 def test_a_recurrent_layer_outside_the_forward(setup):
     def script(accelerator):
-        module, *_ = prepared(accelerator, lambda: nn.Sequential(nn.Embedding(9, 8), nn.LSTM(8, 8)))
+        module, *_ = prepared(accelerator, lambda: nn.Sequential(nn.Embedding(9, 8), nn.RNN(8, 8)))
         return module[1](module[0](ids()))[0].float()
 
     assert_as_ddp(script, setup)

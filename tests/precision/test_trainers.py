@@ -178,12 +178,19 @@ class Sharded(Student):
         self.rotary.frequencies = Rotary().frequencies
 
 
+def on_our_device(plugin):
+    """DDP's plugin takes any device but a CPU for CUDA."""
+    if hasattr(plugin, "device"):
+        plugin.device = device().type
+
+
 def fitted(make_module, setup, precision, **options):
     dsdecouple.enable("lightning")
     module = as_initialized(make_module)
     start, batches = runs.weights(module), [running.rows(number).cpu() for number in range(4)]
     loader = DataLoader([(x, labels_of(x)) for x in batches], batch_size=None)
     trainer = running.trainer_for(setup, precision=precision, **options)
+    on_our_device(trainer.precision_plugin)
     trainer.fit(module, loader)
     state = running.master_state_of(module)
     moved = {name: state[name] - start[name] for name in start}
@@ -258,6 +265,7 @@ def test_fabric(setup):
             else "bf16-mixed"
         )
         fabric = running.fabric_for(each.replace("-bf16", ""), precision=precision)
+        on_our_device(fabric.strategy.precision)
         with fabric.init_module():
             torch.manual_seed(0)
             module, teacher = scripts.convolutional(), Rotary()
