@@ -146,7 +146,7 @@ def _step_masters(controller: Controller, wrappers_step: Stock) -> None:
         for batch in masters.batches(view.batch_size):
             view.step(batch)
             masters.write_back(batch)
-    with timing("optimizer_allgather"):
+    with timing("optimizer_allgather"), native_grads:
         masters.all_gather()
 
 

@@ -23,8 +23,8 @@ from dsdecouple.devices.transfers import Readout
 from dsdecouple.shards import Run
 from dsdecouple.weights import partitioned
 from dsdecouple.weights.digests import digest
+from dsdecouple.weights.downcast.remainders import Remainder
 from dsdecouple.weights.fingerprints import Fingerprints
-from dsdecouple.weights.remainders import Remainder
 from dsdecouple.weights.stamps import Fact, edited_differently
 
 

@@ -11,7 +11,8 @@ from dsdecouple.activation.patches import OnDemand, method
 from dsdecouple.backend.params import has_partition, native_grads, run_programs_hooks_first, set_grad_dtype
 from dsdecouple.overrides import Stock
 from dsdecouple.weights import real
-from dsdecouple.weights.downcast import Downcast, downcast_class
+from dsdecouple.weights.downcast.functions import downcast_class
+from dsdecouple.weights.downcast.tensor import Downcast
 from dsdecouple.weights.partitioned import Weight
 
 _HOOK = "_dsdecouple_narrowing_hook"

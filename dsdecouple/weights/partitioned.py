@@ -26,11 +26,11 @@ from dsdecouple.rendezvous import Rendezvous, within
 from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
 from dsdecouple.weights.digests import as_numbers, digest
-from dsdecouple.weights.downcast import as_view_of, given_dtype
+from dsdecouple.weights.downcast.tensor import as_view_of, given_dtype
+from dsdecouple.weights.downcast.upcast import Upcast
 from dsdecouple.weights.parameters import AtRest, is_watching, subclass
 from dsdecouple.weights.sharded import Former, Sharded
 from dsdecouple.weights.stamps import COMPARISON, Fact, stamps_of
-from dsdecouple.weights.upcast import Upcast
 
 _KEY = "#"  # No name of a parameter starts with it.
 _all: weakref.WeakValueDictionary[int, "Weight"] = weakref.WeakValueDictionary()

@@ -23,7 +23,7 @@ from dsdecouple.overrides import Stock
 from dsdecouple.requirements import uses
 from dsdecouple.weights import sharing
 from dsdecouple.weights.aliases import Alias
-from dsdecouple.weights.downcast import as_view_of, follow_assignment
+from dsdecouple.weights.downcast.tensor import as_view_of, follow_assignment
 from dsdecouple.weights.parameters import AtRest, accumulator_of, is_watching, stand_in
 from dsdecouple.weights.partitioned import Weight, all_weights, note_shared
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.buckets import in_buckets
 from dsdecouple.shards import Master, Run, Shard, Slot, Step
@@ -106,6 +107,7 @@ class MasterWeights(ABC):
     def all_gather(self) -> None:
         """Give every rank the others' shares of the weights that it keeps whole. All ranks call this."""
 
+    @native_grads
     def write_weights(self) -> None:
         """Give the model the values of the masters, outside an update. All ranks call this."""
         for batch in self.batches(0):

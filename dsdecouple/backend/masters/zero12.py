@@ -10,6 +10,7 @@ from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
 from dsdecouple.backend.masters.base import MasterWeights
+from dsdecouple.backend.params import unwatched
 from dsdecouple.devices import device_of
 from dsdecouple.shards import Master, Slot
 
@@ -82,8 +83,9 @@ class Zero12Masters(_FlatGroupMasters):
 
     def all_gather(self) -> None:
         super().all_gather()
-        for position in range(len(self)):  # The loop may have given a parameter new `.data`.
-            self._optimizer._update_model_bit16_weights(position)
+        with unwatched():
+            for position in range(len(self)):  # The loop may have given a parameter new `.data`.
+                self._optimizer._update_model_bit16_weights(position)
 
 
 class Zero12OffloadMasters(Zero12Masters):
@@ -137,4 +139,5 @@ class BF16Masters(_FlatGroupMasters):
     def reattach_weights(self) -> None:
         # The other wrappers do this in their step.
         for params, flat in zip(self._optimizer.bf16_groups, self._optimizer.bf16_groups_flat, strict=True):
-            self._optimizer._update_storage_to_flattened_tensor(params, flat)
+            with unwatched():
+                self._optimizer._update_storage_to_flattened_tensor(params, flat)

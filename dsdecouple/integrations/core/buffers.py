@@ -18,7 +18,7 @@ def _shared_buffers(module: nn.Module) -> Iterator[Tensor]:
     """The buffers to broadcast. Those outside the state dict are caches, whose size may differ by rank."""
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     for prefix, owner in module.named_modules():
-        for name, buffer in owner.named_buffers(recurse=False):
-            saved = name not in owner._non_persistent_buffers_set
+        for name, buffer in owner._buffers.items():  # `named_buffers()` would cost each forward milliseconds.
+            saved = buffer is not None and name not in owner._non_persistent_buffers_set
             if saved and buffer.numel() and f"{prefix}.{name}".lstrip(".") not in ignored:
                 yield buffer
