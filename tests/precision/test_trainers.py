@@ -85,7 +85,8 @@ def test_lora_on_a_pretrained_model_that_keeps_its_dtype(setup, dtype, tmp_path)
             return Trainer(peft.get_peft_model(model, lora), args, **options)
 
         with runs.fresh_process():
-            trainer = make_trainer(each, tmp_path, None, kind=load, bf16=True)
+            config = AUTO if dtype == torch.float32 else None  # Either way, the config's dtype is the other.
+            trainer = make_trainer(each, tmp_path, None, kind=load, config=config, bf16=True)
             start = runs.weights(trainer.model)
             trainer.train()
             assert {p.dtype for p in trainer.model.parameters() if not p.requires_grad} == {dtype}
