@@ -156,18 +156,17 @@ def follow_dtypes(params: Iterable[Tensor]) -> None:
 
 
 def run_programs_hooks_first(params: Iterable[Tensor]) -> None:
-    """Put DeepSpeed's hook after an accumulation behind the program's, since it takes `.grad` away."""
+    """Put the hooks that narrow `.grad` after an accumulation, and take it away, behind the program's."""
     with unwatched():
         having_several = [
             hooks for param in params if len(hooks := param._post_accumulate_grad_hooks or {}) > 1
         ]
     for hooks in having_several:
-        for key in [
-            key
-            for key, hook in hooks.items()
-            if str(getattr(hook, "__module__", "")).startswith("deepspeed.")
-        ]:
-            hooks[key] = hooks.pop(key)
+        for home in ("dsdecouple.weights.", "deepspeed."):
+            for key in [
+                key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith(home)
+            ]:
+                hooks[key] = hooks.pop(key)
 
 
 def check_gradient(name: str, value: object, param: Tensor) -> None:

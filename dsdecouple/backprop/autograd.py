@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -62,6 +62,14 @@ def accumulates_into(leaf: Tensor) -> bool:
     try:
         return leaf.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(leaf).node)
     except RuntimeError:  # `torch.autograd.grad` is going to return the gradient instead.
+        return False
+
+
+def is_accumulating() -> bool:
+    """In a leaf's hook, whether its gradient goes to `.grad`. `is_restricted()` may be stale there."""
+    try:
+        return torch._C._will_engine_execute_node(cast(Node, current_node())) or not is_restricted()
+    except RuntimeError:  # `torch.autograd.grad` is going to return it instead.
         return False
 
 

@@ -239,7 +239,7 @@ class Pass:
         """Note a gradient that autograd is about to accumulate. Returns what is to take its place, if any."""
         store, task = controller.store, autograd.current_task()
         if task not in self._accumulates:  # A custom backward's `torch.autograd.grad` fires hooks too.
-            self._accumulates[task] = autograd.accumulates_into(store.params[index])
+            self._accumulates[task] = autograd.is_accumulating()
         if not self._accumulates[task]:
             return None
         is_shared = store.masters.are_the_params and self._has_earlier_trainer(

@@ -43,7 +43,7 @@ def _on_gradient(controller: Controller, index: int, grad: Tensor | None) -> Ten
         empty_parameters.check_gradient(controller, store.params[index], grad)
     if (running := current_pass()) is not None:
         return running.on_gradient(controller, index, grad)
-    if not autograd.accumulates_into(store.params[index]):
+    if not autograd.is_accumulating():
         return None
     if controller.activity is not Activity.BACKWARD:
         # It went past engine.forward, so DeepSpeed runs neither prologue nor epilogue.

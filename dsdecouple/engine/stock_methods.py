@@ -98,7 +98,24 @@ def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: 
     is_stocks = not controller.is_driven and not stock_loop.needs_phases(controller)
     if is_stocks or controller.stock_loop.is_in_step:
         return stock_loop.optimizer_step(controller, partial(stock, *args, **kwargs))
+    if (
+        controller.is_driven
+        and not controller.stock_loop.is_over
+        and not controller.store.masters.are_the_params
+    ):
+        return _step_as_wrapper(controller, *args, **kwargs)
     return _step_with_closure(controller.engine, *args, **kwargs)
+
+
+def _step_as_wrapper(controller: Controller, closure: Callable[[], Any] | None = None) -> Any:
+    """Under the `phases` opt-in, also clip and zero, as a stock loop counts on a wrapper's `step()` to."""
+    loss = _run_closure(controller.engine, closure)
+    with controller.stock_loop.going_on():
+        controller.require_ready("step()", is_phase=True)
+        update.clip_as_configured(controller)
+        Engine.optimizer_step(controller.engine, step_scheduler=False)
+    controller.zero_grad()
+    return loss
 
 
 def _optimizer_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> None:
@@ -134,12 +151,17 @@ def _inner_add_param_group(controller: Controller, stock: Stock, param_group: An
 
 
 def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None) -> Any:
-    if closure is not None:
-        check_closure(engine)
-    with torch.enable_grad():
-        loss = None if closure is None else closure()
+    loss = _run_closure(engine, closure)
     applied = Engine.optimizer_step(engine, step_scheduler=False)
     return applied if closure is None else loss
+
+
+def _run_closure(engine: Engine, closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    check_closure(engine)
+    with torch.enable_grad():
+        return closure()
 
 
 def _zero_grad(controller: Controller, stock: Stock, set_to_none: bool, *, survives: bool) -> None:

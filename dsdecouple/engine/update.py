@@ -41,6 +41,14 @@ def clip(controller: Controller, max_norm: float, norm_type: float, selection: S
     return norm
 
 
+def clip_as_configured(controller: Controller) -> None:
+    """Clip to the threshold of stock's `step()`, unless the loop has clipped this window itself."""
+    if controller.has_gradient() and not controller.window.is_clipped:
+        threshold = (controller.default_threshold or controller.store.threshold_in_stock_step)()
+        if threshold > 0:
+            clip(controller, threshold, 2.0, None)
+
+
 def note_clip(controller: Controller, max_norm: float, norm: float, *, is_total: bool) -> None:
     controller.clipped(max_norm)
     if is_total and controller.has_gradient():
@@ -161,10 +169,8 @@ def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> Non
     if is_open:
         end_micro_batch(controller)
     uses_gradient = updates and controller.has_gradient()
-    if uses_gradient and not controller.window.is_clipped:
-        threshold = (controller.default_threshold or controller.store.threshold_in_stock_step)()
-        if threshold > 0:
-            clip(controller, threshold, 2.0, None)
+    if updates:
+        clip_as_configured(controller)
     try:
         if updates:
             optimizer_step(controller, step_scheduler=True, lr_kwargs=lr_kwargs)

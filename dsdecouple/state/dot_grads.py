@@ -2,7 +2,7 @@
 
 | The gradient | `.grad` is |
 |---|---|
-| On ZeRO-0, with no loss scale in it | torch's own |
+| On ZeRO-0, with no loss scale in it, and no `Downcast` weight | torch's own |
 | Under the `grads` opt-in, gathered or assigned | That plain tensor |
 | Otherwise | An `Alias` of the shards |
 
@@ -37,6 +37,7 @@ from dsdecouple.gradients.sharded import Dropped, Gradient
 from dsdecouple.overrides import overridden
 from dsdecouple.state.values import Activity
 from dsdecouple.weights.aliases import Alias
+from dsdecouple.weights.edits import WeightEdits
 
 _RECENT = 3  # A loop's variables let go of an assigned tensor within this many more assignments.
 
@@ -48,6 +49,7 @@ class Owner(Protocol):
     backend: Backend
     store: Store
     ledger: Ledger
+    weight_edits: WeightEdits
     activity: Activity
     cleanup: ExitStack
 
@@ -99,7 +101,9 @@ class DotGrads:
 
     @property
     def is_native(self) -> bool:
-        return self._store.gradients.is_true_in_dot_grad
+        """Whether the program gets torch's own `.grad`. It does not where that is narrower than on DDP."""
+        is_narrow = self._controller.weight_edits.has_downcast and not self._store.loss_scale.active
+        return self._store.gradients.is_true_in_dot_grad and not is_narrow
 
     def shown(self) -> AbstractContextManager[None]:
         """Show the gradient to the program's code within an update."""

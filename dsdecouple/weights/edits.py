@@ -114,6 +114,10 @@ class WeightEdits:
             span = range(0) if slot is None else range(slot.start, slot.start + slot.numel)
             self._remainders[index] = Remainder(self._store.params[index], span)
 
+    @property
+    def has_downcast(self) -> bool:
+        return bool(self._remainders)
+
     def _with_remainders(self) -> dict[int, Remainder]:
         return {index: each for index, each in self._remainders.items() if each.values is not None}
 

@@ -12,6 +12,7 @@ from tests.harness.parity import (
     check,
     check_many,
     is_released,
+    loss_on,
     make_engine,
     refused,
     update,
@@ -100,3 +101,16 @@ def test_keep_gathered_nests_and_releases_after_an_exception():
     with pytest.raises(KeyError, match="planted"):
         fail()
     assert all(map(is_released, engine.parameters()))
+
+
+@pytest.mark.parametrize("setup", ["z0", "z2", "z2-fp16", "z3"])
+def test_autograd_grad_of_a_weight_is_no_backward_into_it(setup):
+    def loop(engine):
+        engine.start_phases()
+        first = engine.module.first
+        for number in range(2):
+            torch.autograd.grad(loss_on(engine, number), engine.module.last.weight)
+            engine.backward(loss_on(engine, number, lambda x: first(x.to(first.weight.dtype)).float()))
+            engine.step()
+
+    check(loop, setup)

@@ -268,3 +268,36 @@ def test_the_calls_of_an_rlhf_library(setup, tmp_path):
 
     dsdecouple.enable()
     assert_close(run(False), run(True), 1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0.1, None])
+@pytest.mark.parametrize("setup", ["z0", "z1", "z3"])
+def test_the_returned_optimizers_step_clips_and_zeroes_as_in_stock(setup, threshold):
+    def changes():
+        engine = make_engine(setup, optimizer=models.plain_sgd, gradient_clipping=threshold)
+        start = weights_of(engine)
+        for number in range(3):
+            backward_on(engine, number)
+            engine.optimizer.step()
+        return {name: weight - start[name] for name, weight in weights_of(engine).items()}
+
+    with stock():
+        expected = changes()
+    dsdecouple.enable("phases")
+    assert_close(changes(), expected, 1e-5)
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_stock_fabric_under_this_opt_in_alone(setup):
+    def changes(opt_in):
+        with runs.fresh_process(opt_in):
+            fabric, module = running.fabric_for(setup, gradient_clipping=0.1), runs.net()
+            start = running.state_of(module)
+            model, optimizer = fabric.setup(module, models.plain_sgd(module))
+            for number in range(3):
+                fabric.backward(modules.error_of(model, running.rows(number)))
+                optimizer.step()
+                optimizer.zero_grad()
+            return {name: weight - start[name] for name, weight in running.state_of(module).items()}
+
+    assert_close(changes("phases"), changes(None), 1e-4)

@@ -273,3 +273,44 @@ def test_lora_on_an_fp16_base_under_bf16(setup):
         return changes(model, start)
 
     assert_as_ddp(script, setup, config={"zero": {"stage3_prefetch_bucket_size": 10_000}})
+
+
+def through_accelerate(setup, body):
+    def script(accelerator):
+        module = runs.net()
+        start = runs.weights(module)
+        model, optimizer = accelerator.prepare(module, models.plain_sgd(module))
+        result = body(accelerator, module, runs.loss_of(model, 0))
+        optimizer.step()
+        return result, changes(model, start)
+
+    assert_as_ddp(script, setup)
+
+
+@pytest.mark.parametrize("setup", ["z0-fp16", "z2-fp16"])
+def test_autograd_grad_of_a_weight_under_accelerate(setup):
+    def body(accelerator, module, loss):
+        torch.autograd.grad(loss, module.last.weight, retain_graph=True)
+        accelerator.backward(loss)
+
+    through_accelerate(setup, body)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z0-fp16", "z1-bf16"])
+def test_dot_grad_is_fp32(setup):
+    def body(accelerator, module, loss):
+        accelerator.backward(loss)
+        return torch.zeros_like(module.last.weight).lerp_(module.last.weight.grad, 0.1)
+
+    through_accelerate(setup, body)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z2-bf16", "z3-bf16"])
+def test_a_post_accumulate_hook_sees_fp32(setup):
+    def body(accelerator, module, loss):
+        seen = []
+        module.last.weight.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.dtype))
+        accelerator.backward(loss)
+        return seen
+
+    through_accelerate(setup, body)
