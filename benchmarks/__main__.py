@@ -18,6 +18,7 @@ from benchmarks import (
     dot_grads,
     features,
     growth,
+    layouts,
     loading,
     models,
     optimizers,
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--grads", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     parser.add_argument("--weights", nargs="*", choices=models.SIZES, default=["usual"], help="model sizes")
     parser.add_argument("--precision", nargs="*", choices=models.SIZES, default=["small"], help="model sizes")
+    parser.add_argument("--layouts", nargs="*", type=int, default=[16, 64], help="counts of layers")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -86,6 +88,8 @@ def main() -> None:
         _table(weights.USE_HEADER, weights.use_rows([count // 10, count], width, args.rounds))
     for size in args.precision:
         _table(precision.HEADER, precision.rows(size, tokens, args.rounds))
+    if args.layouts:
+        _table(layouts.HEADER, layouts.rows(args.layouts, args.rounds))
     if args.optimizers:
         _table(optimizers.HEADER, optimizers.rows(args.optimizers, args.optimizer_size, tokens, args.rounds))
     if not args.no_features:

@@ -43,9 +43,21 @@ def rows(width: int) -> Iterator[list[str]]:
 
 def host_peak(work: Callable[[], object]) -> int:
     """The most bytes that the host tensors made by `work` hold at once. A mapped file has none."""
-    with _HostTensors() as tensors, mock.patch.object(torch.UntypedStorage, "from_file", tensors.from_file):
+    with watching_host() as peak_of:
+        return peak_of(work)
+
+
+@contextmanager
+def watching_host() -> Iterator[Callable[[Callable[[], object]], int]]:
+    """As `host_peak`, where all that the block has made counts for as long as it lives."""
+
+    def peak_of(work: Callable[[], object]) -> int:
+        tensors.peak = 0
         work()
-    return tensors.peak
+        return tensors.peak
+
+    with _HostTensors() as tensors, mock.patch.object(torch.UntypedStorage, "from_file", tensors.from_file):
+        yield peak_of
 
 
 class _HostTensors(TorchDispatchMode):

@@ -63,8 +63,10 @@ def backward(
     """
     activation.require_active("dsdecouple.backward()")
     from dsdecouple.backprop.backward import backward
+    from dsdecouple.engine.changes import around_backward
 
-    backward(loss, inputs=inputs, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+    with around_backward():
+        backward(loss, inputs=inputs, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
 
 
 def clip_grad_norm_(

@@ -24,13 +24,6 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(names if len(names) <= 8 else [*names[:2], "...", *names[-6:]])
 
 
-def cannot_add_group() -> UnsupportedError:
-    return UnsupportedError(
-        "DeepSpeed has laid out this optimizer's parameters, and cannot add a group with add_param_group(). "
-        "Give the optimizer every group at the start, with a learning rate of 0 until it is to train."
-    )
-
-
 def cannot_transform() -> UnsupportedError:
     return UnsupportedError(
         "torch.func's transforms, such as jvp and vmap, and forward-mode differentiation cannot run on "

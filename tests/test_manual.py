@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 import dsdecouple
 from tests.branches import routes
+from tests.changes.loops import Staged, trained_only
 from tests.engines.loops import pair
 from tests.harness import manual
 from tests.harness.parity import batch, check, check_many, loss_on, make_engine
@@ -69,6 +70,17 @@ def test_touching_weights(setup, tmp_path):
         return {name: weight.float() for name, weight in torch.load(names["path"]).items()}
 
     check(loop, setup)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_unfreezing(setup):
+    def loop(engine):
+        names = {"backbone": engine.module.first, "batches": range(4), "loss_of": loss_on}
+        engine.start_phases()
+        manual.run(manual.block_with("docs/unfreezing.md", "backbone"), engine=engine, **names)
+
+    check(loop, setup, model=Staged, optimizer=trained_only)
 
 
 @pytest.mark.ranks(2)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple.errors import UnsupportedError, incomplete_checkpoint
-from dsdecouple.overrides import overridden
+from dsdecouple.overrides import added, do_nothing, overridden
 from dsdecouple.subclasses import deep_copy
 
 MODEL_FILES = "*_model_states.pt"
@@ -21,6 +21,8 @@ WEIGHT_KEYS = ("module", "frozen_param_fragments")
 """The keys of the state dicts in a model file."""
 RECORD = "dsdecouple_state"
 """The layer's key in the state dict that DeepSpeed's optimizer wrapper saves."""
+TRAINED = "param_shapes"
+"""The key in a model file of the shapes of the parameters with master weights, by name, for each master."""
 LATEST = "latest"
 UNIVERSAL = "zero"
 """The subfolder in which a universal checkpoint has its tensors."""
@@ -94,6 +96,14 @@ def optimizer_file(folder: Path, rank: int) -> Path:
 def model_state(folder: Path, rank: int = 0) -> dict[str, Any]:
     """What that rank has saved besides the optimizer's partitions."""
     return read(model_file(folder, rank))
+
+
+def trained_shapes(folder: Path, rank: int) -> dict[str, torch.Size]:
+    """Those of the parameters with master weights, by name, if the folder lists them."""
+    names = (_MODEL, f"zero_pp_rank_{rank}_{_MODEL}", f"zero_pp_rank_0_{_MODEL}")
+    file = next((folder / name for name in names if (folder / name).exists()), None)
+    groups = read(file).get(TRAINED) if file else None
+    return {name: shape for shapes in groups or () for name, shape in shapes.items()}
 
 
 def is_of_zero3(folder: Path) -> bool:
@@ -182,11 +192,17 @@ def zero_masters(folder: Path, moment: str | None = None) -> dict[str, Any]:
     ranks = range(model_state(folder)["dp_world_size"])
     # Even in its lazy mode, the converter reads whole files and joins whole groups. It would also take
     # the files that a save on more ranks has left.
-    with overridden(
-        zero_to_fp32,
-        torch=_LazyTorch(moment),
-        get_optim_files=lambda _: [str(optimizer_file(folder, rank)) for rank in ranks],
-        get_model_state_files=lambda _: list(dict.fromkeys(str(model_file(folder, rank)) for rank in ranks)),
+    with (
+        added(zero_to_fp32, print=do_nothing),
+        overridden(
+            zero_to_fp32,
+            tqdm=lambda items, **_: items,
+            torch=_LazyTorch(moment),
+            get_optim_files=lambda _: [str(optimizer_file(folder, rank)) for rank in ranks],
+            get_model_state_files=lambda _: list(
+                dict.fromkeys(str(model_file(folder, rank)) for rank in ranks)
+            ),
+        ),
     ):
         convert = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
         return dict(convert(str(folder.parent), folder.name, lazy_mode=True))

@@ -64,16 +64,21 @@ def _frozen_list(engine: Any, trained: Container[Tensor]) -> dict[str, Any]:
 
 
 def ignoring_frozen_list(engine: Any) -> AbstractContextManager[None]:
-    """Have a load ignore the list of frozen parameters that the layer saves on ZeRO-1.
+    """Have a load ignore the list of frozen parameters that the layer saves on ZeRO-1, and what one lacks.
 
-    Given that list, DeepSpeed would demand that the same parameters are frozen.
+    DeepSpeed demands of any such list that it has each parameter that is frozen now.
     """
     stock = engine.load_module_state_dict
 
     def load(checkpoint: dict[str, Any], **options: Any) -> None:
         if checkpoint.pop(_FOR_CONVERTERS, False):
             checkpoint.update({"frozen_param_shapes": None, _FRAGMENTS: None})
-        stock(checkpoint=checkpoint, **options)
+        listed = checkpoint.get(_FRAGMENTS)
+        trained_then = {name for shapes in checkpoint.get("param_shapes") or () for name in shapes}
+        names = set() if listed is None else trained_then.difference(listed)
+        frozen_since = [p for p, name in engine.param_names.items() if name in names and not p.requires_grad]
+        with requires_grad_flipped(frozen_since):
+            stock(checkpoint=checkpoint, **options)
 
     return overridden(engine, load_module_state_dict=load)
 

@@ -45,8 +45,8 @@ class Traces(NamedTuple):
 
     micro_steps: int
     global_steps: int
-    first_group: object
-    """The optimizer's first group, which it replaces when it loads a state."""
+    state: object
+    """The optimizer's, which it replaces when it loads one."""
 
 
 class Backend:
@@ -95,8 +95,8 @@ class Backend:
         return max(float(self.engine.gradient_clipping()), 0.0) if is_stated else 0.0
 
     def traces(self) -> Traces:
-        group = next(iter(self.store.inner_optimizer.param_groups), None)
-        return Traces(self.engine.micro_steps, self.engine.global_steps, group)
+        state = getattr(self.store.inner_optimizer, "state", None)
+        return Traces(self.engine.micro_steps, self.engine.global_steps, state)
 
     # Micro-batches. Stock finds boundaries by `micro_steps`, modulo the steps in a window.
 

@@ -1,4 +1,4 @@
-"""A ZeRO checkpoint from another number of ranks. Its files are mapped, and read a tensor at a time."""
+"""A ZeRO checkpoint in another layout, as of other ranks. Its files are mapped, and read tensor by tensor."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.backend.params import has_partition, write_full
 from dsdecouple.backend.store import Store
-from dsdecouple.errors import DecoupleError, UnsupportedError
+from dsdecouple.errors import DecoupleError, UnsupportedError, listing
 from dsdecouple.overrides import overridden
-from dsdecouple.requirements import uses
+from dsdecouple.requirements import is_before, uses
 
 uses("engine", "_get_all_ckpt_names _load_zero_checkpoint load_module_state_dict")
 
@@ -29,7 +30,7 @@ class OtherRanks:
         """Given a moment's key, returns its lazy whole tensors by name."""
 
     @classmethod
-    def find(cls, store: Store, folder: Path) -> "OtherRanks | None":
+    def find(cls, store: Store, folder: Path, *, loads_states: bool) -> "OtherRanks | None":
         engine = store.engine
         if (
             not engine.zero_optimization()
@@ -41,7 +42,11 @@ class OtherRanks:
         if not (files.has_partitions(folder) and is_same_stage):
             return None
         found = cls(store, folder)
-        if found._model["dp_world_size"] == engine.seq_dp_world_size:
+        trained = {name for shapes in found._model[files.TRAINED] for name in shapes}
+        own = {engine.param_names[param] for param in store.params}
+        trains_others = trained != own and trained <= set(engine.param_names.values())
+        is_missed = not loads_states and _misses_weights(engine)
+        if found._model["dp_world_size"] == engine.seq_dp_world_size and not (trains_others or is_missed):
             return None
         is_elastic = isinstance(files.inner_state(files.optimizer_state(folder, 0)), list)
         return None if is_elastic else found  # That layout is DeepSpeed's to cut anew.
@@ -59,40 +64,43 @@ class OtherRanks:
     def flat_states(self) -> Iterator[tuple[list[str], dict[str, Any], torch.Size]]:
         """For each master: the names of its parameters, and its state and its shape on rank 0."""
         states = files.inner_state(self.by_rank[0])["state"]
-        for position, shapes in enumerate(self._model["param_shapes"]):
+        for position, shapes in enumerate(self._model[files.TRAINED]):
             flat = states.get(position, {})
             sizes = [value.shape for value in flat.values() if torch.is_tensor(value) and value.dim()]
             yield list(shapes), flat, max(sizes, default=torch.Size([0]))
 
     def load_settings(self) -> None:
         saved = files.inner_state(self.by_rank[0])["param_groups"]
-        for group, own in zip(self._store.inner_optimizer.param_groups, saved, strict=True):
-            group.update(files.copied(settings_of(own)))
+        for position, own in zip(shown_groups(self._store.optimizer), saved, strict=True):
+            self._store.inner_optimizer.param_groups[position].update(files.copied(settings_of(own)))
 
     @contextmanager
-    def loading(self, load_states: Callable[[], None]) -> Iterator[None]:
+    def loading(self, load_states: Callable[[], None] | None) -> Iterator[None]:
         """Have `load_checkpoint()` take rank 0's model file, and each rank its new share of the rest."""
         engine, load_module = self._store.engine, self._store.engine.load_module_state_dict
         if engine.has_moe_layers:
             raise UnsupportedError(
                 "A model with DeepSpeed's MoE layer resumes only on as many ranks as have saved it, which "
-                f"were {self._model['dp_world_size']}."
+                f"were {self._model['dp_world_size']}, and with its optimizer's states if it trains others."
             )
         weights = files.zero_masters(self.folder)
-        trained = {name for shapes in self._model["param_shapes"] for name in shapes}
-        if differing := sorted(trained ^ {engine.param_names[param] for param in self._store.params}):
-            raise DecoupleError(
-                f"Only one of {self.folder} and this engine trains {differing[0]}. Nothing has been loaded."
-            )
+        weights |= {
+            engine.param_names[param]: param.detach()
+            for param in self._store.params
+            if engine.param_names[param] not in weights and not has_partition(param)
+        }
+        if missing := [
+            name for name in map(engine.param_names.get, self._store.params) if name not in weights
+        ]:
+            raise DecoupleError(f"{self.folder} does not have {listing(missing)}. Nothing has been loaded.")
 
         def load_without_fragments(checkpoint: dict[str, Any], **options: Any) -> None:
-            if engine.zero_optimization_partition_weights():
-                checkpoint["frozen_param_fragments"] = None
+            checkpoint["frozen_param_fragments"] = None
             load_module(checkpoint=checkpoint, **options)
 
         def load_partitions(*_folder: object, load_optimizer_states: bool = True) -> bool:
             self._load_weights(weights)
-            if load_optimizer_states:
+            if load_optimizer_states and load_states is not None:
                 first, wrapper = self.by_rank[0], self._store.optimizer
                 for key in {"loss_scaler", "dynamic_loss_scale", "overflow"}.intersection(first):
                     setattr(wrapper, key, first[key])
@@ -106,6 +114,8 @@ class OtherRanks:
             _load_zero_checkpoint=load_partitions,
         ):
             yield
+        if load_states is None and _misses_weights(engine):
+            self._load_weights(weights)
 
     @torch.no_grad()
     def _load_weights(self, weights: dict[str, Any]) -> None:
@@ -115,3 +125,8 @@ class OtherRanks:
             if has_partition(param) and id(param) not in store.index_of and name in weights:
                 write_full(param, files.materialized(weights[name]))
         store.masters.rebuild(lambda name: files.materialized(weights[name]))
+
+
+def _misses_weights(engine: Any) -> bool:
+    """Whether a load of the weights alone may read none of ZeRO-3's, or those of the latest tag."""
+    return is_before("0.20.4") and engine.zero_optimization_partition_weights() and not engine.has_moe_layers

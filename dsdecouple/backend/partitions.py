@@ -96,6 +96,10 @@ class Partition:
         stored = self._param.ds_tensor
         stored.data = self.padded().to(dtype)
 
+    def leave_buffer(self) -> None:
+        """Give the partition memory of its own, in place of a view of the wrapper's flat buffer."""
+        self._param.ds_tensor.data = self.padded().clone()
+
     def replace(self, whole: Tensor) -> None:
         """Partition a tensor of another shape in this one's place."""
         param = self._param

@@ -16,6 +16,11 @@ def kept_by_zero_init(function: str) -> tuple[dict[str, Any], str]:
 
 
 WRAPPING = of_engine("_do_optimizer_sanity_check")
+NEW_FLATTENING_WRAPPER = [
+    ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.__init__"),
+    ("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer.__init__"),
+    ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.__init__"),
+]
 CONFIGURE_MODEL = of_engine("_configure_distributed_model")
 AUTOCAST = [("deepspeed.runtime.engine", "autocast_if_enabled")]
 DUMMY_STEP = [

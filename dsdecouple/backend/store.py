@@ -28,22 +28,30 @@ class Store(Wrapper):
 
     def __init__(self, engine: DeepSpeedEngine, mode: EngineMode, parts: Parts) -> None:
         super().__init__(engine, mode)
-        self.masters = parts.masters(self)
-        self.reduction = parts.reduction(self, self.masters)
-        self.gradients = parts.gradients(self, self.masters, self.reduction)
+        self._parts = parts
+        self.lay_out()
+
+    def lay_out(self) -> None:
+        """Make the parts, for the wrapper as its constructor has left it."""
+        self.masters = self._parts.masters(self)
+        self.reduction = self._parts.reduction(self, self.masters)
+        self.gradients = self._parts.gradients(self, self.masters, self.reduction)
+
+    def let_go(self) -> None:
+        """Drop the parts, and with them the master weights, until the next `lay_out()`."""
+        del self.masters, self.reduction, self.gradients
 
     def watch(self) -> None:
         """Put the parts' hooks on the wrapper, until `cleanup` is closed."""
         if (second := second_optimizer(self.engine)) is not None:
-            given = self.engine.basic_optimizer
-            self.cleanup.callback(share_groups(given, second, range(len(given.param_groups))).remove)
+            share_groups(self.engine.basic_optimizer, second)
         self.masters.watch()
         self.reduction.watch()
 
     def follow_new_groups(self) -> bool:
-        """Follow `optimizer.add_param_group()`, as only an unwrapped optimizer can. True if it had to."""
-        known = len(self.params)
-        if not self.masters.are_the_params or sum(map(len, self.masters.grouped_params())) <= known:
+        """In a stock loop, follow an unwrapped optimizer's `add_param_group()`. True if it had to."""
+        known, can_follow = len(self.params), self.masters.are_the_params and not self.mode.is_driven
+        if not can_follow or sum(map(len, self.masters.grouped_params())) <= known:
             return False
         self.masters.lay_out()
         self.reduction.lay_out()
@@ -51,7 +59,7 @@ class Store(Wrapper):
         return True
 
     def given_groups(self) -> list[list[Tensor]]:
-        """What the optimizer's groups had at first. If the layer was off then, their trained parameters."""
+        """What the optimizer's groups had when it was wrapped. If the layer was off, their trained ones."""
         return noted_groups(self.engine) or [
             [self.params[index] for master in own for index in master.indices]
             for own in self.masters.by_group

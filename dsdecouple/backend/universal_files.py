@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.backend.params import full_shape, write_full
 from dsdecouple.backend.store import Store
@@ -60,7 +61,8 @@ class UniversalFiles:
     def _mending_old_release(self, *, loads_states: bool) -> Iterator[None]:
         store, optimizer = self._store, self._store.inner_optimizer
         states = {master.tensor: dict(optimizer.state.get(master.tensor, {})) for master in store.masters}
-        groups = list(map(settings_of, optimizer.param_groups))
+        shown = shown_groups(store.optimizer)
+        groups = [settings_of(optimizer.param_groups[position]) for position in shown]
         mappings = filter(None, (getattr(param, "_hp_mapping", None) for param in store.params))
         fragments = [(mapping, mapping.hp_fragment) for mapping in mappings]
         yield
@@ -75,8 +77,8 @@ class UniversalFiles:
         else:  # ZeRO-3 has given every group the first one's settings.
             groups = [files.copied(settings_of(group)) for group in self._shared["param_groups"]]
             store.masters.relink_moments()
-        for group, settings in zip(optimizer.param_groups, groups, strict=False):
-            group.update(settings)
+        for position, settings in zip(shown, groups, strict=False):
+            optimizer.param_groups[position].update(settings)
 
     def _load_untrained(self) -> None:
         """Load buffers, and parameters that the optimizer does not have. Those of a split model stay out."""

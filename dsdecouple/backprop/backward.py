@@ -101,6 +101,7 @@ def _check_ready(controller: Controller) -> None:
         raise PhaseOrderError(Fault.INTERRUPTED_BACKWARD.value)
     if controller.is_driven:
         controller.ledger.agreement.backward_coming()
+        controller.layout.backward_coming()
 
 
 @contextmanager

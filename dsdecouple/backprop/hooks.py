@@ -15,6 +15,7 @@ from dsdecouple.backprop.graph import Graph
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
+from dsdecouple.state.tasks import Chore
 from dsdecouple.state.values import Activity, Fault
 
 
@@ -111,6 +112,8 @@ def coalescing(stock: Stock, engine: Any) -> Iterator[None]:
 
 
 def _join(controller: Controller) -> None:
+    if not any(each.tasks.has_done(Chore.JOIN, autograd.current_task()) for each in registry.controllers()):
+        controller.layout.backward_coming()
     branches.join(controller, _reached(controller))
     is_seen = controller.is_driven or controller.whole_grads.is_on
     if is_seen and autograd.current_task() != -1 and not autograd.is_nested():

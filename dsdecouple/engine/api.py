@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
     from dsdecouple import arguments
     from dsdecouple.arguments import Tensors
+    from dsdecouple.engine import changes, update
     from dsdecouple.engine import gradient_access as access
-    from dsdecouple.engine import update
     from dsdecouple.skipped import SkippedUpdate
     from dsdecouple.state import registry
     from dsdecouple.state.controller import Controller
@@ -25,6 +25,7 @@ else:  # Naming the type must load neither torch nor DeepSpeed.
     _Base = ABC
     access = wrapt.lazy_import("dsdecouple.engine.gradient_access")
     arguments = wrapt.lazy_import("dsdecouple.arguments")
+    changes = wrapt.lazy_import("dsdecouple.engine.changes")
     registry = wrapt.lazy_import("dsdecouple.state.registry")
     update = wrapt.lazy_import("dsdecouple.engine.update")
 
@@ -278,6 +279,8 @@ class Engine(_Base):  # type: ignore[misc]
         if is_refused and self.zero_optimization_partition_weights():
             controller.require_supported("keep_gathered()")
         controller.track_weight_edits()
+        if controller.partitioning is not None:
+            changes.follow_if_possible(controller, "keep_gathered()")
         with controller.weight_edits.holding(listed):
             yield
 
@@ -285,4 +288,5 @@ class Engine(_Base):  # type: ignore[misc]
 def _ready(engine: Engine, call: str, *, is_phase: bool = False) -> Controller:
     controller = registry.controller_of(engine)
     controller.require_ready(call, is_phase=is_phase)
+    (changes.follow_at_phase_call if is_phase else changes.follow)(controller, call)
     return controller

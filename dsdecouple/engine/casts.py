@@ -1,5 +1,6 @@
 """Casts the parameters of a new engine. For a framework's, that is only those that its optimizer trains."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from dsdecouple.backend import partitions
 from dsdecouple.backend.experts import replicas_of
 from dsdecouple.backend.params import follow_dtypes, has_partition, native_grads
 from dsdecouple.backend.precision import weights_dtype, without_cast
-from dsdecouple.engine.precision import take_request, uncast
+from dsdecouple.engine.precision import is_as_on_ddp, take_request, uncast
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -42,19 +43,47 @@ def configure_model(stock: Stock, engine: Any, module: nn.Module) -> None:
         stock(module)
         return
 
-    originals = vars(engine)[_ORIGINALS] = {}
+    vars(engine)[_ORIGINALS] = {}
     for param, given in givens.items():
         if param not in trained:
             uncast.setdefault(param, dtype.itemsize == 2)
             _cast(param, given)
             continue
-        uncast.pop(param, None)
-        if dtype.itemsize == 2 and given != dtype:
-            values = Weight.of(param).padded() if has_partition(param) else param.data.cpu()
-            originals[param] = _Original(values, has_partition(param), given)
-        _cast(param, dtype)
+        _cast_trained(engine, param, given)
     with without_cast(engine):
         stock(module)
+
+
+def note_added(param: Tensor) -> None:
+    """Note a parameter that the module has got since its set-up."""
+    uncast.setdefault(param, False)
+
+
+def recast(engine: Any, trained: Iterable[Tensor], untrained: Iterable[Tensor]) -> None:
+    """Cast what an engine begins and ceases to train, ahead of a new layout."""
+    if is_as_on_ddp(engine):
+        vars(engine)[_ORIGINALS] = {}
+    for param in trained:
+        if is_as_on_ddp(engine):
+            _cast_trained(engine, param, given_dtypes.forget(param))
+        elif uncast.pop(param, None) is not None or not has_partition(param):
+            _cast(param, weights_dtype(engine))
+    for param in untrained:
+        note_added(param)
+        _cast(param, given_dtypes.forget(param))
+        if has_partition(param):  # Or it would keep all of the last layout alive.
+            Weight.of(param).leave_buffer()
+        else:
+            param.data = param.data.clone()
+
+
+def _cast_trained(engine: Any, param: Tensor, given: torch.dtype) -> None:
+    dtype = weights_dtype(engine)
+    uncast.pop(param, None)
+    if dtype.itemsize == 2 and given != dtype:
+        values = Weight.of(param).padded() if has_partition(param) else param.data.cpu()
+        vars(engine)[_ORIGINALS][param] = _Original(values, has_partition(param), given)
+    _cast(param, dtype)
 
 
 def _cast(param: Tensor, dtype: torch.dtype) -> None:
@@ -67,7 +96,7 @@ def _cast(param: Tensor, dtype: torch.dtype) -> None:
 
 @native_grads
 def finish(controller: Controller) -> None:
-    """Give a new engine's masters the bits that the cast has cut off, and its weights their class."""
+    """Give new masters the bits that the cast has cut off, and their weights their class."""
     originals = vars(controller.engine).pop(_ORIGINALS, None)
     if originals is None or not controller.backend.has_store:
         return
@@ -92,6 +121,8 @@ def finish(controller: Controller) -> None:
         masters.write_weights()
         controller.weight_edits.after_update()
     downcast = {index: given for index, given in givens.items() if params[index].itemsize < given.itemsize}
-    controller.weight_edits.keep_remainders(downcast)
     for index, given in downcast.items():
         given_dtypes.remember(params[index], given)
+    controller.weight_edits.keep_remainders(
+        at for at, each in enumerate(params) if given_dtypes.is_known(each)
+    )

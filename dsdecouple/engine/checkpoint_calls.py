@@ -8,7 +8,7 @@ from dsdecouple import rendezvous
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.params import as_in_stock, native_grads
 from dsdecouple.checkpoints import ranks, staging, tags, writes
-from dsdecouple.engine import resharding, universal, weight_calls
+from dsdecouple.engine import changes, resharding, saved_layouts, universal, weight_calls
 from dsdecouple.errors import DecoupleError
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
@@ -37,6 +37,7 @@ def save_checkpoint(
         return save(save_dir, tag, save_latest)
     controller.require_complete_update("This save")
     rendezvous.serve_others("a save")  # The main process often exports the weights first.
+    changes.follow(controller, "save_checkpoint()", of_module=True)
     controller.require_same_edits()
     if controller.outside is not None:
         state[_OUTSIDE] = {"version": _VERSION, "optimizer": controller.outside.state_dict()}
@@ -46,7 +47,7 @@ def save_checkpoint(
             if controller.is_supported:
                 trained = controller.named_trained().values()
                 saving = backend.saving_untrained(engine, trained, exclude_frozen_parameters)
-                state.update(stack.enter_context(saving))
+                state.update(stack.enter_context(saving) | saved_layouts.entries(controller))
             if not staging.is_staged(Path(save_dir)):
                 return save(save_dir, tag, save_latest)
             stack.enter_context(writes.failing_together(Path(save_dir), backend.writers(engine)))
@@ -84,11 +85,16 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
         return stock(*args, **kwargs)
     load = tags.Load(*args, **kwargs)
     folder = tags.folder_to_load(engine, load.load_dir, load.tag)
+    if controller.is_supported and load.loads_states:
+        saved_layouts.match(controller, folder)
+    else:
+        changes.follow(controller, "load_checkpoint()", of_module=True)
     with ExitStack() as stack:
         stack.enter_context(as_in_stock(engine.param_names))
         stack.enter_context(native_grads)
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
+            stack.enter_context(saved_layouts.filling_scheduler(controller))
             stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))
             stack.enter_context(resharding.if_needed(controller, folder, loads_states=load.loads_states))
         path, client_state = stock(*args, **kwargs)

@@ -18,12 +18,9 @@ def check_closure(engine: Any) -> None:
     """
     controller, optimizer = registry.controller_of(engine), engine.basic_optimizer
     store = controller.store
-
-    def groups() -> Groups:
-        given = [group["params"] for group in optimizer.param_groups]
-        return Groups(optimizer, given if store.masters.are_the_params else store.given_groups())
-
-    if kinds.needs_closure(optimizer, groups, store.params):
+    if kinds.needs_closure(
+        optimizer, lambda: Groups(optimizer, controller.layout.groups_now()), store.params
+    ):
         raise UnsupportedError(
             f"{type(optimizer).__name__}.step() evaluates its closure at other weights, or uses its loss, "
             "which DeepSpeed cannot do within an update. Call the optimizer's stages from the loop, such as "

@@ -14,8 +14,8 @@ from dsdecouple import activation, arguments
 from dsdecouple.activation.patches import Patch, WrapInside
 from dsdecouple.backend import experts
 from dsdecouple.devices.transfers import upload
+from dsdecouple.engine import changes, update
 from dsdecouple.engine import gradient_access as access
-from dsdecouple.engine import update
 from dsdecouple.engine.api import Engine
 from dsdecouple.gradients.ledger import Selection, clip_coefficient
 from dsdecouple.optimizers.groups import is_borrowing
@@ -120,6 +120,9 @@ def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]
             "used is. Pass model.parameters(), anew for each call."
         )
     held = {}
+    for controller in registry.controllers():
+        if controller.activity is Activity.IDLE and controller.layout.awaits_any(remaining):
+            changes.follow_at_phase_call(controller, call)
     for controller in registry.controllers():
         if controller.activity is not Activity.GATHERED_GRADS and (params := _among(controller, remaining)):
             controller.require_ready(call, is_phase=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsdecouple.engine import changes
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.optimizers import hooks, offload, positions
 from dsdecouple.optimizers.elementwise import ElementwiseView
@@ -94,7 +95,8 @@ def own_method(name: str, controller: Controller, stock: Stock, /, *args: Any, *
             return work()
         touches, result = view.touches_weights(work)
         if touches:
-            return _call(controller, view, name, work)
+            changes.follow(controller, f"optimizer.{name}()")
+            return _call(controller, controller.view or view, name, work)
     return _block(controller, view, name, result) if isinstance(result, AbstractContextManager) else result
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch.distributed as dist
 
 from dsdecouple.backend import checkpoints
-from dsdecouple.backend.checkpoint_files import RECORD
+from dsdecouple.backend.checkpoint_files import RECORD, copied
+from dsdecouple.backend.frozen_groups import hidden_groups, shown_groups
+from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.errors import DecoupleError
 from dsdecouple.optimizers.elementwise import ElementwiseView
 from dsdecouple.optimizers.everything import CopiesView, GlobalView
@@ -20,15 +22,18 @@ from dsdecouple.state.controller import Controller
 
 # Users keep these: docs/optimizers.md has the layout, and every later release reads version 1.
 _VERSION = 1
+_FROZEN_GROUPS = "dsdecouple_frozen_groups"
 
 
 def state_dict(controller: Controller, stock: Stock) -> Any:
     controller.require_complete_update("optimizer.state_dict()")
     controller.weight_edits.sync_masters()
-    if (view := controller.view) is None:
-        return stock()
-    saved, record = view.save(stock)
-    if record is not None:
+    view = controller.view
+    saved, record = (stock(), None) if view is None else view.save(stock)
+    if hidden := hidden_groups(controller.store.optimizer):
+        settings = {position: settings_of(group) for position, group in hidden.items()}
+        saved[_FROZEN_GROUPS] = {"version": _VERSION, "settings": settings}
+    if view is not None and record is not None:
         optimizer, update = type(view.optimizer).__name__, controller.engine.global_steps
         saved[RECORD] = {
             "version": _VERSION,
@@ -43,32 +48,34 @@ def state_dict(controller: Controller, stock: Stock) -> Any:
 def load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     with checkpoints.serial_load_handoff(kwargs) as end_turn:
 
-        def load(*args: Any, **kwargs: Any) -> Any:
+        def load() -> Any:
             try:
                 return stock(*args, **kwargs)
             finally:
                 end_turn()
 
-        return _load_state_dict(controller, load, *args, **kwargs)
+        saved, loads_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
+        has_states = isinstance(saved, Mapping) and loads_states
+        with loading_frozen_groups(controller, saved) if has_states else nullcontext():
+            record = record_in(controller, saved) if has_states else None
+            return _load(controller, load, record, loads_states=loads_states)
 
 
-def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _load(controller: Controller, stock: Stock, record: Record | None, *, loads_states: bool) -> Any:
     """Load a wrapper's state and the layer's record. It makes no collective before it has called `stock`."""
-    saved, loads_states = checkpoints.own_state_dict(controller.store.optimizer, args, kwargs)
-    record = saved.get(RECORD) if isinstance(saved, Mapping) and loads_states else None
     if isinstance(controller.view, CopiesView):
         with controller.view.as_saved():
-            result = stock(*args, **kwargs)
+            result = stock()
         controller.close_view()
         controller.open_view()
         return result
     if record is None:
         with replacing_state(controller, None, keeps_state=not loads_states):
-            return stock(*args, **kwargs)
+            return stock()
 
     is_whole = check(controller, record) is not Kind.ELEMENTWISE
     if is_whole and controller.store.masters.are_whole:  # The state is DeepSpeed's own.
-        result = stock(*args, **kwargs)
+        result = stock()
         controller.open_view(record)
         return result
     with (
@@ -77,7 +84,7 @@ def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs:
         if is_whole
         else nullcontext(),
     ):
-        result = stock(*args, **kwargs)
+        result = stock()
     if is_whole:
         _require_one_update(controller, record)
     if isinstance(controller.view, ElementwiseView | PerTensorView | GlobalView) and (
@@ -87,9 +94,54 @@ def _load_state_dict(controller: Controller, stock: Stock, *args: Any, **kwargs:
     return result
 
 
-def check(controller: Controller, record: Record) -> Kind:
-    if record["version"] > _VERSION:
+@contextmanager
+def loading_frozen_groups(controller: Controller, saved: Mapping[str, Any]) -> Iterator[None]:
+    """Restore the settings of the wholly frozen groups, which DeepSpeed's own state lacks.
+
+    If they are not saved, a group follows the first trained one in all but the settings that are its own.
+    """
+    wrapper, entry = (
+        controller.store.optimizer,
+        saved.get(_FROZEN_GROUPS, {"version": _VERSION, "settings": {}}),
+    )
+    _require_known(entry)
+    first, groups = shown_groups(wrapper)[0], wrapper.optimizer.param_groups
+    own = {
+        position: {key for key, value in group.items() if not _is_same(value, groups[first].get(key))}
+        for position, group in hidden_groups(wrapper).items()
+    }
+    yield
+    groups = wrapper.optimizer.param_groups
+    for position, keys in own.items():
+        alike = {key: value for key, value in settings_of(groups[first]).items() if key not in keys}
+        groups[position].update(copied(entry["settings"].get(position, alike)))
+
+
+def _is_same(setting: object, other: object) -> bool:
+    return setting is other or (isinstance(setting, int | float) and setting == other)
+
+
+def record_in(controller: Controller, saved: Mapping[str, Any]) -> Record | None:
+    """The layer's record, with every group. Without `_FROZEN_GROUPS`, it lacks those that are hidden."""
+    record: Record | None = saved.get(RECORD)
+    if record is None or _FROZEN_GROUPS in saved:
+        return record
+    for position, group in hidden_groups(controller.store.optimizer).items():
+        if "scalars" in record:
+            record["scalars"].insert(1 + position, {})  # The optimizer's own come first.
+        if record.get("state_dict"):
+            unknown = [-1] * len(controller.layout.groups[position])
+            record["state_dict"]["param_groups"].insert(position, settings_of(group) | {"params": unknown})
+    return record
+
+
+def _require_known(entry: Mapping[str, Any]) -> None:
+    if entry["version"] > _VERSION:
         raise DecoupleError("This checkpoint is from a later release of dsdecouple. Upgrade dsdecouple.")
+
+
+def check(controller: Controller, record: Record) -> Kind:
+    _require_known(record)
     kind, own = Kind(record["kind"]), type(controller.engine.basic_optimizer).__name__
     if kind is not Kind.ELEMENTWISE and record["optimizer"] != own:
         raise DecoupleError(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dsdecouple.activation.patches import Add, Describe, Patch, method
-from dsdecouple.backend import lifetime, support
+from dsdecouple.backend import frozen_groups, lifetime, support
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.accessors import watch_accessors
 from dsdecouple.backend.param_groups import note_groups
@@ -16,6 +16,7 @@ from dsdecouple.backprop import backward, hooks, zero3
 from dsdecouple.devices import collectives
 from dsdecouple.engine import (
     casts,
+    changes,
     checkpoint_calls,
     joint_clips,
     opt_in,
@@ -53,12 +54,20 @@ def _init(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
 def _backward(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     if (controller := registry.find(engine)) is not None:
         opt_in.start_if_due(controller)
-    return backward.engine_backward(stock, engine, *args, **kwargs)
+    with changes.around_backward():
+        return backward.engine_backward(stock, engine, *args, **kwargs)
 
 
 def _attach(controller: Controller) -> None:
-    controller.hooks_coming()
     stays_real = weight_calls.take_weights(controller)
+    _put_hooks(controller)
+    registry.add(controller)
+    if stays_real:
+        controller.track_weight_edits()
+
+
+def _put_hooks(controller: Controller) -> None:
+    controller.hooks_coming(_put_hooks)
     try:
         zero3.watch(controller)
         if controller.backend.has_store:
@@ -69,9 +78,13 @@ def _attach(controller: Controller) -> None:
     except BaseException:  # A missing name leaves no hook behind, and the engine unregistered.
         controller.cleanup.close()
         raise
-    registry.add(controller)
-    if stays_real:
-        controller.track_weight_edits()
+
+
+def _forward(stock: Stock, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+    if (controller := registry.find(engine)) is not None:
+        weight_calls.before_forward(controller)
+        changes.before_forward(controller)
+    return stock(*args, **kwargs)
 
 
 def _destroy(stock: Stock, engine: Engine) -> None:
@@ -98,6 +111,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (points.AUTOCAST, precision.autocast),
     (of_engine("fp16_auto_cast"), precision.casts_inputs),
     (points.WRAPPING, note_groups),
+    (points.NEW_FLATTENING_WRAPPER, frozen_groups.new_wrapper),
     (points.DUMMY_STEP, dummy_step.take),
     (points.BACKWARD_PROLOGUE, hooks.prologue),
     (points.OUTPUT_GRADIENT, hooks.output_gradient),
@@ -112,7 +126,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("empty_partition_cache"), weight_calls.release),
     (of_engine("offload_states", "reload_states"), weight_calls.move_states),
     (points.GATHER_SEVERAL, waiting_for_each),
-    (of_engine("forward"), weight_calls.forward),
+    (of_engine("forward"), _forward),
     (points.PARTITION, weight_calls.partition),
     (points.ENTER_GATHERED, weight_calls.enter_gathered),
     (points.LEAVE_GATHERED, weight_calls.leave_gathered),

@@ -1,12 +1,13 @@
 """Resumes a checkpoint on another number of ranks than have saved it, which DeepSpeed refuses."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dsdecouple.backend.checkpoint_files import RECORD, copied, materialized
+from dsdecouple.backend.checkpoint_files import MODEL_FILES, WEIGHT_KEYS, copied, materialized
 from dsdecouple.backend.other_ranks import OtherRanks
+from dsdecouple.checkpoints import mapped_weights
 from dsdecouple.engine import optimizer_checkpoints
 from dsdecouple.errors import DecoupleError
 from dsdecouple.optimizers.cohorts import counts_of, is_placeholder
@@ -18,20 +19,30 @@ from dsdecouple.optimizers.whole import WholeView
 from dsdecouple.state.controller import Controller
 
 
-def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> AbstractContextManager[None]:
+@contextmanager
+def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> Iterator[None]:
     """A context in which `load_checkpoint()` reshards a checkpoint from another number of ranks."""
-    saved = OtherRanks.find(controller.store, folder)
-    if saved is None:
-        return nullcontext()
-    if not (controller.is_driven or saved.has_whole_states or loads_states):
-        return nullcontext()  # Stock loads the weights alone, and a stock loop keeps its bits.
-    records = [own.get(RECORD) for own in saved.by_rank]
+    saved = OtherRanks.find(controller.store, folder, loads_states=loads_states)
+    # Stock loads the weights alone, and a stock loop keeps its bits.
+    if saved is None or not (controller.is_driven or saved.has_whole_states or loads_states):
+        yield
+        return
+    records = [optimizer_checkpoints.record_in(controller, own) for own in saved.by_rank]
     if saved.has_whole_states and len({record and record["update"] for record in records}) > 1:
         raise DecoupleError(
             f"The files in {saved.folder} are from different updates, as after a save over it that failed. "
             "Nothing has been loaded. Load another checkpoint."
         )
-    return saved.loading(lambda: _load_states(controller, saved, records))
+
+    def load_states() -> None:
+        with optimizer_checkpoints.loading_frozen_groups(controller, saved.by_rank[0]):
+            _load_states(controller, saved, records)
+
+    with (
+        saved.loading(load_states if loads_states else None),
+        mapped_weights.loading(controller.engine.module, WEIGHT_KEYS, MODEL_FILES),
+    ):
+        yield
 
 
 def _load_states(controller: Controller, saved: OtherRanks, records: list[Any]) -> None:

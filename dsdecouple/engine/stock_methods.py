@@ -8,13 +8,12 @@ import torch
 
 from dsdecouple import arguments
 from dsdecouple.backend.params import native_grads
-from dsdecouple.engine import optimizer_calls, optimizer_checkpoints, stock_loop, update
+from dsdecouple.engine import changes, optimizer_calls, optimizer_checkpoints, stock_loop, update
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
-from dsdecouple.errors import cannot_add_group
 from dsdecouple.optimizers.groups import nested
 from dsdecouple.optimizers.methods import own_methods
-from dsdecouple.overrides import Stock, do_nothing, intercept, while_alive
+from dsdecouple.overrides import Stock, added, do_nothing, intercept, while_alive
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.values import Activity
@@ -84,7 +83,11 @@ def watch_optimizers(controller: Controller) -> None:
         for each in {inner, controller.engine.basic_optimizer}:  # They differ where ZeRO has built it anew.
             redirect(each, "step", _inner_step)
             redirect(each, "zero_grad", _inner_zero_grad)
-            redirect(each, "add_param_group", _inner_add_param_group)
+        if inner is not controller.engine.basic_optimizer:
+            redirect(inner, "add_param_group", _add_to_basic)
+        add = partial(while_alive(controller, _add_to_wrapper), do_nothing)
+        controller.cleanup.enter_context(added(returned, add_param_group=add))
+    redirect(controller.engine.basic_optimizer, "add_param_group", changes.add_param_group)
 
 
 def _passes_through(controller: Controller) -> bool:
@@ -107,11 +110,19 @@ def _optimizer_step(controller: Controller, stock: Stock, *args: Any, **kwargs: 
     return _step_with_closure(controller.engine, *args, **kwargs)
 
 
+def _add_to_wrapper(controller: Controller, stock: Stock, param_group: Any) -> None:
+    """A method that DeepSpeed's wrappers lack, so no stock loop calls it."""
+    controller.require_ready("add_param_group()", is_phase=True)
+    controller.start_driving()
+    _add_to_basic(controller, stock, param_group)
+
+
 def _step_as_wrapper(controller: Controller, closure: Callable[[], Any] | None = None) -> Any:
     """Under the `phases` opt-in, also clip and zero, as a stock loop counts on a wrapper's `step()` to."""
     loss = _run_closure(controller.engine, closure)
     with controller.stock_loop.going_on():
         controller.require_ready("step()", is_phase=True)
+        changes.follow(controller, "step()")
         update.clip_as_configured(controller)
         Engine.optimizer_step(controller.engine, step_scheduler=False)
     controller.zero_grad()
@@ -143,11 +154,8 @@ def _inner_zero_grad(controller: Controller, stock: Stock, *args: Any, **kwargs:
         stock(*args, **kwargs)
 
 
-def _inner_add_param_group(controller: Controller, stock: Stock, param_group: Any) -> None:
-    if controller.is_driven:
-        raise cannot_add_group()
-    controller.warn_once(str(cannot_add_group()))
-    stock(param_group)
+def _add_to_basic(controller: Controller, _stock: Stock, param_group: Any) -> None:
+    controller.engine.basic_optimizer.add_param_group(param_group)
 
 
 def _step_with_closure(engine: Engine, closure: Callable[[], Any] | None = None) -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from dsdecouple.backend.param_groups import noted_groups
 from dsdecouple.backend.params import native_grads
-from dsdecouple.engine import optimizer_calls
-from dsdecouple.errors import UnsupportedError, cannot_add_group
+from dsdecouple.engine import changes, optimizer_calls
+from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.ledger import Selection
 from dsdecouple.optimizers.unwrapped import Unwrapped
 from dsdecouple.overrides import Stock
@@ -60,7 +61,8 @@ def optimizer_step(controller: Controller, *, step_scheduler: bool, lr_kwargs: d
     _check_can_update(controller)
     controller.ledger.meet("an update")
     try:
-        return _update(controller, step_scheduler, lr_kwargs)
+        with controller.updating():
+            return _update(controller, step_scheduler, lr_kwargs)
     finally:
         controller.whole_grads.release_weights()
 
@@ -161,6 +163,7 @@ def _step_masters(controller: Controller, wrappers_step: Stock) -> None:
 def step(controller: Controller, lr_kwargs: dict[str, Any] | None = None) -> None:
     """Run whichever phases this micro-batch still lacks."""
     controller.require_ready("step()", is_phase=True)
+    changes.follow_at_phase_call(controller, "step()")
     check_lr_kwargs(controller.engine.lr_scheduler, lr_kwargs)
     is_open = controller.progress in (Progress.OPEN, Progress.STEPPED)
     updates = controller.backend.is_at_boundary() if is_open else controller.progress is Progress.AT_BOUNDARY
@@ -225,16 +228,13 @@ def _check_can_update(controller: Controller) -> None:
     controller.require_not_withheld()
     if store.masters.are_the_params:
         return
-    if (position := controller.added_group()) is not None:
-        raise UnsupportedError(
-            f"optimizer.param_groups[{position}] has a parameter that was added after "
-            f"deepspeed.initialize(), as by add_param_group(). Take it out again. {cannot_add_group()}"
-        )
+    if controller.engine.client_optimizer is not None and noted_groups(controller.engine) is not None:
+        return  # The program has chosen what its optimizer has, and PyTorch would train no more.
     for param in controller.frozen_at_start:
         if param.requires_grad and param.grad is not None and not registry.trainers_of(param):
             raise UnsupportedError(
-                f"{controller.name_of(param)} was frozen at deepspeed.initialize(), so DeepSpeed cannot "
-                "train it. Leave it trainable there and freeze it afterwards, or freeze it again now."
+                f"{controller.name_of(param)} has been unfrozen, but DeepSpeed's optimizer was made without "
+                "it. Give it to optimizer.add_param_group(), or freeze it again."
             )
 
 

@@ -69,14 +69,13 @@ def take_weights(controller: Controller) -> bool:
     return any(weight.is_real for weight in weights)
 
 
-def forward(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+def before_forward(controller: Controller) -> None:
     """Ahead of ZeRO-3's hooks, refuse a transform that they cannot follow, or a rank's own skip."""
-    if (controller := registry.find(engine)) is not None and controller.partitioning is not None:
+    if controller.partitioning is not None:
         if is_transforming():
             raise cannot_transform()
         if torch.is_grad_enabled():
             _meet_ahead_of_gathers(controller)
-    return stock(*args, **kwargs)
 
 
 @eager

@@ -45,6 +45,10 @@ class Agreement:
         engine = self._store.engine
         self.rendezvous = rendezvous.of_group(engine.seq_data_parallel_group)
         self.number = next(self.rendezvous.engine_numbers)
+        self.find_replicas()
+
+    def find_replicas(self) -> None:
+        engine, self._replicas = self._store.engine, {}
         for index, param in enumerate(self._store.params) if engine.has_moe_layers else ():
             if (replicas := rendezvous.of_group(replicas_of(engine, param))) is not self.rendezvous:
                 self._replicas[index] = replicas

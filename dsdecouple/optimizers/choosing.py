@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from torch import Tensor
+
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
@@ -29,11 +31,16 @@ _SHOWN = {
 }
 
 
-def open_view(store: Store, warn: Callable[[str], None], loaded: Record | None = None) -> View:
-    """All ranks call this together. `loaded` is the record of a state that DeepSpeed has just loaded."""
+def open_view(
+    store: Store, params: list[list[Tensor]], warn: Callable[[str], None], loaded: Record | None = None
+) -> View:
+    """Open it for the `params` of each group. All ranks call this together.
+
+    `loaded` is the record of a state that DeepSpeed has just loaded.
+    """
     at_least = Kind(loaded["kind"]) if loaded else Kind.ELEMENTWISE
     optimizer = store.engine.basic_optimizer
-    groups = Groups(optimizer, store.given_groups())
+    groups = Groups(optimizer, params)
     if kinds.CHOSEN not in vars(optimizer):
         offload.require_host_step(store, groups)
     choice = _choose(store, groups)

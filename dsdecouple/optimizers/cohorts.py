@@ -126,7 +126,7 @@ class Cohorts:
                 elif slot is not None:
                     part = value.reshape(-1).narrow(0, slot.start, slot.numel)
                     moment.narrow(0, slot.offset, slot.numel).copy_(part)
-            elif isinstance(value, Tensor) and value.numel() != 1:
+            elif isinstance(value, Tensor) and value.numel() > 1:
                 raise UnsupportedError(
                     f"An elementwise optimizer's state has a {key!r} that is not shaped like its parameter, "
                     "so DeepSpeed cannot partition it. Give it the parameter's shape, or delete the state."
@@ -144,7 +144,7 @@ class Cohorts:
         alike: dict[object, tuple[list[int], State]] = {}
         for indices, counts in self.all:
             if counts:
-                alike.setdefault(_signature(counts), ([], counts))[0].extend(indices)
+                alike.setdefault(signature_of(counts), ([], counts))[0].extend(indices)
         cohorts = [Cohort(tuple(sorted(indices)), counts) for indices, counts in alike.values()]
         if not cohorts:
             state.pop(tensor, None)
@@ -186,7 +186,7 @@ def steps_of(counts: State) -> float:
     return float(counts.get("step", 0))
 
 
-def _signature(counts: State) -> object:
+def signature_of(counts: State) -> object:
     """A key that is equal for cohorts that can be merged. It takes no host sync for a count on a device."""
     if any(isinstance(value, Tensor) and value.numel() and not value.is_cpu for value in counts.values()):
         return id(counts)

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Adagrad
+from torch.utils._pytree import tree_map_only
 
 from dsdecouple.backend.params import full_shape
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.gathering import gather
+from dsdecouple.gradients.moving import Moving
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.cohorts import (
     LONGEST_RUN,
@@ -21,6 +23,7 @@ from dsdecouple.optimizers.cohorts import (
     entries_in,
     is_placeholder,
     set_master_counts,
+    signature_of,
     staying_in_place,
     steps_of,
 )
@@ -47,6 +50,7 @@ class ElementwiseView(View):
     has_deepspeed_layout = True
     _has_gradients = False
     """The masters' `.grad` is ready."""
+    _shows_masters = False
     _is_wrapped = False
     """In this update, the program has its own wrapper around the optimizer's `step`."""
     _one_step: OneStep | None = None
@@ -108,11 +112,38 @@ class ElementwiseView(View):
     @contextmanager
     def showing_masters(self) -> Iterator[None]:
         """Put the masters in the groups, as the keys of the optimizer's state."""
+        before = [group["params"] for group in self.store.inner_optimizer.param_groups]
         self._use_masters()
         try:
-            yield
-        finally:
-            self._reset_groups()
+            with overridden(self, _shows_masters=True):
+                yield
+        finally:  # With whatever the program has added since the last update.
+            for group, params in zip(self.store.inner_optimizer.param_groups, before, strict=False):
+                group["params"] = params
+
+    @property
+    def shows_params(self) -> bool:
+        return super().shows_params and not self._shows_masters
+
+    def hand_on(self) -> Callable[[Any], None]:
+        store = self.store
+        with self.calling():
+            states = self._counts(range(len(store.params)))
+            counts = {store.params[at]: tree_map_only(Tensor, Tensor.cpu, own) for at, own in states.items()}
+            moments = {
+                key: Moving.of_runs(store, self._runs(key), having) for key, having in _by_moment(states)
+            }
+            self._take_entries()
+            for master in store.masters:
+                store.masters.optimizer_of(master).state.pop(master.tensor, None)
+
+        def give(successor: ElementwiseView) -> None:
+            known = {store.index_of[id(p)]: own for p, own in counts.items() if id(p) in store.index_of}
+            for key, moving in moments.items():  # One at a time, so that only one exists twice.
+                successor.assign((index, known[index] | {key: whole}) for index, whole in moving.wholes())
+            successor.assign(each for each in known.items() if not any(map(is_placeholder, each[1].values())))
+
+        return give
 
     def guarding(self, what: str) -> AbstractContextManager[object]:
         """Raise if the program's code within takes what is in the groups for whole tensors."""
@@ -201,6 +232,7 @@ class ElementwiseView(View):
         """Take this rank's part of whole states. An empty one makes a parameter start afresh."""
         master_of, keys = self.store.masters.master_of, self._keys_by_master()
         changed: dict[Master, tuple[Cohorts, dict[int, State]]] = {}
+        shared: dict[object, tuple[State, State]] = {}  # On a device, only the same counts make one cohort.
         with overridden(self, is_in_call=True):
             for index, state in states:
                 master = master_of[index]
@@ -211,7 +243,9 @@ class ElementwiseView(View):
                     )
                 cohorts, counts = changed[master]
                 own = cohorts.set_state(index, state, full_shape(self.store.params[index]))
-                counts[index] = self._placed(self.store.masters.adapt_counts(master, own), master)
+                if (key := (master, signature_of(own))) not in shared:
+                    shared[key] = own, self._placed(self.store.masters.adapt_counts(master, own), master)
+                counts[index] = shared[key][1]
             for cohorts, counts in changed.values():
                 cohorts.regroup(counts)
                 cohorts.store()
@@ -284,35 +318,32 @@ class ElementwiseView(View):
         )
 
     def whole_states(self, indices: Collection[int]) -> dict[int, State]:
-        store, keys, master_of, wanted = (
-            self.store,
-            self._keys_by_master(),
-            self.store.masters.master_of,
-            set(indices),
-        )
-        flat = {
-            master.tensor: store.masters.optimizer_of(master).state.get(master.tensor, {})
-            for master in store.masters
-        }
-        states = {
+        states, masters = self._counts(indices), self.store.masters
+        for key, having in _by_moment(states):
+            shards = {at: Shard(masters.slot_of[at], run, 1.0) for at, run in self._runs(key).items()}
+            for index, whole in gather(
+                self.store, shards, {at: masters.master_of[at].sharded_over for at in having}
+            ):
+                states[index][key] = whole.to(states[index][key].dtype)
+        return states
+
+    def _counts(self, indices: Collection[int]) -> dict[int, State]:
+        """The counts of those of these parameters that have a state."""
+        masters, keys, wanted = self.store.masters, self._keys_by_master(), set(indices)
+        found = {
             index: copy_of(counts)
-            for master in store.masters
-            for cohort, counts in Cohorts(store.masters.optimizer_of(master), master, keys[master]).all
+            for master in masters
+            for cohort, counts in Cohorts(masters.optimizer_of(master), master, keys[master]).all
             for index in wanted.intersection(cohort)
             if counts
         }
-        slots = store.masters.slot_of
-        for key in sorted(
-            {key for own in states.values() for key, value in own.items() if is_placeholder(value)}
-        ):
-            views = master_views(store, lambda tensor: flat[tensor].get(key))  # noqa: B023 (called at once)
-            having = {
-                at: master_of[at].sharded_over for at, own in states.items() if is_placeholder(own.get(key))
-            }
-            shards = {index: Shard(slots[index], view, 1.0) for index, view in views.items()}
-            for index, whole in gather(store, shards, having):
-                states[index][key] = whole.to(states[index][key].dtype)
-        return dict(sorted(states.items()))
+        return dict(sorted(found.items()))
+
+    def _runs(self, key: str) -> dict[int, Tensor]:
+        """This rank's run of each parameter in the moments with this key."""
+        masters = self.store.masters
+        flat = {each.tensor: masters.optimizer_of(each).state.get(each.tensor, {}) for each in masters}
+        return master_views(self.store, lambda tensor: flat[tensor].get(key))
 
     def _is_stepped_whole(self, master: Master, used: set[int] | None) -> bool:
         """Whether all its parameters are stepped, and it is not too long for a kernel's 32-bit sizes."""
@@ -391,3 +422,9 @@ class ElementwiseView(View):
             if state.get(master.tensor):
                 set_master_counts(state[master.tensor], max((state[key] for key in keys), key=steps_of))
         return super()._take_entries()
+
+
+def _by_moment(counts: Mapping[int, State]) -> list[tuple[str, list[int]]]:
+    """The key of each moment, with the parameters that have it."""
+    keys = sorted({key for own in counts.values() for key, value in own.items() if is_placeholder(value)})
+    return [(key, [at for at, own in counts.items() if is_placeholder(own.get(key))]) for key in keys]

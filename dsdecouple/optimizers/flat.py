@@ -30,6 +30,16 @@ class FlatView(View):
     def batch_size(self) -> int:
         return 0 if self.store.masters.are_stepped_apart else super().batch_size
 
+    @property
+    def shows_params(self) -> bool:
+        return False
+
+    def hand_on(self) -> Callable[[Any], None]:
+        raise UnsupportedError(
+            "This optimizer's state belongs to flat shards, so what it trains cannot change. To start "
+            "afresh, make a new engine, and load its checkpoint with load_optimizer_states=False."
+        )
+
     @contextmanager
     def stepping(self) -> Iterator[None]:
         with self.calling():

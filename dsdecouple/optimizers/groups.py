@@ -34,7 +34,7 @@ class Groups:
 
     def __init__(self, optimizer: Any, params: Sequence[Sequence[Tensor]]) -> None:
         self.optimizer, self.params = optimizer, params
-        outer = {id(group): own for group, own in zip(optimizer.param_groups, params, strict=True)}
+        outer = {id(group): own for group, own in zip(optimizer.param_groups, params, strict=False)}
         # By position, since a load replaces the groups.
         self._groups = [
             (each, position, list(outer.get(id(group), group["params"])), group.get("param_names"))

@@ -29,6 +29,13 @@ class Part:
                 self.positions.append(position)
                 part.param_groups.append({**settings_of(group), **lists})
 
+    def add_last_group(self, param_ids: Container[int]) -> None:
+        """Take on these parameters of the group that `source` has just been given."""
+        group = self._source.param_groups[-1]
+        if (lists := narrowed(group, param_ids))["params"]:
+            self.optimizer.add_param_group({**settings_of(group), **lists})
+            self.positions.append(len(self._source.param_groups) - 1)
+
     def push_settings(self) -> None:
         for ours, theirs in self._pairs():
             theirs.update(settings_of(ours))

@@ -14,7 +14,7 @@ from dsdecouple.optimizers.groups import borrowed, lend_each, take_back
 from dsdecouple.optimizers.kinds import Source
 from dsdecouple.optimizers.owners import Owners
 from dsdecouple.optimizers.view import Record, master_views
-from dsdecouple.optimizers.whole import WholeView, broadcast
+from dsdecouple.optimizers.whole import Holders, WholeView, broadcast
 from dsdecouple.overrides import overridden
 from dsdecouple.shards import Master, Shards
 
@@ -60,7 +60,7 @@ class PerTensorView(WholeView):
             for round_ in self._owners.rounds:
                 for rank, bucket in enumerate(round_.buckets):
                     if chosen := [index for index in bucket if index in wanted]:
-                        self._share_states(chosen, rank, round_.group)
+                        self._share_states(chosen, rank, round_.group, to_all=True)
             try:
                 yield
             finally:
@@ -68,7 +68,28 @@ class PerTensorView(WholeView):
                     for param in guests:
                         each.state.pop(param, None)
 
-    def _share_states(self, indices: list[int], owner: int, group: dist.ProcessGroup) -> None:
+    def _holders(self) -> Holders:
+        return [
+            (round_.group, rank, [self.store.params[index] for index in bucket])
+            for round_ in self._owners.rounds
+            for rank, bucket in enumerate(round_.buckets)
+        ]
+
+    def _take_over(self, earlier: Holders) -> None:
+        owners = {param: rank for _, rank, params in self._holders() for param in params}
+        for group, rank, params in earlier:
+            if moved := [param for param in params if owners.get(param, rank) != rank]:
+                self._share_states(
+                    [self.store.index_of[id(each)] for each in moved], rank, group, to_all=False
+                )
+            for each in self._stateful() if dist.get_rank(group) == rank else ():
+                for param in moved:
+                    each.state.pop(param, None)
+
+    def _share_states(
+        self, indices: list[int], owner: int, group: dist.ProcessGroup, *, to_all: bool
+    ) -> None:
+        """Send an owner's states to all ranks, or to the one that is to hold each."""
         params, stateful = self.store.params, self._stateful()
         own = [
             {index: each.state[params[index]] for index in indices if params[index] in each.state}
@@ -77,9 +98,8 @@ class PerTensorView(WholeView):
         for each, states in zip(
             stateful, broadcast(own, owner, self.store.engine.device, group), strict=True
         ):
-            each.state.update(
-                (params[at], self._placed(state, at)) for at, state in states.items() if not self._holds(at)
-            )
+            wanted = (at for at in states if self._holds(at) != to_all)
+            each.state.update((params[at], self._placed(states[at], at)) for at in wanted)
 
     def step(self, batch: Sequence[Master]) -> None:
         gradients = self.store.gradients

@@ -58,6 +58,11 @@ class View(ABC):
         return sys.maxsize
 
     @property
+    def shows_params(self) -> bool:
+        """Whether the groups hold the model's parameters now, as in PyTorch."""
+        return not self.is_in_call
+
+    @property
     def needs_the_layer(self) -> bool:
         """Whether stock would show the optimizer flat shards, and neither use nor save its state."""
         return not (self.has_deepspeed_layout or self.store.masters.are_whole)
@@ -111,6 +116,10 @@ class View(ABC):
             return False, work()
         before.restore(before.changed())
         return True, None
+
+    @abstractmethod
+    def hand_on(self) -> Callable[[Any], None]:
+        """Take the state out, ahead of a new layout. Returns what gives it to the next view of this kind."""
 
     def adopt(self, states: Mapping[Any, State]) -> None:
         """Take on states that are kept under the model's parameters."""

@@ -1,6 +1,6 @@
 """Optimizers that are shown the model's own parameters, whole and in fp32, and key their state by them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ from dsdecouple.optimizers.view import Record, View
 from dsdecouple.optimizers.watching import Call, Watching
 from dsdecouple.overrides import Stock, overridden
 from dsdecouple.subclasses import flatten_subclasses, unflatten_subclasses
+
+Holders = list[tuple[ProcessGroup, int, list[Tensor]]]
+"""Buckets of parameters, each with the rank in a group that alone holds their state."""
 
 
 class WholeView(View):
@@ -47,6 +50,27 @@ class WholeView(View):
                     for name, state in states.items():
                         if self._holds(index := index_of[name]):
                             each.state[self.store.params[index]] = self._placed(state, index)
+
+    def hand_on(self) -> Callable[[Any], None]:
+        with self.calling():
+            entries, earlier, before = self._take_entries(), self._holders(), set(self.store.params)
+
+        def give(successor: WholeView) -> None:
+            for own in entries:
+                for param in before.difference(self.store.params):
+                    own.pop(param, None)
+            with successor.calling():
+                successor._put_back(entries)
+                successor._take_over(earlier)
+                successor._adopt_state()
+
+        return give
+
+    def _holders(self) -> Holders:
+        return []
+
+    def _take_over(self, earlier: Holders) -> None:
+        """Fetch the states that this rank is to hold from those that have held them."""
 
     def _holds(self, index: int) -> bool:
         """Whether this rank has that parameter's state."""

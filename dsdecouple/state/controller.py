@@ -4,13 +4,14 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from dsdecouple import activation
 from dsdecouple.backend.engine import Backend, Traces
+from dsdecouple.backend.frozen_groups import hide_later_groups
 from dsdecouple.backend.mode import Mode
 from dsdecouple.backend.params import follow_dtypes, name_in, native_grads
 from dsdecouple.backend.partitioning import order_gathers_after_writes
@@ -21,7 +22,9 @@ from dsdecouple.optimizers.choosing import has_flat_state, open_view
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
+from dsdecouple.overrides import added
 from dsdecouple.state.dot_grads import DotGrads
+from dsdecouple.state.layout import Layout
 from dsdecouple.state.skips import Skips
 from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.tasks import Tasks
@@ -43,19 +46,15 @@ class Controller:
         self.engine = engine
         self.backend = Backend(engine)
         self.partitioning = self.backend.partitioning
-        self.weight_edits = WeightEdits(self.backend)
         self.cleanup = ExitStack()
         """Takes the layer's hooks off the engine. What the controller knows stays."""
-        params = [param for param in engine.param_names if param.requires_grad and self.backend.has_optimizer]
         if self.backend.has_store:
             self.store = self.backend.store
             self.ledger = Ledger(self.store)
             self.dot_grads = DotGrads(self)
             self.skips = Skips(self.ledger)
-            params = self.store.params
-        follow_dtypes(params)
-        self.trained = {id(param): param for param in params}
-        self.frozen_at_start = [param for param in engine.param_names if not param.requires_grad]
+        self._find_params()
+        self.layout = Layout(self)
 
         self.view: View | None = None
         """What a wrapped optimizer is shown, from the first phase call on."""
@@ -73,10 +72,12 @@ class Controller:
         self.window = Window()
         self.fault: Fault | None = None
         self.updates = 0
+        self.is_updating = False
+        """An update is running, and with it the optimizer's hooks and the scheduler."""
         self.holds_applied_gradient = False
         self._default_clip: tuple[str, Callable[[], float] | None, bool] = "engine", None, False
         self.siblings: weakref.WeakSet[Controller] = weakref.WeakSet()
-        """The engines that train other parameters of the model that this one's belong to."""
+        """The other engines of the model that this one's parameters belong to."""
         self._awaits_reduction = False
         self._faulty_name = ""
         self._damage: Damage | None = None
@@ -145,14 +146,6 @@ class Controller:
         frozen = {id(param) for param in self.frozen_at_start if not param.requires_grad}
         named = self.engine.module.named_parameters()
         return {name: param for name, param in named if id(param) in self.trained and id(param) not in frozen}
-
-    def added_group(self) -> int | None:
-        """The position of a group with a parameter that a wrapped optimizer has been given since."""
-        known = set(self.store.masters.tensor_ids)
-        if self.view is not None:
-            known.update(id(param) for params in self.view.groups.params for param in params)
-        groups = enumerate(self.store.inner_optimizer.param_groups)
-        return next((at for at, group in groups if not known.issuperset(map(id, group["params"]))), None)
 
     def is_first(self, topic: str) -> bool:
         """Whether this engine has yet to speak of this topic. From now on it has."""
@@ -224,7 +217,9 @@ class Controller:
 
     # Events of the set-up. Those of switching make no collective: a dropped engine may linger on one rank.
 
-    def hooks_coming(self) -> None:
+    def hooks_coming(self, put_hooks: "Callable[[Controller], None]") -> None:
+        """Get ready for `put_hooks`, which each new layout calls again."""
+        self.put_hooks = put_hooks
         for weight in self.weight_edits.partitioned:
             weight.name = weight.name or self.name_of(weight.param)
             weight.end_setup()
@@ -296,6 +291,7 @@ class Controller:
         gradients.drop_unused()
         self.store.masters.undo_dummy_step()
         if is_first:
+            hide_later_groups(self.store.optimizer, len(self.layout.groups))
             self.open_view()
             self.backend.mode.advance(Mode.DRIVEN)
             gradients.start_driving()
@@ -305,13 +301,30 @@ class Controller:
         self.track_weight_edits()
 
     def open_view(self, loaded: Record | None = None) -> None:
-        if self.view is None and not self.store.masters.are_the_params and self.added_group() is None:
-            self.view = open_view(self.store, self.warn_once, loaded)
+        if self.view is None and not self.store.masters.are_the_params:
+            self.view = open_view(self.store, self.layout.groups_now(), self.warn_once, loaded)
 
     def close_view(self) -> None:
-        view, self.view = self.view, None
-        if view is not None:
-            view.close()
+        if self.view is not None:
+            self.view.close()
+        self.view = None
+
+    def laid_out(self) -> None:
+        """DeepSpeed has set the wrapper or ZeRO-3 up again, while the layer's hooks were off."""
+        if self.backend.has_store:
+            self.store.lay_out()
+        self._find_params()
+        self.layout.note()
+        self._make_weights_real()
+
+    def go_on_driving(self) -> None:
+        """Do for a new layout, whose hooks are on, what the first phase call has done for the last."""
+        self.store.masters.undo_dummy_step()
+        self.open_view()
+        self.store.gradients.start_driving()
+        self.weight_edits.start_comparing()
+        self.ledger.agreement.find_replicas()
+        self.dot_grads.laid_out()
 
     def optimizer_loaded(self) -> None:
         self._damage = None
@@ -448,6 +461,9 @@ class Controller:
         self.store.gradients.forget_room()
         self.ledger.agreement.updated(had_gradient=had_gradient)
 
+    def updating(self) -> AbstractContextManager[None]:
+        return added(self, is_updating=True)
+
     def half_updated(self) -> None:
         """Only some weights have moved, so updates and saves are refused until `optimizer_loaded()`."""
         self._damage = Damage.HALF_UPDATED
@@ -508,6 +524,15 @@ class Controller:
         if self.outside is not None:
             self.outside.zero_grad(set_to_none)
 
+    def _find_params(self) -> None:
+        named = self.engine.param_names
+        params = [param for param in named if param.requires_grad and self.backend.has_optimizer]
+        params = self.store.params if self.backend.has_store else params
+        follow_dtypes(params)
+        self.trained = {id(param): param for param in params}
+        self.frozen_at_start = [param for param in named if not param.requires_grad]
+        self.weight_edits = WeightEdits(self.backend)
+
     def _make_weights_real(self) -> None:
         if not self.has_real_weights and self.backend.refusal is None:
             self.has_real_weights = True
@@ -518,7 +543,7 @@ class Controller:
         now, store = self.backend.traces(), self.store
         has_counted = now.global_steps != before.global_steps  # A load sets this too.
         has_updated = has_counted and now.micro_steps != before.micro_steps
-        has_loaded = now.first_group is not before.first_group
+        has_loaded = now.state is not before.state
         if has_counted or has_loaded:
             store.masters.stock_moved()
         if has_updated:

@@ -90,6 +90,11 @@ class DotGrads:
             self._is_providing = True
             self._controller.cleanup.callback(self._stop, attribute.provide(self, self._store.params))
 
+    def laid_out(self) -> None:
+        """Answer again, for parameters that have other indices."""
+        self._gradients = {}
+        self.provide()
+
     def _stop(self, withdraw: Any) -> None:
         withdraw()
         self.dropping(None)

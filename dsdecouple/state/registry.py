@@ -39,12 +39,22 @@ def controller_of(engine: object) -> Controller:
 def add(controller: Controller) -> None:
     vars(controller.engine).pop(_WHILE_OFF, None)
     vars(controller.engine)[_ATTRIBUTE] = controller
-    for other in controllers():
+    _find_conflicts(controller)
+    _set([*controllers(), controller])
+
+
+def renew(controller: Controller) -> None:
+    """Note that an engine trains other parameters than it did."""
+    _find_conflicts(controller)
+    _set(controllers())
+
+
+def _find_conflicts(controller: Controller) -> None:
+    for other in (each for each in controllers() if each is not controller):
         shared = next((param for key, param in controller.trained.items() if key in other.trained), None)
         if shared is not None and not (_can_share(controller) and _can_share(other)):
             controller.conflict_found(other, shared)
             other.conflict_found(controller, shared)
-    _set([*controllers(), controller])
 
 
 def remove(controller: Controller) -> None:

@@ -29,6 +29,10 @@ def remember(param: Tensor, given: torch.dtype) -> None:
     _set_class(param, given)
 
 
+def is_known(param: Tensor) -> bool:
+    return param in _given
+
+
 def forget(param: Tensor) -> torch.dtype:
     """Make any parameter plain. Returns the dtype that the script gave it."""
     if param in _given:

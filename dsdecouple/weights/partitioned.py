@@ -274,6 +274,9 @@ class Weight(Sharded):
             native_data.__set__(self.param, native_data.__get__(self.param).to(device, dtype))
             self._convert_partition(before)
 
+    def leave_buffer(self) -> None:
+        self._partition.leave_buffer()
+
     def whole_to_store(self) -> Tensor | None:
         """The gathered tensor in a block, where the program may have given it any `.data`."""
         if (whole := self.whole()) is None or not self.is_in_memory:

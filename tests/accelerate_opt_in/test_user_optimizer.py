@@ -84,19 +84,6 @@ def test_the_programs_own_optimizer_over_two_models():
     assert_as_ddp(script, "z1")
 
 
-@pytest.mark.parametrize(("setup", "kind"), [("z2", "plain"), ("z0", "empty group"), ("z1", "two models")])
-def test_the_programs_own_optimizer_refuses_another_group(setup, kind):
-    with runs.fresh_process():
-        parts = [runs.net(seed) for seed in range(2 if kind == "two models" else 1)]
-        groups = [{"params": list(part.last.parameters())} for part in parts]
-        own = torch.optim.SGD([*groups, *[{"params": []}] * (kind == "empty group")], 0.1)
-        runs.make_accelerator(setup).prepare(*parts, own)
-        before = len(own.param_groups)
-        with pytest.raises(dsdecouple.UnsupportedError, match="cannot add a group"):
-            own.add_param_group({"params": parts[0].first.parameters()})
-        assert len(own.param_groups) == before
-
-
 def test_a_gradient_from_before_prepare_is_not_applied_there():
     with runs.fresh_process():
         model = runs.net()

@@ -160,8 +160,7 @@ def within_its_share(setup, folder, resumes):
     engine.start_phases()
     if resumes:
         weight, moments = 4 * 64 * 64, 2 * 40 * 4 * 64 * 64 / dist.get_world_size()
-        whole_weights = 0 if setup == "z3" else 40 * weight  # Stock reads the model's file below ZeRO-3.
-        assert host_peak(lambda: engine.load_checkpoint(folder)) <= moments + whole_weights + 6 * weight
+        assert host_peak(lambda: engine.load_checkpoint(folder)) <= moments + 6 * weight
     else:
         engine.backward(engine(torch.ones(64, device=device())).sum())
         engine.step()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 
 import dsdecouple
+from dsdecouple.backend.params import requires_grad_flipped
 from tests.harness import models
 from tests.harness.reference import Reference
 from tests.harness.setups import config_for, device, tolerance_of
@@ -100,7 +101,8 @@ def weights_of(engine):
         if param in masters:
             weight = masters[param]
         elif _has_partitioned_master(optimizer, param):
-            weight = safe_get_full_fp32_param(param)
+            with requires_grad_flipped([] if param.requires_grad else [param]):  # Or ZeRO-3 gives None.
+                weight = safe_get_full_fp32_param(param)
         else:
             with deepspeed.zero.GatheredParameters(param):
                 weight = param.clone()

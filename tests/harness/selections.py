@@ -61,6 +61,7 @@ SELECTIONS = {
         always=(  # The test, or the layer beneath it, takes another path on an old release.
             "tests/activation/test_launchers.py",
             "tests/activation/test_releases.py",
+            "tests/changes/test_checkpoints.py::test_the_weights_alone_load_whatever_is_trained[option1-z3]",
             "tests/gradients/test_checkpoints.py",
             "tests/gradients/test_compiled_optimizers.py::test_a_partial_offload_keeps_l2_decay_and_the_schedule",
             "tests/gradients/test_configurations.py::test_orders[z2-offload]",
@@ -118,6 +119,7 @@ SELECTIONS = {
 # Long tests of many configurations. `make test` takes a sample of their cases, and `make matrices` the rest.
 MATRICES = (
     "tests/branches/test_frameworks.py::test_the_trainer[",
+    "tests/changes/test_optimizers.py::test_unfreezing[",
     "tests/checkpoints/test_kills.py::test_a_kill_at_every_file[",
     "tests/gradients/test_configurations.py::test_orders[",
     "tests/gradients/test_configurations.py::test_reads_and_edits[",
@@ -141,7 +143,7 @@ NOT_SIMULATED = (
     "tests/weights/test_models.py::test_a_model_that_was_compiled_first",
     "tests/weights/test_models.py::test_compiled_code_that_touches_weights",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
-    "tests/phases/test_opt_in.py::test_an_engine_that_the_layer_refuses",
+    "tests/phases/test_opt_in.py::test_an_engine_that_the_layer_refuses_runs_as_in_stock_and_warns_once",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.
     "tests/accelerate_opt_in/test_outside_tensors.py::test_sentence_transformers_softmax_loss[z2-bf16",

@@ -261,8 +261,6 @@ def test_what_zero_cannot_do_with_an_optimizer_is_refused():
     own = sgd(net.last.parameters())
     saved = own.state_dict()
     _, optimizer = fabric_for("z2").setup(net, own)
-    with pytest.raises(UnsupportedError, match="cannot add a group"):
-        optimizer.add_param_group({"params": net.first.parameters()})
     with pytest.raises(UnsupportedError, match="each rank has a shard"):
         optimizer.load_state_dict(saved)
 

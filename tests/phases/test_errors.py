@@ -139,15 +139,6 @@ def test_phases_inside_and_after_no_sync(setup):
     check(loop, setup)
 
 
-@pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3"])
-def test_a_parameter_unfrozen_later_is_refused(setup):
-    engine = make_engine(setup)
-    engine.module.frozen.requires_grad_(True)
-    backward_on(engine, 0)
-    with pytest.raises(dsdecouple.UnsupportedError, match=r"frozen\.weight was frozen"):
-        engine.optimizer_step()
-
-
 @pytest.mark.parametrize("setup", STAGES)
 def test_a_graph_of_the_old_weights_is_refused_as_in_pytorch(setup):
     engine = make_engine(setup)

@@ -36,21 +36,17 @@ def head_only(model):
 
 
 @pytest.mark.parametrize("setup", ["z0-bf16", "z1", "z1-bf16-accum32", "z2", "z3"])
-def test_a_group_that_is_added_to_the_programs_own_optimizer(setup):
+def test_a_group_that_is_added_before_the_first_phase_call(setup):
     def loop(engine):
-        own = engine.optimizer if isinstance(engine, Reference) else engine.basic_optimizer
         late = {"params": list(engine.module.first.parameters())}
-        if not isinstance(engine, Reference):  # Before a phase call, it is a stock program's.
-            with pytest.warns(UserWarning, match="cannot add a group"):
-                own.add_param_group(late)
-            with pytest.raises(UnsupportedError, match=r"param_groups\[2\].*add_param_group"):
-                engine.optimizer_step()
-            own.param_groups.pop()
+        if isinstance(engine, Reference):
+            engine.optimizer.add_param_group(late)
+        else:  # So far it is a stock program's.
+            with pytest.warns(UserWarning, match="cannot train a group"):
+                engine.basic_optimizer.add_param_group(late)
         for number in range(2):
-            backward_on(engine, number, inputs=engine.module.last)
+            backward_on(engine, number, inputs=[engine.module.first, engine.module.last])
             update(engine)
-            refused(engine, UnsupportedError, "learning rate of 0", lambda: own.add_param_group(late))
-        assert len(own.param_groups) == 2
 
     check(loop, setup, optimizer=head_only)
 

@@ -65,7 +65,9 @@ class BF16Buffer(ReplicatedBuffer):
         ]
 
     def lend(self, master: Master) -> Tensor | None:
-        partition: Tensor = self._optimizer.fp32_groups_gradient_flat_partition[master.group]
+        partition: Tensor = self._optimizer.fp32_groups_gradient_flat_partition[
+            self._masters.position_of[master]
+        ]
         if partition.dtype != master.tensor.dtype:
             return None
         # Not only this rank's part: the ranks' copies are to keep the same bits.

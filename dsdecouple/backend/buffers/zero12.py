@@ -48,7 +48,9 @@ class Zero12Buffer(GradientBuffer):
             self.collect()
 
     def lend(self, master: Master) -> Tensor | None:
-        flat = getattr(self._optimizer.averaged_gradients.get(master.group), "flat_partition", None)
+        flat = getattr(
+            self._optimizer.averaged_gradients.get(self._masters.position_of[master]), "flat_partition", None
+        )
         if not isinstance(flat, Tensor) or flat.dtype != master.tensor.dtype:
             return None
         rebase_all(self.shards_of(master))
@@ -59,8 +61,10 @@ class Zero12Buffer(GradientBuffer):
         if all(shard.data.dtype == gradient.dtype for shard in shards):
             for shard in shards:
                 shard.data, shard.factor = gradient.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
-            self._optimizer.averaged_gradients[master.group] = _with_padding(master, gradient)
-            self._optimizer.all_grad_tensors[master.group] = None
+            self._optimizer.averaged_gradients[self._masters.position_of[master]] = _with_padding(
+                master, gradient
+            )
+            self._optimizer.all_grad_tensors[self._masters.position_of[master]] = None
 
     def forget(self) -> None:
         self._set_aside, self._has_earlier = {}, False
@@ -95,7 +99,7 @@ class Zero12Buffer(GradientBuffer):
         return shards
 
     def _reduced_tensors(self, master: Master) -> list[Tensor]:
-        tensors = self._optimizer.averaged_gradients[master.group]
+        tensors = self._optimizer.averaged_gradients[self._masters.position_of[master]]
         return [tensor for tensor in tensors if not getattr(tensor, "_zero_padding", False)]
 
     def _add(self, shard: Shard, earlier: Shard) -> None:

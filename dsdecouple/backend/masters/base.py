@@ -62,12 +62,11 @@ class MasterWeights(ABC):
 
     @torch.no_grad()
     def rebuild(self, weight_of: Callable[[str], Tensor]) -> None:
-        """Lay the masters out anew, and fill them and the model from whole weights. All ranks call this.
+        """Fill the masters and the model from whole weights. All ranks call this.
 
         `weight_of` gives a parameter's weight by its name. It is asked for one at a time, and only for those
         of which this rank holds a part.
         """
-        self.lay_out()
         for master in self._masters:
             for slot, view in zip(master.slots, master.parts(), strict=True):
                 whole = weight_of(self._wrapper.name_of(slot.index))

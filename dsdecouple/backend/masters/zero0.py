@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.wrapper import Wrapper
 from dsdecouple.overrides import Stock, do_nothing, intercept, while_alive
@@ -140,9 +141,9 @@ class FusedMasters(_CopiedMasters):
     uses = "fp32_groups_flat fused_adam_legacy"
 
     def _find(self, groups: list[list[int]]) -> list[Master]:
-        masters = []
+        masters, shown = [], shown_groups(self._optimizer)
         for position, indices in enumerate(groups):
-            master, offset = Master(self._optimizer.fp32_groups_flat[position], indices, position), 0
+            master, offset = Master(self._optimizer.fp32_groups_flat[position], indices, shown[position]), 0
             for index in indices:
                 numel = self._wrapper.params[index].numel()
                 master.slots.append(Slot(index, 0, numel, offset))

@@ -9,6 +9,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
+from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.params import unwatched
 from dsdecouple.devices import device_of
@@ -46,7 +47,8 @@ class _FlatGroupMasters(MasterWeights):
         self._optimizer._lazy_init_hp_params_optimizer_state()
 
     def _own_partition(self, master: Master) -> Tensor:
-        partition: Tensor = self._flat_weights()[1][master.group][dist.get_rank(master.sharded_over)]
+        rank = dist.get_rank(master.sharded_over)
+        partition: Tensor = self._flat_weights()[1][self.position_of[master]][rank]
         return partition.data
 
 
@@ -64,11 +66,12 @@ class Zero12Masters(_FlatGroupMasters):
         return list(self._optimizer.bit16_groups)
 
     def _find(self, groups: list[list[int]]) -> list[Master]:
-        optimizer, masters = self._optimizer, []
+        optimizer, masters, shown = self._optimizer, [], shown_groups(self._optimizer)
         for position, indices in enumerate(groups):
             group = optimizer.real_dp_process_group[position]
             rank = dist.get_rank(group)
-            master = Master(optimizer.single_partition_of_fp32_groups[position], indices, position, group)
+            tensor = optimizer.single_partition_of_fp32_groups[position]
+            master = Master(tensor, indices, shown[position], group)
             for param in optimizer.params_in_partition[position]:
                 param_id = optimizer.get_param_id(param)
                 start = int(optimizer.grad_start_offset[position][rank][param_id])
@@ -97,8 +100,8 @@ class Zero12OffloadMasters(Zero12Masters):
         for master in batch:
             partition, values = self._own_partition(master), master.tensor.data
             if partition.device != values.device:  # Cast into pinned memory, so that the host need not wait.
-                staging = self._optimizer.param_buffer_of_bit16_for_cpu_offload_groups[master.group]
-                values = staging.data.copy_(values)
+                staging = self._optimizer.param_buffer_of_bit16_for_cpu_offload_groups
+                values = staging[self.position_of[master]].data.copy_(values)
             partition.copy_(values, non_blocking=True)
 
     def write_weights(self) -> None:
@@ -122,7 +125,8 @@ class BF16Masters(_FlatGroupMasters):
         optimizer, params, masters = self._optimizer, self._wrapper.params, []
         for position, indices in enumerate(groups):
             group = optimizer.real_dp_process_group[position]
-            master = Master(optimizer.fp32_groups_flat_partition[position], indices, position, group)
+            tensor = optimizer.fp32_groups_flat_partition[position]
+            master = Master(tensor, indices, shown_groups(optimizer)[position], group)
             size = master.tensor.numel()
             offset = -size * dist.get_rank(group)
             for index in indices:

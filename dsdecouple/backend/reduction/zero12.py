@@ -187,13 +187,13 @@ class Zero12Reduction(ZeroReduction):
         """The group and the index of each parameter with a gradient that no bucket has taken."""
         optimizer = self._optimizer
         waiting = {entry[2] for bucket in optimizer.ipg_buckets.values() for entry in bucket.params}
-        for master in self._masters:
+        for position, master in enumerate(self._masters):
             for index in master.indices:
                 param = self._wrapper.params[index]
                 param_id = optimizer.get_param_id(param)
                 taken = param_id in waiting or optimizer.params_already_reduced[param_id]
                 if not taken and optimizer.get_gradient_for_reduction(param) is not None:
-                    yield master.group, index
+                    yield position, index
 
 
 def _reduce_on_any_device(stock: Stock, *args: Any, **kwargs: Any) -> None:

@@ -42,7 +42,7 @@ class OrderedBuckets:
         self.has_branches = False
         """Some rank has told the others that one of its backwards left a parameter out."""
         self._was_late = False
-        self._groups = [master.group for master in masters for _ in master.indices]
+        self._groups = [position for position, master in enumerate(masters) for _ in master.indices]
         self._attribute = "grad_accum" if wrapper.optimizer.use_grad_accum_attribute else "grad"
         self.incoming: dict[int, Tensor | None] = {}
         """What DeepSpeed has in the `.grad` of each parameter whose gradient is accumulating now."""

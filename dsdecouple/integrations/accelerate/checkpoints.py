@@ -16,12 +16,12 @@ from torch import nn
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of
 from dsdecouple.backend.params import has_partition, is_real, native_grads
-from dsdecouple.checkpoints import checks, writes
+from dsdecouple.checkpoints import checks, mapped_weights, writes
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.accelerate import optimizer, state_folders, state_hooks, trainer, unprepared
 from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
 from dsdecouple.integrations.accelerate.state_folders import OPTIMIZERS, WEIGHTS
-from dsdecouple.integrations.core import mapped_weights, meeting, state_dicts
+from dsdecouple.integrations.core import meeting, state_dicts
 from dsdecouple.integrations.core.model import destroy
 from dsdecouple.overrides import Stock, added, overridden
 

@@ -14,15 +14,16 @@ from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor
 
 import dsdecouple
+from dsdecouple.engine import changes
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
-from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_can_load, refuse_group
+from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_can_load
 from dsdecouple.optimizers import hooks
 from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.parts import Part, following
-from dsdecouple.overrides import intercept
+from dsdecouple.overrides import Stock, intercept
 from dsdecouple.state.registry import controller_of, trainers_of
 
 
@@ -60,7 +61,7 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         if parts:  # The program may go on calling its own, which no engine has.
             intercept(self.source, "step", lambda _, closure=None: self._step(closure))
             intercept(self.source, "zero_grad", lambda _, set_to_none=True: self._zero_grad(set_to_none))
-            intercept(self.source, "add_param_group", refuse_group)
+            intercept(self.source, "add_param_group", self._add_to_parts)
             for name in own_methods(self.source):
                 intercept(self.source, name, partial(self._call_parts, name))
 
@@ -127,10 +128,25 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.models and (self.parts or self.optimizer is not self.source):
-            refuse_group()
-        super().add_param_group(param_group)
-        self.params += self.param_groups[-1]["params"]
+        if self.parts:
+            self.source.add_param_group(param_group)
+            return
+        for model in self.models:
+            model.start_phases()
+        params = changes.tensors_of(param_group)
+        (self.engines[0].basic_optimizer if self.models else self.optimizer).add_param_group(param_group)
+        self.params += params
+
+    def _add_to_parts(self, stock: Stock, param_group: dict[str, Any]) -> None:
+        params, modules = changes.tensors_of(param_group), [model.module for model in self.models]
+        changes.require_inside(modules, params)
+        stock(param_group)
+        self.params += params
+        left = set(map(id, params))
+        for part, module in zip(self.parts, modules, strict=True):
+            own = left.intersection(map(id, module.parameters()))
+            part.add_last_group(own)
+            left -= own
 
     def _given(self) -> UserOptimizer | None:
         return None if self.parts or not self.models else self.models[0].optimizers.get(self.engines[0])

@@ -33,10 +33,11 @@ from dsdecouple.integrations.accelerate.optimizer import PhasedOptimizer
 from dsdecouple.integrations.accelerate.prepared import Prepared, models_of
 from dsdecouple.integrations.core import outside
 from dsdecouple.integrations.core.model import destroy
-from dsdecouple.integrations.core.skeletons import MONITORS, skeleton_of
+from dsdecouple.integrations.core.skeletons import MONITORS
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.optimizers.parts import Part, split
 from dsdecouple.overrides import Stock, added, overridden
+from dsdecouple.state.skeletons import Skeleton
 
 
 def prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -234,7 +235,7 @@ class _Call:
             position = training.modules.index(module)
             given = training.parts[position].optimizer if training.parts else training.source
             if isinstance(given, Optimizer):
-                user = UserOptimizer(given, module, self._config)
+                user = UserOptimizer(given, module)
             extras = [user.optimizer if user else given]
             extras += [training.scheduler] if training.scheduler is not None else []
 
@@ -261,9 +262,9 @@ class _Call:
     def _join(self, training: _Training) -> None:
         accelerator, [module] = self._accelerator, training.modules
         model = Prepared.find(self._engines[module])
-        user = UserOptimizer(training.source, module, self._config)
+        user = UserOptimizer(training.source, module)
         assert model is not None
-        skeleton = skeleton_of(module, set(training.params))
+        skeleton = Skeleton(module, set(training.params))
         with (
             configs.own_config(accelerator, [], skeleton, user.optimizer) as config,
             added(accelerator, deepspeed_engine_wrapped=None, _models=[], _optimizers=[], _schedulers=[]),

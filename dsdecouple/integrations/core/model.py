@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsdecouple.backend import lifetime
-from dsdecouple.engine import precision
+from dsdecouple.engine import changes, precision
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.opt_in import log_start
 from dsdecouple.errors import UnsupportedError
@@ -45,7 +45,6 @@ class ManagedModel:
         self._no_sync_depth = 0
         self._untrained: list[nn.Parameter] = []
         self.find_untrained(trained_ids())
-        self._trained = {engine: registry.controller_of(engine).named_trained() for engine in engines}
         vars(front)[_ATTRIBUTE] = _models[next(_numbers)] = self
         if (controller := registry.find(front)) is not None:  # Also without an optimizer.
             controller.track_weight_edits()
@@ -86,6 +85,8 @@ class ManagedModel:
                 if (refusal := controller.refusal) is not None:
                     raise self.refusal(refusal.message(f"The {self.opt_in} opt-in", "Turn that off."))
                 controller.engine.start_phases()
+        controllers += filter(None, [registry.find(self.front)])
+        for controller in controllers:
             controller.model_shared(controllers)
 
     def start(self, optimizers: Mapping[Any, UserOptimizer]) -> None:
@@ -102,7 +103,6 @@ class ManagedModel:
     def add_engine(self, engine: Any, optimizer: UserOptimizer) -> None:
         """Add and start a further optimizer's engine, which wraps a skeleton of the module."""
         self.engines.append(engine)
-        self._trained[engine] = registry.controller_of(engine).named_trained()
         self.find_untrained(trained_ids())
         self.start({engine: optimizer})
 
@@ -114,18 +114,25 @@ class ManagedModel:
             clipping = f"the loop's own call, or else the DeepSpeed config's threshold of {self.threshold:g}"
         log_start(self.opt_in, self.front, clipping=clipping, loss=loss, scheduler=scheduler)
 
-    def trained_by(self, engine: Any) -> dict[str, nn.Parameter]:
-        """The parameters that an engine trains, by name.
+    def follow_changes(self, call: str) -> None:
+        """Lay the engines out for what the program has unfrozen or added. All ranks call this."""
+        for controller in filter(None, map(registry.find, dict.fromkeys([self.front, *self.engines]))):
+            changes.follow(controller, call, of_module=True)
 
-        Only an unwrapped optimizer follows `add_param_group()` and later unfreezing.
-        """
-        controller = registry.controller_of(engine)
-        return self._trained[engine] if lifetime.has_wrapper(engine) else controller.named_trained()
+    def trained_by(self, engine: Any) -> dict[str, nn.Parameter]:
+        """The parameters that an engine trains, by name."""
+        return registry.controller_of(engine).named_trained()
 
     def optimized_with(self, engine: Any) -> list[Tensor]:
         """All that this engine's optimizer trains, also outside the module."""
-        outside = registry.controller_of(engine).outside
-        return [*self.trained_by(engine).values(), *(outside.params if outside else ())]
+        controller = registry.controller_of(engine)
+        known = self.trained_by(engine).values()
+        unfrozen = (
+            param for params in controller.layout.groups_now() for param in params if param.requires_grad
+        )
+        return list(
+            dict.fromkeys([*known, *unfrozen, *(controller.outside.params if controller.outside else ())])
+        )
 
     def trained(self) -> dict[nn.Parameter, str]:
         return {param: name for engine in self.engines for name, param in self.trained_by(engine).items()}
@@ -179,6 +186,8 @@ class ManagedModel:
 
     def update(self, engine: Any, **options: Any) -> None:
         """Clip to the config's threshold, unless the loop has clipped, and step the engine's optimizer."""
+        if engine in self.optimizers:
+            self.optimizers[engine].require_known_groups()
         if self.threshold is not None and not engine.was_clipped():
             Engine.clip_grad_norm_(engine, self.threshold)
         Engine.optimizer_step(engine, **options)

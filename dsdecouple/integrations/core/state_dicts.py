@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dsdecouple.backend.checkpoint_files import copied, is_lazy, materialized
 from dsdecouple.backend.params import full_shape, has_partition, write_full
+from dsdecouple.checkpoints.mapped_weights import keeping_no_file
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.core.mapped_weights import keeping_no_file
 
 
 def load(module: nn.Module, weights: Mapping[str, Any]) -> None:

@@ -14,10 +14,11 @@ from dsdecouple.engine.opt_in import left_to_framework
 from dsdecouple.engine.precision import log_extra_memory
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core import outside
-from dsdecouple.integrations.core.skeletons import MONITORS, check_skeletons_suffice, skeleton_of
+from dsdecouple.integrations.core.skeletons import MONITORS, check_skeletons_suffice
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_is_unused
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.precision import making_engines
+from dsdecouple.state.skeletons import Skeleton
 
 _ONLY_FOR_TRAINING = ("optimizer", "scheduler", *MONITORS)
 
@@ -36,7 +37,7 @@ def assemble(
     for optimizer in optimizers:
         others, schedules = [each.module for each in Assembly.alive()], "scheduler" in strategy.config
         outside.check_optimizer(optimizer, [module], others, strategy.root_device, engine_schedules=schedules)
-    given = [UserOptimizer(optimizer, module, strategy.config) for optimizer in optimizers]
+    given = [UserOptimizer(optimizer, module) for optimizer in optimizers]
     with making_engines(strategy, module), left_to_framework():
         if len(optimizers) == 1:
             front = initialize(module, given[0])
@@ -44,7 +45,7 @@ def assemble(
         else:
             check_skeletons_suffice(module, Assembly.opt_in)
             front = _front(strategy, module)
-            skeletons = [skeleton_of(module, set(parameters_of(optimizer))) for optimizer in optimizers]
+            skeletons = [Skeleton(module, set(parameters_of(optimizer))) for optimizer in optimizers]
             engines = [initialize(*pair) for pair in zip(skeletons, given, strict=True)]
     log_extra_memory(module.parameters())
     assembly = Assembly(front, engines)

@@ -11,19 +11,21 @@ from torch import Tensor, nn
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
-from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.backend.params import full_shape, trainable_only
-from dsdecouple.checkpoints import checks, ranks, writes
+from dsdecouple.checkpoints import checks, mapped_weights, ranks, writes
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.core import mapped_weights, state_dicts
+from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.lightning import averaging, layout
 from dsdecouple.integrations.lightning.assembly import Assembly
 from dsdecouple.integrations.lightning.layout import Manifest, SavedEngine, SavedModel
 from dsdecouple.overrides import Stock
+from dsdecouple.state import registry
 
 
 def save(strategy: Any, path: Any, models: Mapping[str, Assembly], state: Mapping[str, Any]) -> None:
     checks.require_complete_updates(engine for each in models.values() for engine in each.engines)
+    for assembly in models.values():
+        assembly.follow_changes("A save")
     with layout.replacing(Path(strategy.broadcast(path))) as folder:
         for position in range(len(models)):
             make = partial((folder / layout.model_folder(position)).mkdir, parents=True)
@@ -50,6 +52,7 @@ def prepare_resume(
 ) -> Callable[[], None]:
     """Check a model, and return what loads it with the optimizers of the engines in `optimizers`."""
     model = manifest.models[name]
+    assembly.follow_changes("A load")
     _check_engines(folder, model, assembly)
     rest = files.read(folder / model.rest)
     shapes = state_dicts.shapes_of(rest)
@@ -140,13 +143,12 @@ def _describe(assembly: Assembly, engine: Any, folder: str) -> SavedEngine:
     stage = int(engine.zero_optimization_stage())
     params = assembly.trained_by(engine)
     names = {param: name for name, param in engine.module.named_parameters()}
-    given = assembly.optimizers.get(engine)
-    groups = [given.groups[position] for position in given.positions] if given else []
+    groups = registry.controller_of(engine).layout.groups_now() if engine in assembly.optimizers else []
     return SavedEngine(
         folder,
         stage,
         {name: list(full_shape(param)) for name, param in params.items()},
-        [[names[param] for param in group] for group in groups],
+        [[names[param] for param in group if param in names] for group in groups],
         [[names[param] for param in group] for group in backend.master_groups(engine)],
     )
 
@@ -159,13 +161,10 @@ def _check_engines(folder: Path, model: SavedModel, assembly: Assembly) -> None:
         own = _describe(assembly, engine, saved.folder)
         if saved.zero_stage != own.zero_stage:
             faults.append(f"it is for ZeRO-{saved.zero_stage}, not ZeRO-{own.zero_stage}")
-        # An unwrapped optimizer holds frozen parameters too, and checks its groups itself.
-        differing = sorted(saved.parameters.keys() ^ own.parameters.keys())
-        if differing and has_wrapper(engine):
-            faults.append(f"optimizer {position} trains {differing[0]} in only one of the two")
-        elif foreign := sorted(saved.parameters.keys() - dict(engine.module.named_parameters()).keys()):
-            faults.append(f"optimizer {position} trains {foreign[0]} in only one of the two")
-        elif saved.groups != own.groups:
+        groups, own_groups = (_trained_groups(each, saved.parameters) for each in (saved, own))
+        if missing := sorted(set(saved.parameters).difference(own.parameters, *own.groups)):
+            faults.append(f"optimizer {position} trains {missing[0]} in only one of the two")
+        elif groups != own_groups[: len(groups)]:  # The optimizer counts its groups itself.
             faults.append(f"optimizer {position} has its parameters in another order or in other groups")
     if faults:
         raise DecoupleError(
@@ -173,3 +172,7 @@ def _check_engines(folder: Path, model: SavedModel, assembly: Assembly) -> None:
             "loaded. Resume as it was saved, or start from its weights, which "
             "dsdecouple.integrations.lightning.fp32_state_dict() reads."
         )
+
+
+def _trained_groups(engine: SavedEngine, trained: Container[str]) -> list[list[str]]:
+    return [group for group in engine.groups if any(name in trained for name in group)]

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
+from dsdecouple.checkpoints import mapped_weights
 from dsdecouple.errors import DecoupleError, UnsupportedError
-from dsdecouple.integrations.core import mapped_weights
 from dsdecouple.integrations.lightning import checkpoints, layout, weights
 from dsdecouple.integrations.lightning.assembly import Assembly, engine_behind
 

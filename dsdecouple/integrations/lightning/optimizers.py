@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from dsdecouple.integrations.core.user_optimizer import check_can_load, refuse_group
+from dsdecouple.integrations.core.user_optimizer import check_can_load
 from dsdecouple.integrations.lightning.assembly import assembly_with, engine_behind
 
 
@@ -27,14 +27,15 @@ def wrap_optimizer(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         check_can_load(engine, state_dict, remedy)
         optimizer.load_state_dict(state_dict, *args, **kwargs)
 
+    def add_param_group(_self: object, param_group: dict[str, Any]) -> None:
+        inner.add_param_group(param_group)
+
     bases: tuple[type, ...] = (type(wrapper),)
-    members: dict[str, Any] = {"zero_grad": zero_grad, "load_state_dict": load_state_dict}
+    members: dict[str, Any] = {each.__name__: each for each in (zero_grad, load_state_dict, add_param_group)}
     if not isinstance(wrapper, Optimizer) and isinstance(inner, Optimizer):
         bases += (Optimizer,)  # torch's schedulers insist on it.
         members["defaults"] = inner.defaults
     given = assembly_with(engine).optimizers.get(engine)
-    if engine.optimizer is not (given.source if given else inner):
-        members["add_param_group"] = refuse_group
-        if given is not None:
-            members["param_groups"] = given.param_groups
+    if given is not None and engine.optimizer is not given.source:
+        members["param_groups"] = given.param_groups
     wrapper.__class__ = type(type(wrapper).__name__, bases, members)

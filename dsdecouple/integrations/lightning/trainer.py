@@ -14,6 +14,7 @@ from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.integrations.core.backward import AutogradCall, backward
 from dsdecouple.integrations.lightning import (
     averaging,
+    finetuning,
     precision,
     skipping,
     trainer_checkpoints,
@@ -74,6 +75,7 @@ def patches(package: str) -> list[Patch]:
             trainer_checkpoints.convert,
         ),
         *averaging.patches(package),
+        *finetuning.patches(package),
         *precision.patches(package, is_fabric=False),
     ]
 

@@ -8,10 +8,16 @@ import torch
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.checkpoints import refresh_masters
-from dsdecouple.checkpoints import staging
+from dsdecouple.checkpoints import mapped_weights, staging
 from dsdecouple.errors import DecoupleError
-from dsdecouple.integrations.core import mapped_weights
-from dsdecouple.integrations.lightning import averaging, checkpoints, layout, trainer_setup, weights
+from dsdecouple.integrations.lightning import (
+    averaging,
+    checkpoints,
+    finetuning,
+    layout,
+    trainer_setup,
+    weights,
+)
 from dsdecouple.integrations.lightning.assembly import Assembly
 
 _MODEL = "state_dict"
@@ -43,6 +49,9 @@ def load(stock: Any, strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: 
         with mapped_weights.loading(module, [_MODEL, averaging.CURRENT]):
             return as_stock()  # One file of whole weights, or stock's error.
     if module.trainer.state.fn == "fit":
+        finetuning.restore_groups(
+            module, lambda: _state_in(folder) if is_ours else files.client_state(folder / layout.TAG)
+        )
         if is_ours:
             return averaging.restored(_resume(folder, assembly, strict=module.strict_loading), {})
         if not assembly.has_single_engine:
