@@ -185,6 +185,16 @@ def fill_missing_grads(params: Iterable[Tensor]) -> None:
             assign_grad(param, torch.zeros(full_shape(param), dtype=param.dtype, device=param.device))
 
 
+def set_requires_grad(param: Tensor, requires_grad: bool) -> None:
+    """As torch's, which refuses a parameter that ZeRO-3 has released or gathered in inference mode."""
+    with unwatched():
+        if has_partition(param) and param.is_inference():
+            with torch.inference_mode(False):
+                data = native_data.__get__(param)
+                native_data.__set__(param, data.new_empty(0).set_(data))
+        param.requires_grad = requires_grad
+
+
 @contextmanager
 def requires_grad_flipped(params: Sequence[Tensor]) -> Iterator[None]:
     """Invert these parameters' `requires_grad` for the block.
@@ -192,12 +202,12 @@ def requires_grad_flipped(params: Sequence[Tensor]) -> Iterator[None]:
     DeepSpeed goes by `requires_grad` as it is now, and PyTorch by what it was in the backward.
     """
     for param in params:
-        param.requires_grad_(not param.requires_grad)
+        set_requires_grad(param, not param.requires_grad)
     try:
         yield
     finally:
         for param in params:
-            param.requires_grad_(not param.requires_grad)
+            set_requires_grad(param, not param.requires_grad)
 
 
 def trainable_only(module: torch.nn.Module, params: Container[Tensor]) -> AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from dsdecouple.backend.loss_scale import loss_scale_of
 from dsdecouple.backend.mode import EngineMode
-from dsdecouple.backend.params import name_in
+from dsdecouple.backend.params import name_in, set_requires_grad
 from dsdecouple.errors import PhaseOrderError
 from dsdecouple.requirements import require
 
@@ -74,7 +74,8 @@ class Wrapper:
         for index, param in enumerate(self.params[start:], start):
             if param.is_floating_point() or param.is_complex():
                 trainable = param.requires_grad  # torch registers no hook on a frozen tensor, but keeps one.
-                handle = param.requires_grad_(True).register_hook(unserializable_hook(partial(hook, index)))
+                set_requires_grad(param, True)
+                handle = param.register_hook(unserializable_hook(partial(hook, index)))
                 self.cleanup.callback(handle.remove)
                 param.requires_grad_(trainable)
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_map_only
 
 from dsdecouple.backend.compiler import break_graph, eager, is_compilers_call
-from dsdecouple.backend.params import RECORD, assign_grad, native_data, unwatched
+from dsdecouple.backend.params import RECORD, assign_grad, native_data, set_requires_grad, unwatched
 from dsdecouple.backend.partitions import own_attributes
 from dsdecouple.errors import UnsupportedError, cannot_transform
 from dsdecouple.gradients.attribute import redirected
@@ -45,12 +45,16 @@ def _native(name: str, setter: Callable[[Any, Any], None] | None = None) -> Any:
 class AtRest:
     """A parameter that is released, or may be at any time."""
 
-    dtype, requires_grad = _native("dtype"), _native("requires_grad")
+    dtype, requires_grad = _native("dtype"), _native("requires_grad", set_requires_grad)
     grad = _grad = redirected(_native("grad", assign_grad))
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(func, args, kwargs or {})
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
+        self.requires_grad = requires_grad
+        return self
 
     def __copy__(self: Any) -> Any:
         return torch.nn.Parameter(self, self.requires_grad)

@@ -139,6 +139,25 @@ def between_backward_and_update(engine):
     return update(engine, 0.5), train(engine, range(3, 5))
 
 
+def around_evaluations(engine):
+    def evaluate():
+        with torch.inference_mode():
+            loss_on(engine, 0)
+
+    train(engine, range(2))
+    evaluate()
+    engine.module.frozen.weight.requires_grad_(True)
+    evaluate()
+    engine.module.frozen.bias.requires_grad = True
+    train(engine, range(2, 4))
+    params = add_adapter(engine)
+    evaluate()
+    optimizer_of(engine).add_param_group({"params": params})
+    norms = train(engine, range(4, 6))
+    engine.module.frozen = engine.module.frozen.base
+    return norms
+
+
 def taking_one_out(engine):
     train(engine, range(2))
     group = optimizer_of(engine).param_groups[0]

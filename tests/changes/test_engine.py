@@ -54,3 +54,8 @@ def test_a_group_that_is_added_frozen(setup):
 @pytest.mark.parametrize("setup", [*BASIC, "z3-offload-params", "z3-persistent", "z2-autocast"])
 def test_a_new_module(setup):
     check(loops.adding_a_module, setup, optimizer=loops.trained_only)
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3", "z3-bf16", "z3-persistent"])
+def test_around_evaluations_in_inference_mode(setup):
+    check(loops.around_evaluations, setup)
