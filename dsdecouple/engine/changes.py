@@ -49,7 +49,10 @@ def follow_at_phase_call(controller: Controller, call: str) -> None:
 
 
 def follow_if_possible(controller: Controller, call: str) -> None:
-    if all(map(_is_at_leisure, _of_its_model(controller, True))):
+    """A model that has only lost parameters may stay as it is. With its adapters merged, it has to."""
+    engines = _of_its_model(controller, True)
+    found = (_find(each, of_module=True)._replace(has_lost_some=False) for each in engines)
+    if all(map(_is_at_leisure, engines)) and any(changes.are_any for changes in found):
         follow(controller, call, of_module=True)
 
 
@@ -86,6 +89,8 @@ def carry_out(controller: Controller, call: str, changes: Changes, trained: set[
         if controller.view is not None and controller.view.is_in_call:
             raise PhaseOrderError(f"{call} cannot be called inside gathered_optimizer_state().")
     controller.layout.compare(changes)
+    if not trained.intersection(changes.added).isdisjoint(chain(*controller.layout.groups)):
+        _warn_of_lost_state(controller)
     relayout.lay_out(controller, changes, trained)
 
 
@@ -163,6 +168,14 @@ def require_inside(models: Sequence[nn.Module], params: Iterable[Tensor]) -> Non
         raise UnsupportedError(
             "DeepSpeed would never reduce the gradient of a tensor that is not in the optimizer's model. "
             "Register it there as an nn.Parameter, before the optimizer gets it."
+        )
+
+
+def _warn_of_lost_state(controller: Controller) -> None:
+    if not controller.store.masters.are_the_params:
+        controller.warn_once(
+            "A parameter that was taken out of the model is back, and has lost its optimizer state and its "
+            "master weight. To keep both, leave it in the model, as in an nn.ModuleDict, and freeze it."
         )
 
 

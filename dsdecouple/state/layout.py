@@ -88,6 +88,9 @@ class Layout:
         with unwatched():
             frozen = self._without_masters(groups) if is_regrouped else self._frozen
             unfrozen = [param for param in frozen if param.requires_grad and not is_foreign(param)]
+        if unfrozen:  # A deleted adapter's stay in the optimizer.
+            inside = set(model_of(engine.module).parameters())
+            unfrozen = [param for param in unfrozen if param in inside]
         if not (of_module or is_regrouped or unfrozen):
             return Changes(groups, False, [], [], False)
         params = list(engine.module.parameters())

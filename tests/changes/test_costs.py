@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.loading import watching_host
+from dsdecouple.engine import relayout
 from dsdecouple.gradients import gathering
+from tests.changes import loops
 from tests.checkpoints.test_other_ranks import deep
 from tests.harness import models
 from tests.harness.parity import make_engine
@@ -60,3 +62,13 @@ def test_a_new_layout_moves_each_tensor_once_and_needs_little_more_than_an_itera
         iterate(engine)
         assert peak <= peak_of(lambda: iterate(engine)) + 4 * 4 * WEIGHT
     assert traffic.bytes <= 4 * (3 * 20 + 1) * WEIGHT  # The weights and two moments.
+
+
+@pytest.mark.parametrize("setup", ["z2", "z3"])
+def test_a_deleted_module_that_the_optimizer_still_has_costs_one_layout(setup, tmp_path):
+    engine = make_engine(setup, optimizer=loops.trained_only)
+    loops.adding_a_module(engine)
+    with mock.patch.object(relayout, "lay_out", wraps=relayout.lay_out) as lay_out:
+        engine.save_checkpoint(tmp_path)
+        loops.train(engine, range(2))
+    assert lay_out.call_count == 1

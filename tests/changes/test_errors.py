@@ -84,3 +84,16 @@ def test_an_optimizer_from_the_config_is_told_of_an_unfrozen_parameter(setup):
     engine.optimizer.add_param_group({"params": module.first.parameters()})
     assert engine.optimizer_step()
     assert not torch.equal(module.first.weight, before)
+
+
+@pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3"])
+def test_a_module_that_comes_back_trains_and_warns_of_its_lost_state(setup):
+    engine = make_engine(setup)
+    loops.train(engine, range(2))
+    head, engine.module.last = engine.module.last, torch.nn.Linear(7, 1, device=device())
+    engine.optimizer.add_param_group({"params": engine.module.last.parameters()})
+    loops.train(engine, range(2))
+    engine.module.last, before = head, head.weight.detach().clone()
+    with pytest.warns(UserWarning, match="lost its optimizer state"):
+        loops.train(engine, range(2))
+    assert not torch.equal(head.weight, before)

@@ -203,6 +203,17 @@ def test_an_adapter_that_no_optimizer_gets(call, setup):
     assert_close(actual, script(Plain()), 1e-5)
 
 
+def test_keep_gathered_after_merge_and_unload():
+    with runs.fresh_process():
+        module = models.seeded(lambda: peft.get_peft_model(language_model(), lora("q_proj")))
+        model, _ = runs.make_accelerator("z3").prepare(module, loops.trained_only(module))
+        with torch.no_grad():
+            expected = model(input_ids=tokens(0)).logits
+            module.merge_and_unload()
+            with model.keep_gathered():
+                assert_close(model(input_ids=tokens(0)).logits, expected, 1e-5)
+
+
 class Unfreezing(TrainerCallback):
     def on_step_begin(self, args, state, control, model, optimizer, **_):
         if state.global_step == 1:
