@@ -17,7 +17,7 @@ from dsdecouple.errors import DecoupleError, UnsupportedError, listing
 from dsdecouple.overrides import overridden
 from dsdecouple.requirements import is_before, uses
 
-uses("engine", "_get_all_ckpt_names _load_zero_checkpoint load_module_state_dict")
+uses("engine", "_get_all_ckpt_names _get_zero_param_shapes _load_zero_checkpoint load_module_state_dict")
 
 
 class OtherRanks:
@@ -42,9 +42,10 @@ class OtherRanks:
         if not (files.has_partitions(folder) and is_same_stage):
             return None
         found = cls(store, folder)
-        trained = {name for shapes in found._model[files.TRAINED] for name in shapes}
-        own = {engine.param_names[param] for param in store.params}
-        trains_others = trained != own and trained <= set(engine.param_names.values())
+        trained = [name for shapes in found._model[files.TRAINED] for name in shapes]
+        own = [name for shapes in engine._get_zero_param_shapes() for name in shapes]
+        # Also in another order, since DeepSpeed would give each parameter another's weights.
+        trains_others = trained != own and set(trained) <= set(engine.param_names.values())
         is_missed = not loads_states and _misses_weights(engine)
         if found._model["dp_world_size"] == engine.seq_dp_world_size and not (trains_others or is_missed):
             return None

@@ -39,9 +39,9 @@ def match(controller: Controller, folder: Path) -> None:
         return  # Only a driven engine can have changed, and that writes them.
     found = controller.layout.changes(registry.trainers_of, of_module=True)
     members = set(chain(*found.groups))
-    named = {name: param for name, param in model_of(engine.module).named_parameters() if param in members}
-    if missing := [name for name in saved if name not in named]:
-        if sorted(saved.values()) == sorted(map(full_shape, store.params)):
+    named = dict(model_of(engine.module).named_parameters())
+    if missing := [name for name in saved if named.get(name) not in members]:
+        if saved.keys() - named.keys() and sorted(saved.values()) == sorted(map(full_shape, store.params)):
             return  # Only the names differ, and DeepSpeed goes by position.
         raise DecoupleError(
             f"{folder} trains {listing(missing)}, which this optimizer does not have. Nothing has been "
@@ -49,6 +49,13 @@ def match(controller: Controller, folder: Path) -> None:
             "pass load_optimizer_states=False."
         )
     trained = set[Tensor](named[name] for name in saved)
+    in_order = [id(param) for param in chain(*found.groups) if param in trained]
+    if not engine.zero_optimization() and in_order != [id(named[name]) for name in saved]:
+        raise DecoupleError(
+            f"{folder} has the optimizer's parameters in another order, and on ZeRO-0 each would get "
+            "another's weights. Nothing has been loaded. Make the groups in the order of the saved run, or "
+            "pass load_optimizer_states=False."
+        )
     if trained != set(store.params) or (controller.is_driven and found._replace(unfrozen=[]).are_any):
         controller.start_driving()
         changes.carry_out(controller, _CALL, found, trained)

@@ -9,7 +9,7 @@ from tests.accelerate_opt_in.runs import loss_of
 from tests.changes import loops
 from tests.checkpoints.test_other_ranks import compare, on_both, rows
 from tests.harness import models
-from tests.harness.parity import assert_identical, make_engine, weights_of
+from tests.harness.parity import assert_close, assert_identical, make_engine, weights_of
 from tests.harness.setups import BASIC, tolerance_of
 
 SETUPS = [*BASIC, "z0-fp16", "z1-bf16-accum32", "z2-offload", "z3-subgroups"]
@@ -142,3 +142,28 @@ def test_a_checkpoint_whose_optimizer_lacked_the_frozen_groups(kind, setup, tmp_
     for each in (engine, fresh):
         loops.train(each, range(2, 4))
     assert_identical(weights_of(fresh), weights_of(engine))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", ["z0-bf16", "z1", "z2-roundrobin", "z3"])
+def test_no_parameter_gets_the_weights_of_another_of_its_shape(setup, tmp_path):
+    def with_groups(*names):
+        engine = make_engine(setup, optimizer=lambda model: loops.trained_only(model.last))
+        for name in names:
+            engine.optimizer.add_param_group({"params": engine.module.get_parameter(name)})
+        loops.train(engine, range(2))
+        return engine
+
+    engine = with_groups("first.bias", "middle.bias")
+    engine.save_checkpoint(tmp_path)
+    with pytest.raises(DecoupleError, match=r"trains middle\.bias"):
+        with_groups("first.bias", "tied.bias").load_checkpoint(tmp_path)
+    swapped = with_groups("middle.bias", "first.bias")
+    if setup == "z0-bf16":
+        with pytest.raises(DecoupleError, match="in another order"):
+            swapped.load_checkpoint(tmp_path)
+        return
+    swapped.load_checkpoint(tmp_path)
+    for each in (engine, swapped):
+        loops.train(each, range(2, 4))
+    assert_close(weights_of(swapped), weights_of(engine), 1e-6)
