@@ -380,6 +380,7 @@ class Controller:
             return
         if self.engine.zero_optimization_partition_gradients() or self.store.gradients.is_reduced:
             self.ledger.agreement.note_summed()
+            self.layout.backward_reduced()
         if self.backend.is_at_boundary() and self.backend.reduces_in_backward:
             self.whole_grads.window_ended()
         if self.store.gradients.is_reduced:

@@ -146,8 +146,11 @@ class Layout:
         if is_at_the_end or backend.engine.zero_optimization_partition_gradients():
             self.collectives_coming()
 
+    def backward_reduced(self) -> None:
+        self._compared_at = -1  # A change may come in mid-window.
+
     def collectives_coming(self) -> None:
-        """Once for each update, meet any rank that has made a change, ahead of the collectives."""
+        """Once for each backward that reduces, meet any rank that has made a change, ahead of it."""
         controller = self._controller
         engine = controller.engine
         if self._compared_at == controller.updates or len(engine.param_names) <= len(controller.trained):

@@ -33,6 +33,15 @@ def test_ranks_that_unfreeze_different_parameters(gas, on_rank_1, setup):
     check(loop, setup, gas=gas)
 
 
+@pytest.mark.parametrize("setup", ["z1", "z2", "z3"])
+def test_one_rank_that_unfreezes_in_mid_window(setup):
+    engine = make_engine(setup, gas=2)
+    loops.train(engine, range(3))
+    engine.module.frozen.requires_grad_(dist.get_rank() == 0)
+    with pytest.raises(RankMismatchError, match=r"Only some.*frozen\.weight"):
+        loops.train(engine, [3])
+
+
 @pytest.mark.parametrize("setup", WRAPPED)
 def test_ranks_that_add_different_groups(setup):
     engine = make_engine(setup, optimizer=loops.trained_only)
