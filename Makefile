@@ -38,7 +38,7 @@ torchrun = OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(WITH_TIMEOUT) $(1)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(2) \
 	--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGALRM
 
-.PHONY: test matrices gpu simulated quick soak lint demo bench pins newest oldest torch fork fork-test venv
+.PHONY: test matrices gpu hosts simulated quick soak lint demo bench pins newest oldest torch fork fork-test venv
 
 test: $(INSTALLED)
 	$(PYTEST) -m '$(MARKED)'
@@ -51,6 +51,10 @@ matrices: $(INSTALLED)
 gpu: $(INSTALLED)
 	$(PYTEST) --gpu $(addprefix --ignore tests/,activation simulated test_engine_type.py) -m '$(MARKED)'
 	$(MAKE) bench RANKS=1 BENCH='--sizes usual --rounds 3 --tensors 300'
+
+# Jobs across two network namespaces. It needs root and iproute2.
+hosts: $(INSTALLED)
+	$(BIN)/pytest tests/hosts/across_hosts.py
 
 # `make simulated MARKED=` runs all that the simulated device can.
 simulated: MARKED = device

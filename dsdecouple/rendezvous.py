@@ -85,14 +85,14 @@ class Servant(Protocol):
 class Rendezvous:
     """The meetings of one set of ranks."""
 
-    def __init__(self, ranks: tuple[int, ...]) -> None:
+    def __init__(self, ranks: tuple[int, ...], channel: str = "") -> None:
         self.ranks = ranks
         self.servants: weakref.WeakValueDictionary[str, Servant] = weakref.WeakValueDictionary()
         self._thread = threading.current_thread()
         self._own = ranks.index(dist.get_rank())
         # A launcher's store outlives a process group, and a restart of the job.
         run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{_known.generation}"
-        name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}"
+        name = f"dsdecouple/{run}/{zlib.crc32(repr(ranks).encode())}{channel}"
         # A connection of its own, since a wait would block torch's other threads.
         self._store: Any = dist.distributed_c10d.PrefixStore(name, _default_store().clone())
         self.engine_numbers = itertools.count(1)
@@ -301,10 +301,12 @@ class _Known:
         self.generation = 0
         self._world: weakref.ref[Any] | None = None
         self._by_ranks: dict[tuple[int, ...], Rendezvous] = {}
+        self.side_channels: dict[str, Rendezvous] = {}
 
     def by_ranks(self) -> dict[tuple[int, ...], Rendezvous]:
-        if self._by_ranks and (self._world is None or self._world() is not dist.group.WORLD):
-            self._by_ranks, self.generation = {}, self.generation + 1
+        is_in_use = self._by_ranks or self.side_channels
+        if is_in_use and (self._world is None or self._world() is not dist.group.WORLD):
+            self._by_ranks, self.side_channels, self.generation = {}, {}, self.generation + 1
         if not self._by_ranks and dist.is_initialized():
             self._world = weakref.ref(dist.group.WORLD)
         return self._by_ranks
@@ -321,9 +323,17 @@ def of_group(group: Any) -> Rendezvous:
     return known[ranks]
 
 
+def side_channel(name: str) -> Rendezvous:
+    """A rendezvous of all ranks that no barrier attends, and in which nothing is served."""
+    _known.by_ranks()
+    if name not in _known.side_channels:
+        _known.side_channels[name] = Rendezvous(_ranks_of(None), name)
+    return _known.side_channels[name]
+
+
 def within(group: Any = None) -> list[Rendezvous]:
-    """Those whose ranks are all in this process group, by default the world."""
-    known = list(_known.by_ranks().values())
+    """Those whose ranks are all in this process group, by default the world. Requests go to the first."""
+    known = sorted(_known.by_ranks().values(), key=lambda each: -len(each.ranks))
     if group is None or not known:
         return known
     ranks = set(_ranks_of(group))

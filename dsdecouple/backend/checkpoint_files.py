@@ -140,10 +140,16 @@ def check_tag(folder: Path, config: Mapping[str, Any]) -> None:
 
 def check_partitions(folder: Path) -> None:
     """DeepSpeed finds that a partition is missing only after it has loaded the weights."""
-    ranks = range(model_state(folder)["dp_world_size"])
+    state = model_state(folder)
+    ranks = range(state["dp_world_size"])
     paths = [optimizer_file(folder, rank) for rank in ranks]
     if is_of_zero3(folder):
         paths += [folder / f"zero_pp_rank_{rank}_{_MODEL}" for rank in ranks]
+    paths += [
+        path.with_name(path.name.replace("mp_rank_00", f"mp_rank_{rank:02}"))
+        for path in {*paths, model_file(folder)}
+        for rank in range(1, state["mp_world_size"])
+    ]
     if faults := [f"{folder.name}/{path.name} is missing" for path in paths if not path.exists()]:
         raise incomplete_checkpoint(folder.parent, faults)
 

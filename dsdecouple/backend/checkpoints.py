@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ uses(
     "engine",
     """
     _commit_decoupled_checkpoint _copy_recovery_script _write_latest_tag>=0.20.2
-    _zero3_consolidated_16bit_state_dict
+    _get_all_zero_checkpoint_names _get_mp_rank_zero_checkpoint_names _zero3_consolidated_16bit_state_dict
     """,
 )
 
@@ -81,6 +81,22 @@ def ignoring_frozen_list(engine: Any) -> AbstractContextManager[None]:
             stock(checkpoint=checkpoint, **options)
 
     return overridden(engine, load_module_state_dict=load)
+
+
+def needing_only_own_partition(engine: Any) -> AbstractContextManager[None]:
+    """Let a load go on without the other machines' files, which DeepSpeed looks for but does not read."""
+    stock = engine._get_all_zero_checkpoint_names
+
+    def names(load_dir: Any, tag: Any, bf16_mode: bool) -> Any:
+        group, ranks = engine.optimizer.dp_process_group, engine.loaded_checkpoint_dp_world_size
+        found = engine._get_mp_rank_zero_checkpoint_names(
+            load_dir, tag, engine.checkpoint_mp_rank, ranks, bf16_mode
+        )
+        is_enough = ranks == dist.get_world_size(group) and Path(found[dist.get_rank(group)]).exists()
+        return found if is_enough else stock(load_dir, tag, bf16_mode)
+
+    is_needed = engine.use_node_local_storage()
+    return overridden(engine, _get_all_zero_checkpoint_names=names) if is_needed else nullcontext()
 
 
 def restore_untrained(engine: Any, trained: Container[int], loaded: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.backend.params import has_partition, write_full
@@ -42,6 +43,11 @@ class OtherRanks:
         if not (files.has_partitions(folder) and is_same_stage):
             return None
         found = cls(store, folder)
+        if (slices := found._model["mp_world_size"]) != engine.mp_world_size:
+            raise UnsupportedError(
+                f"{folder} has its weights in {slices} tensor-parallel slices, and this engine in "
+                f"{engine.mp_world_size}. Use the same autotp_size, or convert it to a universal checkpoint."
+            )
         trained = [name for shapes in found._model[files.TRAINED] for name in shapes]
         own = [name for shapes in engine._get_zero_param_shapes() for name in shapes]
         # Also in another order, since DeepSpeed would give each parameter another's weights.
@@ -79,10 +85,12 @@ class OtherRanks:
     def loading(self, load_states: Callable[[], None] | None) -> Iterator[None]:
         """Have `load_checkpoint()` take rank 0's model file, and each rank its new share of the rest."""
         engine, load_module = self._store.engine, self._store.engine.load_module_state_dict
-        if engine.has_moe_layers:
+        if parallelism.has_split_params(engine):
+            ranks = self._model["dp_world_size"] * self._model["mp_world_size"]
             raise UnsupportedError(
-                "A model with DeepSpeed's MoE layer resumes only on as many ranks as have saved it, which "
-                f"were {self._model['dp_world_size']}, and with its optimizer's states if it trains others."
+                "A model with experts or split weights resumes only on as many ranks as have saved it, which "
+                f"were {ranks}, and with its optimizer's states if it trains others. For another number, "
+                "convert the checkpoint to a universal one."
             )
         weights = files.zero_masters(self.folder)
         weights |= {
@@ -130,4 +138,5 @@ class OtherRanks:
 
 def _misses_weights(engine: Any) -> bool:
     """Whether a load of the weights alone may read none of ZeRO-3's, or those of the latest tag."""
-    return is_before("0.20.4") and engine.zero_optimization_partition_weights() and not engine.has_moe_layers
+    is_of_old_zero3 = is_before("0.20.4") and engine.zero_optimization_partition_weights()
+    return is_of_old_zero3 and not parallelism.has_split_params(engine)

@@ -5,6 +5,7 @@ OLDEST, NEWEST = "0.19.6", "0.20.4"
 _CONFIG_KEYS = """
     activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comet comms_logger
     communication_data_type compile compression_training csv_monitor curriculum_learning data_efficiency
+    data_parallel_size
     data_types dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc
     dump_state eigenvalue elasticity expert_parallel flops_profiler fp16 gradient_accumulation_steps
     gradient_allreduce_op gradient_clipping gradient_predivide_factor graph_harvesting hifloat8

@@ -13,6 +13,7 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.buffers.bf16 import BF16Buffer
 from dsdecouple.backend.buffers.zero0 import DotGradBuffer
 from dsdecouple.backend.buffers.zero3 import Zero3Buffer, Zero3OffloadBuffer
@@ -94,6 +95,8 @@ def refusal_of(engine: DeepSpeedEngine) -> Refusal | None:
         )
     if has_optimizer and not engine.pipeline_parallelism and trained_outside(engine):
         return Refusal(OUTSIDE, REGISTER)
+    if refusal := _parallelism(engine):
+        return refusal
     feature = _engine_feature(engine)
     if has_optimizer:
         feature = feature or _optimizer_feature(engine) or _weight_feature(engine)
@@ -134,17 +137,41 @@ def _complex_parameter(params: Iterable[tuple[str, torch.Tensor]]) -> Refusal | 
     return None
 
 
-def _engine_feature(engine: DeepSpeedEngine) -> str | None:
-    experts = getattr(engine._config, "expert_parallel_config", None)
-    return _first(
+def _parallelism(engine: DeepSpeedEngine) -> Refusal | None:
+    has_sequences, has_tensors = engine.sequence_parallel_size > 1, parallelism.is_tensor_parallel(engine)
+    experts = engine._config.expert_parallel_config
+    if has_sequences and engine.zero_optimization_partition_weights() and is_before("0.20.2"):
+        return Refusal(
+            "sequence parallelism on ZeRO-3, where this release of DeepSpeed divides the gradient wrongly",
+            "Use ZeRO-2, or DeepSpeed 0.20.2 or later.",
+        )
+    if has_tensors and getattr(engine, "_replicated_kv_reducers", None):
+        return Refusal(
+            "tensor parallelism with key and value heads that several ranks repeat inside a split weight",
+            "Use an autotp_size that divides the number of those heads.",
+        )
+    feature = _first(
         {
             "pipeline parallelism": engine.pipeline_parallelism,
+            "tensor parallelism other than AutoTP": engine.mp_world_size > 1 and not has_tensors,
+            "more than one of sequence, expert and tensor parallelism": (
+                has_sequences + has_tensors + engine.has_moe_layers > 1
+            ),
+            "AutoEP's deferred_dw_flush_period": getattr(experts, "deferred_dw_flush_period", 1) > 1,
+            "AutoEP's overlap_weight_grad": getattr(experts, "overlap_weight_grad", False),
+            "data parallelism over a part of the ranks": (
+                engine.seq_dp_world_size * engine.mp_world_size != dist.get_world_size()
+            ),
+        }
+    )
+    return None if feature is None else Refusal(feature)
+
+
+def _engine_feature(engine: DeepSpeedEngine) -> str | None:
+    return _first(
+        {
             "the hybrid engine": isinstance(engine, DeepSpeedHybridEngine),
             "DeepCompile": engine.is_deepcompile_enabled(),
-            "sequence parallelism": engine.sequence_parallel_size > 1,
-            "tensor parallelism": engine.autotp_size() > 1 or engine.mp_world_size > 1,
-            "AutoEP expert parallelism": experts is not None and experts.enabled,
-            "data parallelism over a part of the ranks": engine.seq_dp_world_size != dist.get_world_size(),
         }
     )
 
@@ -156,6 +183,7 @@ def _weight_feature(engine: DeepSpeedEngine) -> str | None:
         {
             "NVMe offload": is_swapped or _is_on_nvme(engine.zero_offload_param()),
             "ZeRO++ quantization": engine.zero_quantized_weights(),
+            "ZeRO++'s zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
         }
     )
 

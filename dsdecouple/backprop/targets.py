@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsdecouple import arguments
+from dsdecouple.backend import parallelism
 from dsdecouple.backprop.graph import Graph
 from dsdecouple.errors import RankMismatchError, UnsupportedError
 from dsdecouple.state import registry
@@ -100,7 +101,7 @@ class Targets:
         engine = parts[0][0].engine
         checksum = zlib.crc32(repr([(len(each.trained), sorted(part)) for each, part in parts]).encode())
         extremes = torch.tensor([checksum, -checksum], device=engine.device)
-        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=engine.seq_data_parallel_group)
+        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=parallelism.all_ranks(engine))
         largest, negated_smallest = extremes.tolist()
         if largest != -negated_smallest:
             raise RankMismatchError(

@@ -20,7 +20,7 @@ from typing import TypeVar
 from dsdecouple.backend.checkpoint_files import incomplete_markers
 from dsdecouple.checkpoints import ranks
 from dsdecouple.checkpoints.writes import flush
-from dsdecouple.errors import DecoupleError
+from dsdecouple.errors import DecoupleError, UnsupportedError
 
 _Result = TypeVar("_Result")
 
@@ -32,10 +32,11 @@ _PREPARED = "prepared.json"
 
 
 @contextmanager
-def replacing(folder: Path, patterns: Iterable[str]) -> Iterator[Path]:
+def replacing(folder: Path, patterns: Iterable[str], *, if_not_shared: str | None) -> Iterator[Path]:
     """Give an empty folder of the same name, in which to write the checkpoint. All ranks call this.
 
     Files in `folder` that match these glob patterns are the earlier checkpoint's, and go with it.
+    `if_not_shared` is the remedy where machines have disks of their own, or None if the writer suits that.
     """
     if is_staged(folder):  # It is a part of a larger checkpoint.
         yield folder
@@ -64,6 +65,11 @@ def replacing(folder: Path, patterns: Iterable[str]) -> Iterator[Path]:
     try:
         ranks.on_some(ranks.is_rank_0(), "Staging the checkpoint", claim)
         ranks.on_some(not leads, "Staging the checkpoint", claim)
+        if if_not_shared is not None:
+            leaders = sum(ranks.gathered("Staging the checkpoint", lambda: leads))
+            ranks.gathered(
+                "Staging the checkpoint", lambda: _require_one_disk(folder, leaders, if_not_shared)
+            )
         yield staged
         ranks.gathered("Finishing the checkpoint", lambda: None)
         ranks.on_some(leads, "Listing the checkpoint", lambda: _prepare(folder, staging, staged, patterns))
@@ -73,6 +79,14 @@ def replacing(folder: Path, patterns: Iterable[str]) -> Iterator[Path]:
         raise
     ranks.on_some(leads, "Committing the checkpoint", lambda: _commit(folder))
     ranks.on_some(leads, "Moving the checkpoint into place", lambda: finish_move(folder))
+
+
+def _require_one_disk(folder: Path, count: int, remedy: str) -> None:
+    if count > 1:
+        raise UnsupportedError(
+            f"{folder} is not the same folder on all machines, so a run could not resume from it. Nothing "
+            f"has been saved. {remedy}"
+        )
 
 
 def replace_file(file: Path, write: Callable[[Path], _Result]) -> _Result:

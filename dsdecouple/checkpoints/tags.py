@@ -1,6 +1,6 @@
 """One engine's checkpoints: a folder for each tag, and the file `latest` that names one of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,26 +35,43 @@ def replace(
     """
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     root, folder = Path(save_dir), Path(save_dir, tag)
+    leads_a_machine = engine.use_node_local_storage() and engine.local_rank == 0
+
+    def write_latest() -> None:
+        if save_latest:
+            staging.replace_file(root / files.LATEST, lambda file: file.write_text(tag))
+
     if staging.is_staged(root):
-        return write(save_dir, tag, save_latest)
+        result = write(save_dir, tag, save_latest)
+        if leads_a_machine:
+            write_latest()
+        return result
     _finish_moves(engine, root, folder)  # Or a later load would move those files over this save's.
     if not registry.controller_of(engine).is_driven or _can_write_in_background(engine, folder):
         return write(save_dir, tag, save_latest)
 
     backend.wait_for_background_writer(engine)
     with (
-        staging.replacing(folder, files.TAG_FILES) as staged,
+        staging.replacing(folder, files.TAG_FILES, if_not_shared=remedy_for_disks([engine])) as staged,
         backend.deferring_recovery_script(engine) as copy_scripts,
     ):
         result = write(str(staged.parent), staged.name, False)
 
     def publish() -> None:
-        if save_latest:
-            staging.replace_file(root / files.LATEST, lambda file: file.write_text(tag))
+        write_latest()
         copy_scripts(root)
 
-    ranks.from_rank_0(f"Writing the file {files.LATEST}", publish)
+    ranks.on_some(ranks.is_rank_0() or leads_a_machine, f"Writing the file {files.LATEST}", publish)
     return result
+
+
+def remedy_for_disks(engines: Iterable[Any]) -> str | None:
+    """What these engines need for a save to disks that the machines do not share, if anything."""
+    if all(engine.use_node_local_storage() for engine in engines):
+        return None
+    return (
+        'Use a shared folder, or put "checkpoint": {"use_node_local_storage": true} in the DeepSpeed config.'
+    )
 
 
 def folder_to_load(engine: Any, load_dir: Any, tag: object) -> Path:

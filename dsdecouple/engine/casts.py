@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dsdecouple.backend import partitions
-from dsdecouple.backend.experts import replicas_of
+from dsdecouple.backend.parallelism import replicas_of
 from dsdecouple.backend.params import follow_dtypes, has_partition, native_grads
 from dsdecouple.backend.precision import weights_dtype, without_cast
 from dsdecouple.engine.precision import is_as_on_ddp, take_request, uncast

@@ -17,7 +17,7 @@ from dsdecouple.backend.params import has_partition
 from dsdecouple.backend.precision import weights_dtype
 from dsdecouple.backprop import autograd
 from dsdecouple.engine import relayout
-from dsdecouple.errors import PhaseOrderError, UnsupportedError
+from dsdecouple.errors import PhaseOrderError, UnsupportedError, listing
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -76,6 +76,16 @@ def to_train(controller: Controller, changes: Changes) -> set[Tensor]:
             "The optimizer no longer has any parameter of the model that it has trained, and DeepSpeed "
             "needs one. Give it the new parameters with add_param_group()."
         )
+    if back := [
+        name
+        for name, param in model.named_parameters()
+        if param in trained and param in controller.layout.lost
+    ]:
+        raise UnsupportedError(
+            f"The optimizer's state of {listing(back)} was dropped when that left the optimizer or the "
+            "model. To keep a state, leave the parameter in both, and freeze it. To start afresh, make a new "
+            "nn.Parameter of its values."
+        )
     for param in filter(has_partition, trained.difference(store.params)):
         Weight.of(param).padded()  # It refuses one that is quantized.
     return trained
@@ -89,8 +99,6 @@ def carry_out(controller: Controller, call: str, changes: Changes, trained: set[
         if controller.view is not None and controller.view.is_in_call:
             raise PhaseOrderError(f"{call} cannot be called inside gathered_optimizer_state().")
     controller.layout.compare(changes)
-    if not trained.intersection(changes.added).isdisjoint(chain(*controller.layout.groups)):
-        _warn_of_lost_state(controller)
     relayout.lay_out(controller, changes, trained)
 
 
@@ -168,14 +176,6 @@ def require_inside(models: Sequence[nn.Module], params: Iterable[Tensor]) -> Non
         raise UnsupportedError(
             "DeepSpeed would never reduce the gradient of a tensor that is not in the optimizer's model. "
             "Register it there as an nn.Parameter, before the optimizer gets it."
-        )
-
-
-def _warn_of_lost_state(controller: Controller) -> None:
-    if not controller.store.masters.are_the_params:
-        controller.warn_once(
-            "A parameter that was taken out of the model is back, and has lost its optimizer state and its "
-            "master weight. To keep both, leave it in the model, as in an nn.ModuleDict, and freeze it."
         )
 
 

@@ -94,6 +94,7 @@ def load_checkpoint(stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any
         stack.enter_context(native_grads)
         stack.enter_context(backend.ignoring_frozen_list(engine))
         if controller.is_supported:
+            stack.enter_context(backend.needing_only_own_partition(engine))
             stack.enter_context(saved_layouts.filling_scheduler(controller))
             stack.enter_context(universal.if_needed(controller, folder, loads_states=load.loads_states))
             stack.enter_context(resharding.if_needed(controller, folder, loads_states=load.loads_states))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsdecouple import activation, arguments
 from dsdecouple.activation.patches import Patch, WrapInside
-from dsdecouple.backend import experts
+from dsdecouple.backend import parallelism
 from dsdecouple.devices.transfers import upload
 from dsdecouple.engine import changes, update
 from dsdecouple.engine import gradient_access as access
@@ -36,7 +36,7 @@ def clip_grad_norm_(
     threshold, order = arguments.at_least_zero("max_norm", max_norm), arguments.norm_type(norm_type)
     held, others = _split(parameters, "clip_grad_norm_()")
     grads = [tensor.grad for tensor in others if tensor.grad is not None]
-    spread = _spread_experts(others)
+    spread = _split_ones(others)
     selections = {controller: access.select(controller, params) for controller, params in held.items()}
     # One rank may measure alone, as it may read each `.grad`.
     is_read = threshold == math.inf and all(each.is_driven or each.whole_grads.has_gathered for each in held)
@@ -84,7 +84,7 @@ def _norm(controller: Controller, selection: Selection, order: float, *, is_read
         return controller.ledger.norm(order, selection)
     store, dot_grads = controller.store, controller.dot_grads
     is_whole = controller.whole_grads.has_gathered or (dot_grads.is_native and store.gradients.is_reduced)
-    if not is_whole or controller.engine.has_moe_layers:
+    if not is_whole or parallelism.has_split_params(controller.engine):
         return dot_grads.requests.norm(selection, order, "the gradient's norm")
     params = store.params if selection is None else [store.params[index] for index in selection]
     grads = [param.grad for param in params if param.grad is not None]
@@ -92,13 +92,13 @@ def _norm(controller: Controller, selection: Selection, order: float, *, is_read
     return float(torch.stack(norms).double().norm(order)) if norms else 0.0
 
 
-def _spread_experts(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
-    """The MoE expert parameters among these, by the group on whose ranks each is a different expert."""
-    engines = [each.engine for each in registry.controllers() if each.engine.has_moe_layers]
+def _split_ones(tensors: Collection[Tensor]) -> dict[Any, list[Tensor]]:
+    """The experts and slices among these, by the group on whose ranks each is another tensor."""
+    engines = [each.engine for each in registry.controllers() if parallelism.has_split_params(each.engine)]
     by_group = defaultdict(list)
     for tensor in tensors if engines else ():
         owner = next((each for each in engines if tensor.requires_grad and tensor in each.param_names), None)
-        if owner is not None and (group := experts.expert_group_of(owner, tensor)) is not None:
+        if owner is not None and (group := parallelism.split_over(owner, tensor)) is not None:
             by_group[group].append(tensor)
     return by_group
 

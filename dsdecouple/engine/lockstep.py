@@ -1,6 +1,5 @@
 """The `lockstep` opt-in: ZeRO-3's ranks compare each step before they take it, and raise where they part."""
 
-import functools
 import zlib
 from collections.abc import Iterable
 from datetime import timedelta
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dsdecouple import rendezvous
 from dsdecouple.activation.patches import Patch, method
 from dsdecouple.backend import patch_points as points
 from dsdecouple.backend.partitioning import ds_ids_of, gathered_by_lookup, params_in_bucket
@@ -20,6 +20,7 @@ from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 
 _PATIENCE = timedelta(minutes=5)  # Less than NCCL's, whose watchdog would end the job without a name.
+_PURPOSE = rendezvous.Purpose("a step of ZeRO-3")
 _REDUCES, _BY_NAME = "reduces gradients", "gathers a weight of another module"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # They have no forward.
 
@@ -75,26 +76,18 @@ def _gather_by_hand(stock: Stock, block: Any) -> None:
 def _compare(step: _Step) -> None:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    group = _side_channel(dist.group.WORLD)
+    channel = rendezvous.side_channel("lockstep")  # Its meetings must never be taken for the usual ones.
     checksum = zlib.crc32(repr((step.action, sorted(step.params or ()), step.numbers)).encode())
-    extremes = torch.tensor([checksum, -checksum], device="cpu")
     try:
-        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
+        checksums = channel.wait(_PURPOSE, checksum, _PATIENCE)
     except RuntimeError as error:
         raise RankMismatchError(
             f"Rank {dist.get_rank()} {step.action}, and some rank has not followed within {_PATIENCE}, or "
             "has ended. On ZeRO-3, every rank has to make each forward, backward and gather."
         ) from error
-    if extremes.sum():
-        steps: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(steps, step, group=group)
-        raise RankMismatchError(_explain(steps))
-
-
-@functools.lru_cache(maxsize=1)
-def _side_channel(_world: object) -> Any:
-    """A gloo group for the comparisons alone, so that they never meet another collective."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    if len(checksums) > 1:
+        by_rank = dict(channel.wait(_PURPOSE, [dist.get_rank(), step], _PATIENCE))
+        raise RankMismatchError(_explain([_Step(*by_rank[rank]) for rank in range(len(by_rank))]))
 
 
 def _explain(steps: list[_Step]) -> str:

@@ -22,6 +22,7 @@ _IS_AS_ON_DDP = "_dsdecouple_is_as_on_ddp"
 
 
 class _Request(NamedTuple):
+    module: nn.Module | None
     params: set[Tensor]
     trained: list[Tensor]
 
@@ -37,7 +38,7 @@ def as_on_ddp(module: nn.Module | None = None, trained: Iterable[Tensor] = ()) -
 
     `trained` is what an optimizer from the config is to train, if not everything.
     """
-    token = _request.set(_Request(set(() if module is None else module.parameters()), list(trained)))
+    token = _request.set(_Request(module, set(() if module is None else module.parameters()), list(trained)))
     try:
         yield
     finally:
@@ -52,19 +53,20 @@ def is_as_on_ddp(owner: object) -> bool:
 def take_request(engine: Any, module: nn.Module) -> set[Tensor] | None:
     """What a new engine is to train, or None if it is to cast as its config says."""
     request, optimizer, params = _request.get(), engine.client_optimizer, list[Tensor]()
-    if request is None or not request.params.issuperset(module.parameters()):
+    if request is None or not (module is request.module or request.params.issuperset(module.parameters())):
         return None
     vars(engine)[_IS_AS_ON_DDP] = True
     if hasattr(optimizer, "param_groups"):
         params = [param for group in optimizer.param_groups for param in group["params"]]
     elif optimizer is not None or engine.optimizer_name():
-        params = request.trained or list(module.parameters())
+        made_since = [param for param in module.parameters() if param not in request.params]  # As by AutoEP.
+        params = [*(request.trained or request.params), *made_since]
     return {param for param in params if param.requires_grad}
 
 
 def new_zero_init(stock: Stock, init: Any, *args: Any, **kwargs: Any) -> None:
     stock(*args, **kwargs)
-    if (request := _request.get()) is not None and not request.params and keep_dtypes(init):
+    if (request := _request.get()) is not None and request.module is None and keep_dtypes(init):
         vars(init)[_IS_AS_ON_DDP] = True
 
 

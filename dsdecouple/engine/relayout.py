@@ -3,14 +3,14 @@
 That is their master weights, the optimizer's state and any gradient. All ranks do this together.
 """
 
-from collections.abc import Collection
-from itertools import chain
+from collections.abc import Callable, Collection
+from itertools import chain, compress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsdecouple.backend import experts, partitions, rewrapping
+from dsdecouple.backend import parallelism, partitions, rewrapping
 from dsdecouple.backend.param_groups import note_given
 from dsdecouple.backend.params import (
     assign_grad,
@@ -24,7 +24,6 @@ from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.prefetches import wait_for_prefetches
 from dsdecouple.devices.transfers import upload
 from dsdecouple.engine import casts, weight_calls
-from dsdecouple.errors import UnsupportedError
 from dsdecouple.gradients.moving import Moving
 from dsdecouple.optimizers.groups import set_group_params
 from dsdecouple.optimizers.kinds import SKIPS_DUMMY_STEP
@@ -34,6 +33,7 @@ from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
 from dsdecouple.state.layout import Changes
 from dsdecouple.state.skeletons import Skeleton
+from dsdecouple.weights import views
 
 
 @native_grads
@@ -42,7 +42,9 @@ def lay_out(controller: Controller, changes: Changes, trained: Collection[Tensor
     with torch.inference_mode(False), torch.no_grad():
         wait_for_prefetches(controller.engine.param_names)
         if controller.backend.has_store:
-            _lay_out_trainer(controller, changes, set(trained))
+            with views.following([*controller.store.params, *trained]), controller.dot_grads.following():
+                _lay_out_trainer(controller, changes, set(trained))
+            controller.whole_grads.states_moved()
         else:
             controller.weight_edits.before_release()
             controller.cleanup.close()
@@ -56,7 +58,9 @@ def _lay_out_trainer(controller: Controller, changes: Changes, trained: set[Tens
     is_wrapped, before = not store.masters.are_the_params, set(store.params)
     members = list(chain(*changes.groups))
     newcomers = [param for param in members if param not in before and param in trained]
-    with_gradient = _having_gradients(controller, newcomers)
+    leaving = [param for param in store.params if param not in trained]
+    with unwatched():  # From a backward before the layer could follow.
+        with_gradient = _on_any_rank(controller, newcomers, lambda param: param.grad is not None)
     controller.require_same_edits()
     controller.whole_grads.states_will_move()
     controller.ledger.meet("a change of what is trained")
@@ -77,7 +81,7 @@ def _lay_out_trainer(controller: Controller, changes: Changes, trained: set[Tens
                 rewrapping.unwrap(engine, group_count)
             _adopt(controller, changes)
             if is_wrapped:
-                casts.recast(engine, newcomers, before - trained)
+                casts.recast(engine, newcomers, leaving)
             _wrap(controller, changes.groups, is_wrapped=is_wrapped)
         _start_again(controller)
         casts.finish(controller)
@@ -85,9 +89,10 @@ def _lay_out_trainer(controller: Controller, changes: Changes, trained: set[Tens
 
     if weights is not None:
         _put_weights(controller, weights)
-    give_state(controller.view)
+    lost = set(give_state(controller.view) or ())
+    if leaving:
+        controller.layout.note_lost(_on_any_rank(controller, leaving, lost.__contains__))
     _put_gradients(controller, gradients, own_gradients)
-    controller.whole_grads.states_moved()
 
 
 def _adopt(controller: Controller, changes: Changes) -> None:
@@ -99,7 +104,9 @@ def _adopt(controller: Controller, changes: Changes) -> None:
         casts.note_added(param)
         if not (has_partition(param) or engine.zero_optimization_partition_weights()):
             param.data = param.data.to(engine.device).contiguous()
-            partitions.broadcast(param.data, experts.replicas_of(engine, param), 0)
+            is_split = parallelism.split_over(engine, param) is not None
+            holders = parallelism.replicas_of(engine, param) if is_split else parallelism.all_ranks(engine)
+            partitions.broadcast(param.data, holders, 0)
     rewrapping.know_module(engine)
 
 
@@ -129,19 +136,12 @@ def _put_weights(controller: Controller, weights: Moving) -> None:
     controller.weight_edits.start_afresh()
 
 
-def _having_gradients(controller: Controller, newcomers: list[Tensor]) -> list[Tensor]:
-    """Those of which some rank has a gradient already, from a backward before the layer could follow."""
-    engine = controller.engine
-    with unwatched():
-        flags = upload([0, *(param.grad is not None for param in newcomers)], torch.int32, engine.device)
-    dist.all_reduce(flags, group=engine.seq_data_parallel_group)
-    found = [param for param, flag in zip(newcomers, flags.tolist()[1:], strict=True) if flag]
-    for param in (each for each in found if experts.expert_group_of(engine, each) is not None):
-        raise UnsupportedError(
-            f"The expert's {controller.name_of(param)} has a gradient from before its engine trained it. "
-            "Set its .grad to None, and call the engine itself for the next forward."
-        )
-    return found
+def _on_any_rank(
+    controller: Controller, params: list[Tensor], holds: Callable[[Tensor], bool]
+) -> list[Tensor]:
+    flags = upload([0, *map(holds, params)], torch.int32, controller.engine.device)
+    dist.all_reduce(flags, group=parallelism.all_ranks(controller.engine))
+    return list(compress(params, flags.tolist()[1:]))
 
 
 def _take_gradients(
@@ -172,6 +172,6 @@ def _put_gradients(controller: Controller, gradients: Moving, own: dict[Tensor, 
         param, grad = own.popitem()
         mean = torch.zeros(full_shape(param), dtype=torch.float32, device=engine.device)
         if grad is not None:
-            mean.add_(grad, alpha=1 / engine.seq_dp_world_size)
-        dist.all_reduce(mean, group=engine.seq_data_parallel_group)
+            mean.add_(grad, alpha=1 / parallelism.divisor(engine))
+        dist.all_reduce(mean, group=parallelism.replicas_of(engine, param))
         controller.ledger.overwrite({store.index_of[id(param)]: mean})

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.universal_files import UniversalFiles
 from dsdecouple.engine import optimizer_checkpoints
@@ -27,6 +28,8 @@ def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> It
         yield
         return
     counts = _counts(controller, saved) if loads_states else {}
+    if counts and (splitter := parallelism.splitter_of(controller.engine)):
+        raise _refusal(saved, f"has parameters with different step counts, which {splitter} would lose")
     with saved.loading(loads_states=loads_states):
         yield
     if counts:

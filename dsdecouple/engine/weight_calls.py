@@ -83,7 +83,7 @@ def _meet_ahead_of_gathers(controller: Controller) -> None:
     weights = controller.weight_edits.partitioned
     # One rank may run a model alone whose weights are held whole.
     if weights and not weights[0].blocks and autograd.current_task() == -1:
-        for each in rendezvous.within(weights[0].group):
+        for each in rendezvous.within(weights[0].readers):
             if each.updates_due and each.is_in_its_thread:
                 each.wait(rendezvous.Purpose("a forward"))
 
@@ -146,7 +146,7 @@ def leave_gathered(stock: Stock, block: Any, *exception: Any) -> Any:
         modifiers = partitions.modifiers_of(block) or ([0] * len(weights) if _are_in_setup(weights) else [])
         if modifiers and all(weight.is_real and weight.is_in_memory for weight in weights):
             # The modifier may touch other weights too.
-            rendezvous.serve_others("the end of GatheredParameters", weights[0].group)
+            rendezvous.serve_others("the end of GatheredParameters", weights[0].readers)
             stack.enter_context(partitioned.storing_from(dict(zip(weights, modifiers, strict=True))))
             stack.enter_context(overridden(block, src_rank=None))
         else:

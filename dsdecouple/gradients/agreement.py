@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 from dsdecouple import rendezvous
-from dsdecouple.backend.experts import replicas_of
+from dsdecouple.backend.parallelism import all_ranks, has_split_params, replicas_of
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import RankMismatchError, listing
 from dsdecouple.overrides import added
@@ -35,7 +35,7 @@ class Agreement:
         self._topics: list[str] = []
         """Those under which this rank has posted, and that are still in the store."""
         self._replicas: dict[int, Rendezvous] = {}
-        """For each expert parameter, the ranks that have the same expert."""
+        """For each parameter whose gradient only some ranks sum, those ranks."""
         self.forget()
 
     def start(self) -> None:
@@ -43,13 +43,13 @@ class Agreement:
         if self.number:
             return
         engine = self._store.engine
-        self.rendezvous = rendezvous.of_group(engine.seq_data_parallel_group)
+        self.rendezvous = rendezvous.of_group(all_ranks(engine))
         self.number = next(self.rendezvous.engine_numbers)
         self.find_replicas()
 
     def find_replicas(self) -> None:
         engine, self._replicas = self._store.engine, {}
-        for index, param in enumerate(self._store.params) if engine.has_moe_layers else ():
+        for index, param in enumerate(self._store.params) if has_split_params(engine) else ():
             if (replicas := rendezvous.of_group(replicas_of(engine, param))) is not self.rendezvous:
                 self._replicas[index] = replicas
 

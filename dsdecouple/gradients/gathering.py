@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.buckets import GATHER_BUCKET, in_buckets
@@ -28,8 +29,7 @@ def gather(
 
 def gather_gradients(store: Store, shards: Shards, indices: Collection[int]) -> Iterator[tuple[int, Tensor]]:
     """The whole gradients of those that any rank has used. Late ones and the usage flags travel along."""
-    reduction, usage, engine = store.reduction, store.reduction.usage, store.engine
-    divisor = engine.seq_dp_world_size if getattr(engine, "gradient_average", True) else 1
+    reduction, usage, divisor = store.reduction, store.reduction.usage, parallelism.divisor(store.engine)
     for bucket, group in _buckets(
         store, {index: reduction.placements[index].sharded_over for index in indices}
     ):

@@ -8,6 +8,7 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.store import Store
 from dsdecouple.devices import device_of
 from dsdecouple.devices.transfers import Readout, upload
@@ -92,7 +93,7 @@ def _combine(
         norms.device,
     )
     message = torch.cat([values.reshape(-1), non_finite.reshape(1), riders])
-    group = store.engine.seq_data_parallel_group
+    group = parallelism.all_ranks(store.engine)
     dist.all_reduce(message, op=dist.ReduceOp.MAX if by_maximum else dist.ReduceOp.SUM, group=group)
 
     if along is None:

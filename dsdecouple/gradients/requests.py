@@ -110,7 +110,7 @@ class Requests:
         self._ledger.settle()
         if (replicas := agreement.replicas_of(index)) is not agreement.rendezvous:
             stamp = agreement.stamp(self._store.gradients.with_gradient.intersection(indices), replicas)
-            if len(replicas.wait(Purpose("a read of an expert's .grad"), stamp)) > 1:
+            if len(replicas.wait(Purpose("a read of a split .grad"), stamp)) > 1:
                 return None
         return self._ledger.gather(indices).get(index)
 

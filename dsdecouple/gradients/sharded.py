@@ -8,6 +8,7 @@ import deepspeed.comm as dist
 import torch
 from torch import Tensor
 
+from dsdecouple.backend.parallelism import all_ranks, replicas_of
 from dsdecouple.backend.params import full_shape
 from dsdecouple.devices.transfers import upload
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
@@ -30,12 +31,11 @@ class _OfParameter(Sharded):
 
     def __init__(self, key: str, ledger: Ledger, index: int) -> None:
         store, param = ledger.store, ledger.store.params[index]
-        super().__init__(key, store.engine.seq_data_parallel_group)
-        self.rendezvous = ledger.agreement.rendezvous
+        self._sharded_over = store.reduction.placements[index].sharded_over
+        super().__init__(key, self._sharded_over or replicas_of(store.engine, param), all_ranks(store.engine))
         self.index, self.name = index, f"the .grad of {store.name_of(index)}"
         self.shape, self.device = full_shape(param), torch.device(store.engine.device)
         self.dtype = torch.promote_types(param.dtype, torch.float32)
-        self._sharded_over = store.reduction.placements[index].sharded_over
         is_even = store.engine.zero_optimization_partition_weights()
         self._split = super().split if is_even else (ledger.agreement.number, index)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import UnsupportedError
@@ -64,6 +65,21 @@ def open_view(
         _announce(store, choice)
     vars(optimizer)[kinds.CHOSEN] = choice
     return view
+
+
+def require_fit_for_splits(store: Store, params: list[list[Tensor]]) -> None:
+    """Refuse an optimizer that needs whole tensors where the model has none. All ranks call this."""
+    if (splitter := parallelism.splitter_of(store.engine)) is None:
+        return
+    optimizer, device = store.engine.basic_optimizer, store.engine.device
+    choice = kinds.declared_or_known(optimizer) or kinds.probed(
+        Groups(optimizer, params), store.params, store.masters[0].tensor.device, device
+    )
+    if choice.kind is not Kind.ELEMENTWISE:
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} needs whole tensors, because {choice.reason}, but {splitter} has "
+            f"split the weights between ranks. Use an elementwise optimizer such as AdamW, or no {splitter}."
+        )
 
 
 def has_flat_state(store: Store) -> bool:

@@ -125,7 +125,7 @@ class ElementwiseView(View):
     def shows_params(self) -> bool:
         return super().shows_params and not self._shows_masters
 
-    def hand_on(self) -> Callable[[Any], None]:
+    def hand_on(self) -> Callable[[Any], Collection[Tensor]]:
         store = self.store
         with self.calling():
             states = self._counts(range(len(store.params)))
@@ -137,11 +137,12 @@ class ElementwiseView(View):
             for master in store.masters:
                 store.masters.optimizer_of(master).state.pop(master.tensor, None)
 
-        def give(successor: ElementwiseView) -> None:
+        def give(successor: ElementwiseView) -> list[Tensor]:
             known = {store.index_of[id(p)]: own for p, own in counts.items() if id(p) in store.index_of}
             for key, moving in moments.items():  # One at a time, so that only one exists twice.
                 successor.assign((index, known[index] | {key: whole}) for index, whole in moving.wholes())
             successor.assign(each for each in known.items() if not any(map(is_placeholder, each[1].values())))
+            return [param for param in counts if id(param) not in store.index_of]
 
         return give
 

@@ -5,7 +5,7 @@ It goes on as DeepSpeed calls it. Only parameters without a gradient are held st
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class FlatView(View):
     def shows_params(self) -> bool:
         return False
 
-    def hand_on(self) -> Callable[[Any], None]:
+    def hand_on(self) -> NoReturn:
         raise UnsupportedError(
             "This optimizer's state belongs to flat shards, so what it trains cannot change. To start "
             "afresh, make a new engine, and load its checkpoint with load_optimizer_states=False."

@@ -118,8 +118,11 @@ class View(ABC):
         return True, None
 
     @abstractmethod
-    def hand_on(self) -> Callable[[Any], None]:
-        """Take the state out, ahead of a new layout. Returns what gives it to the next view of this kind."""
+    def hand_on(self) -> Callable[[Any], Collection[Tensor]]:
+        """Take the state out, ahead of a new layout. Returns what gives it to the next view of this kind.
+
+        That returns the parameters whose state this rank has dropped, since they are no longer trained.
+        """
 
     def adopt(self, states: Mapping[Any, State]) -> None:
         """Take on states that are kept under the model's parameters."""

@@ -1,6 +1,6 @@
 """Optimizers that are shown the model's own parameters, whole and in fp32, and key their state by them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -51,18 +51,18 @@ class WholeView(View):
                         if self._holds(index := index_of[name]):
                             each.state[self.store.params[index]] = self._placed(state, index)
 
-    def hand_on(self) -> Callable[[Any], None]:
+    def hand_on(self) -> Callable[[Any], Collection[Tensor]]:
         with self.calling():
             entries, earlier, before = self._take_entries(), self._holders(), set(self.store.params)
 
-        def give(successor: WholeView) -> None:
-            for own in entries:
-                for param in before.difference(self.store.params):
-                    own.pop(param, None)
+        def give(successor: WholeView) -> list[Tensor]:
+            leaving = before.difference(self.store.params)
+            lost = [param for own in entries for param in leaving if own.pop(param, None)]
             with successor.calling():
                 successor._put_back(entries)
                 successor._take_over(earlier)
                 successor._adopt_state()
+            return lost
 
         return give
 

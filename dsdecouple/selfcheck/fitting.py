@@ -7,6 +7,7 @@ from typing import Any
 
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.keys import check_keys
+from dsdecouple.selfcheck.models import EXPERTS, SPLITS
 
 ROWS = 4  # In each rank's micro-batch.
 # Adam with this much epsilon follows the gradient's size, and so cannot hide a wrong one.
@@ -27,6 +28,7 @@ _SECTIONS = (
     "torch_autocast",
     "data_types",
     "tensor_parallel",
+    "expert_parallel",
 )
 # At their usual sizes, the whole model would fit in one bucket and never be partitioned.
 _LARGEST = {
@@ -34,6 +36,18 @@ _LARGEST = {
     "stage3_prefetch_bucket_size": 200,
     "stage3_param_persistence_threshold": 20,
 }
+# The other settings of these sections describe the user's model.
+_OF_AUTOTP = ("autotp_size", "tp_overlap_comm")
+_OF_AUTOEP = (
+    *(
+        "autoep_size",
+        "async_split_plan",
+        "combine_impl",
+        "deferred_dw_flush_period",
+        "disable_triton_grouped_mm",
+    ),
+    *("enabled", "gate_up_impl", "overlap_weight_grad", "row_weighting_impl", "use_grouped_mm"),
+)
 _LARGEST_SCALE_POWER = 16
 _SMALLEST_THRESHOLD = 0.1  # Under this the weights move by little more than 16 bits round away.
 
@@ -46,6 +60,10 @@ class Fitted:
     notes: list[str] = field(default_factory=list)
     refused: str | None = None
     """A feature that the phases refuse, and with which no engine can be made for a trial."""
+
+    @property
+    def splits_weights(self) -> bool:
+        return "tensor_parallel" in self.config or "expert_parallel" in self.config
 
     @property
     def accumulation_steps(self) -> int:
@@ -85,8 +103,7 @@ def fit(original: Config, *, ranks: int, on_cpu: bool) -> Fitted:
         fitted.notes.append(
             f"gradient_clipping is raised to {_SMALLEST_THRESHOLD}, so that the weights move."
         )
-    if _number(config.get("tensor_parallel", {}), "autotp_size", 0) > 1:
-        fitted.refused = "tensor parallelism"
+    _fit_parallelism(fitted, ranks, on_cpu=on_cpu)
     _fit_batch(fitted)
     _fit_zero(fitted, ranks)
     _fit_loss_scale(fitted)
@@ -112,6 +129,29 @@ def _number(section: Config, key: str, default: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
         raise ConfigError(f'"{key}" must be a number of 0 or more, or "auto", not {value!r}.')
     return float(value)
+
+
+def _fit_parallelism(fitted: Fitted, ranks: int, *, on_cpu: bool) -> None:
+    def fit_size(section: Config, key: str) -> int:
+        asked = max(int(_number(section, key, 1)), 1)
+        section[key] = size = math.gcd(asked, ranks)
+        if size != asked:
+            fitted.notes.append(f"{key} is {size}, since {asked} does not divide the number of ranks.")
+        return size
+
+    config = fitted.config
+    tensors, experts = config.pop("tensor_parallel", {}), config.pop("expert_parallel", {})
+    if fit_size(tensors, "autotp_size") > 1:
+        kept = {key: tensors[key] for key in _OF_AUTOTP if key in tensors}
+        config["tensor_parallel"] = kept | {"partition_config": SPLITS}
+    if experts.get("enabled"):
+        fit_size(experts, "autoep_size")
+        kept = {key: experts[key] for key in _OF_AUTOEP if key in experts}
+        config["expert_parallel"] = kept | EXPERTS | ({"use_grouped_mm": False} if on_cpu else {})
+    if "data_parallel_size" in config and "sequence_parallel_size" in config:
+        config["data_parallel_size"] = ranks // fit_size(config, "sequence_parallel_size")
+    if fitted.splits_weights:
+        fitted.notes.append("Optimizers of whole tensors are left out, since split weights rule them out.")
 
 
 def _fit_batch(fitted: Fitted) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from dsdecouple.backend import lifetime
+from dsdecouple.selfcheck import interfaces
 from dsdecouple.selfcheck.meeting import meet
 from dsdecouple.selfcheck.report import RankError, one_line
 
@@ -28,7 +29,8 @@ def join_ranks() -> tuple[torch.device, list[str]]:
     try:
         store, rank, ranks = next(rendezvous("env://", timeout=TIMEOUT))
         places = meet(store, rank, ranks, [kind, identity], TIMEOUT)
-    except (RuntimeError, ValueError) as error:
+        interfaces.choose_for_gloo(lambda own: meet(store, rank, ranks, own, TIMEOUT))
+    except (RuntimeError, ValueError, OSError) as error:
         cause = "Rank {RANK} of {WORLD_SIZE} cannot meet the others at {MASTER_ADDR}:{MASTER_PORT}."
         raise RankError(
             f"{cause.format_map(os.environ)} Start every rank, and set MASTER_ADDR to the host of rank 0 "

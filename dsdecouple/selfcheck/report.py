@@ -33,16 +33,19 @@ class Row:
 
 @dataclass(frozen=True)
 class Setup:
-    """The ZeRO stage, precision and offload, as an engine has understood the config."""
+    """The ZeRO stage, precision, offload and parallelism, as an engine has understood the config."""
 
     stage: int
     precision: str
     offload: list[str]
     """What is offloaded: the optimizer, the parameters, both or neither."""
+    parallel: dict[str, int]
+    """The size of the groups, for each kind of parallelism besides that of the data."""
 
     def __str__(self) -> str:
         offload = f"offload of the {' and the '.join(self.offload)}" if self.offload else "no offload"
-        return f"ZeRO stage {self.stage}, {self.precision}, {offload}"
+        kinds = "".join(f", {kind} parallelism over {size} ranks" for kind, size in self.parallel.items())
+        return f"ZeRO stage {self.stage}, {self.precision}, {offload}{kinds}"
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,19 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.moe.utils import configure_moe_param_groups
 from torch import Tensor, nn
 
 import dsdecouple
+from dsdecouple.backend import parallelism
 from dsdecouple.selfcheck.config_file import Config, ConfigError
 from dsdecouple.selfcheck.fitting import ADAM, ROWS, Fitted, fit, take_any_optimizer
 from dsdecouple.selfcheck.joining import TIMEOUT, join_ranks
 from dsdecouple.selfcheck.meeting import meet
+from dsdecouple.selfcheck.models import WIDTH, model_for, own_parts
 from dsdecouple.selfcheck.plain import PlainEngine
 from dsdecouple.selfcheck.report import Outcome, RankError, Result, Row, Setup, one_line
-from dsdecouple.selfcheck.scenarios import SCENARIOS, WIDTH, Loop, Scenario
+from dsdecouple.selfcheck.scenarios import SCENARIOS, Loop, Scenario
 
 _PATIENCE = timedelta(seconds=20)
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -43,6 +46,7 @@ def compare(config: Config, device: torch.device) -> Result:
     rows = [
         Row(scenario.name, Outcome("not run"), refusal) if fitted.refused else trial.compare(scenario)
         for scenario in SCENARIOS
+        if scenario.optimizer is None or not fitted.splits_weights
     ]
     return Result(
         passed=all(row.layer.result == "matches" for row in rows),
@@ -77,7 +81,7 @@ class _Trial:
         try:
             self.tolerance, self.setup = _tolerance(engines[0]), _setup(engines[0])
             dtype = engines[0].get_data_types()[0]
-            rank, ranks = dist.get_rank(), dist.get_world_size()
+            rank, ranks = dist.get_rank(engines[0].seq_data_parallel_group), engines[0].seq_dp_world_size
             run(self._loop(engines, lambda number: self._batch(number).chunk(ranks)[rank].to(dtype)))
             actual = _weights(engines)
         except dsdecouple.UnsupportedError as error:
@@ -91,11 +95,11 @@ class _Trial:
             return failure
 
         plain = [self._plain_engine(scenario, seed) for seed in range(scenario.engines)]
-        start = _weights(plain)
+        start = _parts(engines, plain)
         loop = self._loop(plain, self._batch)
-        loop.loss_factor = 1.0 if getattr(engines[0], "gradient_average", True) else ranks
+        loop.loss_factor = ranks / parallelism.divisor(engines[0])
         scenario.with_phases(loop)
-        expected = _weights(plain)
+        expected = _parts(engines, plain)
         distance = ((actual - expected).norm() / (expected - start).norm()).nan_to_num(math.inf, math.inf)
         distance = distance.to(self._device)
         dist.all_reduce(distance, op=dist.ReduceOp.MAX)
@@ -122,26 +126,25 @@ class _Trial:
         return Loop(engines, batch, self._fitted.window, self._fitted.threshold)
 
     def _batch(self, number: int) -> Tensor:
-        rows = torch.randn(
-            ROWS * dist.get_world_size(), WIDTH, generator=torch.Generator().manual_seed(number)
+        replicas = dist.get_world_size() // self._fitted.config.get("tensor_parallel", {}).get(
+            "autotp_size", 1
         )
+        rows = torch.randn(ROWS * replicas, WIDTH, generator=torch.Generator().manual_seed(number))
         return rows.bfloat16().float().to(self._device)
 
     def _model(self, seed: int) -> nn.Module:
-        torch.manual_seed(seed)
-        model = nn.Sequential(
-            nn.Linear(WIDTH, 17), nn.Tanh(), nn.Linear(17, 15), nn.Tanh(), nn.Linear(15, WIDTH)
-        )
-        for param in model.parameters():
-            param.data = (param.data * 256).round() / 256  # Exact in every precision.
-        return model.to(self._device)
+        return model_for(self._fitted.config, seed).to(self._device)
 
     def _engine(self, scenario: Scenario, seed: int) -> Any:
         model, config = self._model(seed), copy.deepcopy(self._fitted.config)
         if scenario.optimizer is not None:
             take_any_optimizer(config)
             (config.get("zero_optimization", {}).get("offload_optimizer") or {}).pop("ratio", None)
-        optimizer = None if "optimizer" in config else _optimizer(scenario, model)
+        optimizer: Any = None
+        if "expert_parallel" in config and "optimizer" not in config:  # The experts do not exist yet.
+            optimizer = _adamw_with_experts
+        elif "optimizer" not in config:
+            optimizer = _optimizer(scenario, model)
         try:
             engine, *_ = deepspeed.initialize(
                 model=model, optimizer=optimizer, lr_scheduler=_decay, config=config
@@ -180,6 +183,11 @@ def _optimizer(scenario: Scenario, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), **settings)
 
 
+def _adamw_with_experts(params: list[nn.Parameter]) -> torch.optim.Optimizer:
+    settings: dict[str, Any] = ADAM
+    return torch.optim.AdamW(configure_moe_param_groups(params), **settings)
+
+
 def _decay(optimizer: torch.optim.Optimizer) -> Any:
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
 
@@ -189,9 +197,17 @@ def _weights(engines: list[Any]) -> Tensor:
 
     It is on the host, so that a device's queued work ends, or fails, within its own scenario.
     """
-    params = [param for engine in engines for param in engine.module.parameters()]
-    with deepspeed.zero.GatheredParameters(params):
-        return torch.cat([param.detach().float().flatten().cpu() for param in params])
+    weights = []
+    for param in (param for engine in engines for param in engine.module.parameters()):
+        with deepspeed.zero.GatheredParameters(param):  # One at a time, since experts have other groups.
+            weights.append(param.detach().flatten().to("cpu", torch.float32, copy=True))
+    return torch.cat(weights)
+
+
+def _parts(engines: list[Any], plain: list[PlainEngine]) -> Tensor:
+    """What `_weights()` would give if the engines had the weights of plain PyTorch."""
+    parts = (part for pair in zip(engines, plain, strict=True) for part in own_parts(pair[0], pair[1].module))
+    return torch.cat([part.detach().flatten().cpu() for part in parts])
 
 
 def _setup(engine: Any) -> Setup:
@@ -204,7 +220,14 @@ def _setup(engine: Any) -> Setup:
         ("parameters", engine.zero_offload_param(), 3),
     ]
     active = [name for name, each, since in offloads if stage >= since and each and each.device != "none"]
-    return Setup(stage, precision, active)
+    sizes = {
+        "sequence": engine.sequence_parallel_size,
+        "expert": max(map(dist.get_world_size, engine.expert_parallel_group.values()), default=1)
+        if engine.has_moe_layers
+        else 1,
+        "tensor": engine.mp_world_size,
+    }
+    return Setup(stage, precision, active, {kind: size for kind, size in sizes.items() if size > 1})
 
 
 def _tolerance(engine: Any) -> float:

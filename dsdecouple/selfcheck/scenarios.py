@@ -11,7 +11,6 @@ from torch import Tensor
 
 from dsdecouple.selfcheck.optimizers import AcrossTensors, PerTensor
 
-WIDTH = 9
 WINDOWS = 3
 _SMALL = 1 / 8  # Keeps the gradient within fp16 at a loss scale of 65536.
 _TIGHT = 0.04  # A threshold below the gradient's norm.
@@ -129,10 +128,11 @@ def _anchor_in_stock(loop: Loop) -> None:
 
 
 def _anchored_backwards(loop: Loop) -> Iterator[None]:
-    """Make backwards of a loss that draws the weights to half of what they were at first."""
-    start = copy.deepcopy(loop.engine.module.state_dict())
+    """Make backwards of a loss that draws the last weights to half of what they were at first."""
+    layer = loop.engine.module[-1]
+    start = copy.deepcopy(layer.state_dict())
     for number in range(WINDOWS * loop.steps):
-        named = loop.engine.module.named_parameters()
+        named = layer.named_parameters()
         distance = sum((param - start[name] / 2).float().square().mean() for name, param in named)
         loop.engine.backward(loop.loss(number) + distance * _SMALL * loop.loss_factor)
         yield

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dsdecouple import activation
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.engine import Backend, Traces
 from dsdecouple.backend.frozen_groups import hide_later_groups
 from dsdecouple.backend.mode import Mode
@@ -18,7 +19,7 @@ from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.support import Refusal
 from dsdecouple.errors import PhaseOrderError, UnsupportedError
 from dsdecouple.gradients.ledger import Ledger
-from dsdecouple.optimizers.choosing import has_flat_state, open_view
+from dsdecouple.optimizers.choosing import has_flat_state, open_view, require_fit_for_splits
 from dsdecouple.optimizers.groups import is_borrowing
 from dsdecouple.optimizers.outside import OutsideTensors
 from dsdecouple.optimizers.view import Record, View
@@ -30,7 +31,7 @@ from dsdecouple.state.stock_loop import StockLoop
 from dsdecouple.state.tasks import Tasks
 from dsdecouple.state.values import Activity, Damage, Fault, Progress, Window
 from dsdecouple.state.whole_grads import WholeGrads
-from dsdecouple.weights import copies, real
+from dsdecouple.weights import copies, real, repeats
 from dsdecouple.weights.edits import WeightEdits
 
 _UNREADABLE = (Fault.INTERRUPTED_BACKWARD, Fault.UNSEEN_BACKWARD)
@@ -223,6 +224,9 @@ class Controller:
         for weight in self.weight_edits.partitioned:
             weight.name = weight.name or self.name_of(weight.param)
             weight.end_setup()
+            if self.backend.refusal is None and parallelism.has_split_params(self.engine):
+                weight.read_with(parallelism.all_ranks(self.engine))
+                weight.offer()
         self.cleanup.callback(setattr, self, "has_real_weights", False)
         if self.backend.has_store:
             self.cleanup.push(self.store.cleanup)
@@ -288,6 +292,8 @@ class Controller:
         gradients, is_first = self.store.gradients, not self.backend.mode.is_driven
         if is_first:
             gradients.require_can_drive()
+            require_fit_for_splits(self.store, self.layout.groups_now())
+            repeats.require_same_start(self.store)
         gradients.drop_unused()
         self.store.masters.undo_dummy_step()
         if is_first:
@@ -327,6 +333,7 @@ class Controller:
         self.dot_grads.laid_out()
 
     def optimizer_loaded(self) -> None:
+        self.layout.forget_lost()
         self._damage = None
 
     # Events of a backward.

@@ -11,8 +11,8 @@ they do together depends on it.
 """
 
 import itertools
-from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -94,6 +94,26 @@ class DotGrads:
         """Answer again, for parameters that have other indices."""
         self._gradients = {}
         self.provide()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Keep whatever the program holds of the gradient on it, across a new layout within."""
+        self.store_edits(None)
+        params = self._store.params
+        with native_grads:
+            own = {param: param.grad for param in params if self.is_native and param.grad is not None}
+        wholes = {params[index]: whole for index, whole in self._wholes.tensors.items()}
+        aliases = {params[index]: list(each.aliases.values()) for index, each in self._gradients.items()}
+        yield
+        for index in self._store.gradients.with_gradient:
+            param = self._store.params[index]
+            with native_grads:
+                if param in own and param.grad is not None:
+                    assign_grad(param, own[param].copy_(param.grad))
+            if param in wholes:
+                self._wholes.add(index, wholes[param])
+            for alias in aliases.get(param, ()):
+                alias.source.hand_aliases_to(self._gradient(index))
 
     def _stop(self, withdraw: Any) -> None:
         withdraw()

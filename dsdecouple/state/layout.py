@@ -2,13 +2,15 @@
 
 import operator
 import zlib
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsdecouple import rendezvous
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.params import full_shape, unwatched
 from dsdecouple.backend.store import Store
@@ -54,7 +56,15 @@ class Layout:
     def __init__(self, controller: Owner) -> None:
         self._controller = controller
         self._compared_at = -1
+        self.lost = WeakIdKeyDictionary()
+        """The parameters that have left the optimizer or the model, and whose state has gone with that."""
         self.note()
+
+    def note_lost(self, params: Iterable[Tensor]) -> None:
+        self.lost.update(dict.fromkeys(params, True))
+
+    def forget_lost(self) -> None:
+        self.lost.clear()
 
     def note(self) -> None:
         controller = self._controller
@@ -127,7 +137,7 @@ class Layout:
             grouped = [[names.get(param) for param in params] for params in changes.groups]
             changed = sorted({names.get(param, "") for param in changes.unfrozen + changes.added} - {""})
             report = [changed, zlib.crc32(repr(grouped).encode())]
-        reports = rendezvous.of_group(engine.seq_data_parallel_group).wait(_CALL, report)
+        reports = rendezvous.of_group(parallelism.all_ranks(engine)).wait(_CALL, report)
         if len(reports) > 1:
             each = [set(own[0] if own else ()) for own in reports]
             differing = sorted(set.union(*each) - set.intersection(*each))

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dsdecouple import rendezvous
 from dsdecouple.backend.engine import Backend
-from dsdecouple.backend.experts import replicas_of
 from dsdecouple.backend.mode import Mode
+from dsdecouple.backend.parallelism import replicas_of
 from dsdecouple.backend.params import drop_secondary_partitions, unwatched
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.partitions import version_of

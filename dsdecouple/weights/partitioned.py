@@ -42,7 +42,7 @@ class Weight(Sharded):
 
     def __init__(self, param: Tensor) -> None:
         self._partition = Partition(param)
-        super().__init__(f"{_KEY}{self._partition.number}", self._partition.group)
+        super().__init__(f"{_KEY}{self._partition.number}", self._partition.group, self._partition.group)
         self.param, self.own_class = param, type(param)
         self.is_real = False
         self.on_gradient: Callable[[Tensor], Tensor | None] | None = None
@@ -364,7 +364,7 @@ def compare_edits(more: Mapping[Rendezvous, Mapping[str, list[Fact]]]) -> set[st
                 names.add(servant.described)
             elif not key.startswith(_KEY):
                 names.add(key)
-    for each in every if len(every) > 1 else ():  # Only an expert's own replicas have compared it.
+    for each in every if len(every) > 1 else ():  # Only a split weight's replicas have compared it.
         names.update(*each.wait(COMPARISON, sorted(names)))
     return names
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsdecouple.backend import partitions
 from dsdecouple.errors import UnsupportedError
-from dsdecouple.rendezvous import Call, Rendezvous, of_group
+from dsdecouple.rendezvous import Call, Purpose, Rendezvous, of_group
 from dsdecouple.weights.digests import digest
 from dsdecouple.weights.stamps import Fact, Stamps, edited_differently, stamps_of
 
@@ -29,8 +29,10 @@ class Sharded:
     dtype: torch.dtype
     device: torch.device
 
-    def __init__(self, key: str, group: dist.ProcessGroup) -> None:
+    def __init__(self, key: str, group: dist.ProcessGroup, readers: dist.ProcessGroup) -> None:
         self.key, self.group, self.name = key, group, ""
+        self.readers = readers
+        """The ranks that read together. Where they are more than `group`, each such group gathers its own."""
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.is_torn = False
         """The ranks have been found to hold parts of different values."""
@@ -59,7 +61,7 @@ class Sharded:
     @property
     def split(self) -> object:
         """A value that is equal for tensors of which every rank holds the same elements."""
-        return self.rendezvous, self.shape.numel()
+        return self._holders, self.shape.numel()
 
     def total(self, order: float | None) -> Tensor | None:
         """The norm of this order, or with None the sum, if that can be had without a gather."""
@@ -183,13 +185,21 @@ class Sharded:
 
     # With the other ranks.
 
+    def read_with(self, readers: dist.ProcessGroup) -> None:
+        self.readers = readers
+        vars(self).pop("rendezvous", None)
+
     @cached_property
     def rendezvous(self) -> Rendezvous:
+        return of_group(self.readers)
+
+    @cached_property
+    def _holders(self) -> Rendezvous:
         return of_group(self.group)
 
     @property
     def stamps(self) -> Stamps:
-        return stamps_of(self.rendezvous)
+        return stamps_of(self._holders)
 
     @property
     def described(self) -> str:
@@ -198,12 +208,19 @@ class Sharded:
     def offer(self) -> None:
         """Serve other ranks' requests from now on."""
         self.rendezvous.offer(self)
+        self._holders.offer(self)
 
     def stamp(self, service: str, arguments: Sequence[Any]) -> int:
-        return self.stamps.stamp(self.key)
+        return self.stamps.stamp(self.key) if self._holders is self.rendezvous else 0
+
+    def _holders_agree(self) -> bool:
+        """Compare the stamps, if the readers' meeting could not."""
+        if self._holders is self.rendezvous:
+            return True
+        return len(self._holders.wait(Purpose("a read of a split tensor"), self.stamps.stamp(self.key))) == 1
 
     def serve(self, call: Call) -> None:
-        if call.service == _READ and not self.is_torn:
+        if call.service == _READ and not self.is_torn and self._holders_agree():
             self._gather()
         elif call.service == _TAKE_FIRST and call.first_rank == 0:
             self.take_from(0, None)
@@ -214,6 +231,7 @@ class Sharded:
         if (
             is_torn
             or not (call := self.rendezvous.ask(service, self, f"{verb} {self.described}")).stamps_agree
+            or not self._holders_agree()
         ):
             raise self.disagreement()
         return call
@@ -251,7 +269,7 @@ class Former(Sharded):
     """What a weight was when it was given new `.data`, for those who still hold the old."""
 
     def __init__(self, key: str, weight: Sharded) -> None:
-        super().__init__(key, weight.group)
+        super().__init__(key, weight.group, weight.readers)
         self.shape, self.dtype, self.device = weight.shape, weight.dtype, weight.device
         self.name, self.is_torn = weight.name, weight.is_torn
         self._padded = weight.padded().clone()

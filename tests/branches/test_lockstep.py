@@ -14,7 +14,6 @@ import dsdecouple
 from tests.branches import routes
 from tests.branches.routes import Routed, loss_on
 from tests.harness.parity import assert_as_stock, backward_on, check, make_engine, update
-from tests.harness.traffic import Traffic
 
 on_two_ranks = pytest.mark.ranks(2)
 
@@ -110,10 +109,9 @@ def test_a_rank_that_is_left_alone_does_not_wait_for_ever():
 
     dsdecouple.enable("lockstep")
     engine = make_engine("z3", Routed)
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=2))
     if dist.get_rank() == 0:
         with (
-            mock.patch.object(lockstep, "_side_channel", return_value=group),
+            mock.patch.object(lockstep, "_PATIENCE", timedelta(seconds=1)),
             raises("0 starts a forward", "not"),
         ):
             loss_on(engine, 0, [""])
@@ -141,19 +139,20 @@ def test_a_stock_loop_keeps_its_bits():
 
 @on_two_ranks
 def test_it_is_on_only_where_it_is_named():
-    def collectives():
-        with Traffic() as traffic:
+    from dsdecouple.engine import lockstep
+
+    def comparisons():
+        with mock.patch.object(lockstep, "_compare", wraps=lockstep._compare) as compare:
             backward_on(engine, 0)
             update(engine)
-        return len(traffic.collectives)
+        return compare.call_count
 
     engine = make_engine("z3")
-    *_, without = [collectives() for _ in range(4)]
     dsdecouple.enable()
-    assert collectives() == without
+    assert comparisons() == 0
     assert not any("Coordinator" in name for name in dsdecouple.status().patches)
     dsdecouple.enable("lockstep")
-    assert collectives() > without
+    assert comparisons() > 0
     assert "lockstep" in dsdecouple.status().opt_ins
 
 

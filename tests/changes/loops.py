@@ -158,6 +158,20 @@ def around_evaluations(engine):
     return norms
 
 
+def holding_views(engine):
+    """They go on being the weights and the gradient, to read and to edit."""
+    train(engine, range(2))
+    state, row = engine.module.state_dict(), engine.module.middle.weight.data[2]
+    backward_on(engine, 2)
+    grad = engine.module.last.weight.grad
+    engine.module.frozen.requires_grad_(True)
+    engine.grad_norm()
+    grad.mul_(-3)
+    row.fill_(0.25)
+    norms = update(engine, 0.5), train(engine, range(3, 5))
+    return norms, [torch.equal(state[name], value) for name, value in engine.module.state_dict().items()]
+
+
 def taking_one_out(engine):
     train(engine, range(2))
     group = optimizer_of(engine).param_groups[0]

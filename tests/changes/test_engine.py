@@ -35,6 +35,7 @@ def test_wholly_frozen_groups(setup):
         loops.past_the_engine,
         loops.between_backward_and_update,
         loops.taking_one_out,
+        loops.holding_views,
     ],
 )
 def test_at_other_times(loop, setup):

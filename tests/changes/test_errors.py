@@ -96,13 +96,12 @@ def test_an_optimizer_from_the_config_is_told_of_an_unfrozen_parameter(setup):
 
 
 @pytest.mark.parametrize("setup", ["z0-bf16", "z2", "z3"])
-def test_a_module_that_comes_back_trains_and_warns_of_its_lost_state(setup):
+def test_a_module_that_comes_back_without_its_state(setup):
     engine = make_engine(setup)
     loops.train(engine, range(2))
     head, engine.module.last = engine.module.last, torch.nn.Linear(7, 1, device=device())
     engine.optimizer.add_param_group({"params": engine.module.last.parameters()})
     loops.train(engine, range(2))
-    engine.module.last, before = head, head.weight.detach().clone()
-    with pytest.warns(UserWarning, match="lost its optimizer state"):
+    engine.module.last = head
+    with pytest.raises(UnsupportedError, match=r"state of last\.weight, last\.bias was dropped"):
         loops.train(engine, range(2))
-    assert not torch.equal(head.weight, before)

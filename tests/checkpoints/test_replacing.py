@@ -193,6 +193,19 @@ def test_machines_with_disks_of_their_own_all_get_the_same_save(stopped, tmp_pat
 
 
 @on_two_ranks
+@pytest.mark.parametrize("setup", ["z1", "z2-bf16", "z3"])
+def test_zero_resumes_from_such_disks_or_is_refused_before_it_writes(setup, tmp_path):
+    folder, options = tmp_path / f"disk-{dist.get_rank()}", {"checkpoint": {"use_node_local_storage": True}}
+    with pytest.raises(DecoupleError, match=r"not the same folder on all machines.*use_node_local_storage"):
+        trained(setup, 1).save_checkpoint(folder)
+    assert names_in(folder) == set()
+    engine = trained(setup, 1, **options)
+    engine.save_non_zero_checkpoint, engine.local_rank = True, 0
+    engine.save_checkpoint(folder)
+    assert_loads(engine, setup, folder, **options)
+
+
+@on_two_ranks
 def test_a_save_leaves_alone_what_another_job_is_staging_beside_it(tmp_path):
     engine, other = trained("z1", 1), trained("z1", 2, seed=1)
 
@@ -211,7 +224,7 @@ def test_an_exception_on_one_rank_pulls_no_folder_from_under_another_and_commits
     folder, store = tmp_path / "last", dist.distributed_c10d._get_default_store()
 
     def save():
-        with staging.replacing(folder, []) as staged:
+        with staging.replacing(folder, [], if_not_shared=None) as staged:
             if dist.get_rank() == 0:
                 raise KeyError
             store.wait([str(tmp_path)])

@@ -71,10 +71,6 @@ def test_settings_that_do_not_suit_a_tiny_model():
     result = run.compare(config, device())
     assert result.passed, report.as_text(result)
 
-    result = run.compare(config_for("z1", tensor_parallel={"autotp_size": 4}), device())
-    assert {row.layer.result for row in result.scenarios} == {"refuses"}
-    assert "tensor parallelism" in report.as_text(result)
-
 
 @pytest.mark.ranks(2)
 def test_an_exception_on_one_rank_is_not_waited_out():

@@ -18,7 +18,10 @@ OF_WEIGHTS = [
         lambda engine: setattr(engine.module.last.weight, "nvme_swapper", object()),
     ),
     ("quantiz", lambda engine: setattr(engine._config.zero_config, "zero_quantized_weights", True)),
-    *((feature, MARKS[feature]) for feature in ("tensor parallelism", "sequence parallelism")),
+    *(
+        (feature, MARKS[feature])
+        for feature in ("tensor parallelism other than AutoTP", "zero_quantized_nontrainable_weights")
+    ),
 ]
 OF_UPDATES = [
     *(MARKS[feature] for feature in ("NVMe offload", "SuperOffload", "Reflow", "ZenFlow")),

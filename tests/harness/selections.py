@@ -52,6 +52,8 @@ SELECTIONS = {
             "tests/gradients/test_piecewise.py::test_orders_reads_and_edits",
             "tests/lightning_opt_in/test_packages.py",
             "tests/optimizers/test_offload.py",
+            "tests/parallel/test_check.py",
+            "tests/parallel/test_frameworks.py",
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
     ),
@@ -126,6 +128,9 @@ MATRICES = (
     "tests/gradients/test_piecewise.py::test_orders_reads_and_edits[",
     "tests/gradients/test_random_orders.py::test_random_orders[",
     "tests/optimizers/test_kinds.py::test_each_optimizer[",
+    "tests/parallel/test_engine.py::test_phases_inputs_reads_and_edits[",
+    "tests/parallel/test_frameworks.py::test_accelerate[",
+    "tests/parallel/test_frameworks.py::test_the_trainer[",
 )
 
 # What the simulated device cannot run: compiled optimizers, quantized tensors and sparse ones.

@@ -232,8 +232,10 @@ MARKS = {
     "SuperOffload": lambda engine: setattr(engine.zero_offload_optimizer(), "super_offload", True),
     "Reflow": lambda engine: vars(engine._config.zero_config).update(reflow=object()),
     "NVMe offload": lambda engine: setattr(engine.zero_offload_optimizer(), "device", "nvme"),
-    "tensor parallelism": lambda engine: setattr(engine, "mp_world_size", 2),
-    "sequence parallelism": lambda engine: setattr(engine, "sequence_parallel_size", 2),
+    "tensor parallelism other than AutoTP": lambda engine: setattr(engine, "mp_world_size", 2),
+    "zero_quantized_nontrainable_weights": lambda engine: setattr(
+        engine._config.zero_config, "zero_quantized_nontrainable_weights", True
+    ),
     "wrapper Custom": subclass_the_wrapper,
 }
 

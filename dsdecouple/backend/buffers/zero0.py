@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
-from dsdecouple.backend import experts
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.buffers.replicated import ReplicatedBuffer
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.params import assign_grad, fill_missing_grads, native_grads, requires_grad_flipped
@@ -26,8 +25,8 @@ class DotGradBuffer(ReplicatedBuffer):
     def __init__(self, wrapper: Wrapper, masters: MasterWeights, reduction: DotGradReduction) -> None:
         super().__init__(wrapper, masters, reduction)
         self._is_unscaled = False
-        self._untrained_experts: dict[Tensor, Tensor | None] = {}
-        """Experts that no optimizer has, with their gradients, which another reduction would shrink."""
+        self._untrained: dict[Tensor, Tensor | None] = {}
+        """Parameters that no optimizer has, with their gradients, which another reduction would rescale."""
 
     @property
     def is_true_in_dot_grad(self) -> bool:
@@ -45,15 +44,15 @@ class DotGradBuffer(ReplicatedBuffer):
         return any(param.grad is not None for param in likely_first)
 
     def before_backward(self) -> None:
-        self._untrained_experts = {param: param.grad for param in self._untrained_experts}
+        self._untrained = {param: param.grad for param in self._untrained}
 
     def open(self) -> None:
         super().open()
         self._is_unscaled = False
-        while self._untrained_experts:
-            param, set_aside = self._untrained_experts.popitem()
+        while self._untrained:
+            param, set_aside = self._untrained.popitem()
             if param.requires_grad and (grad := set_aside if param.grad is None else param.grad) is not None:
-                grad.div_(experts.second_reduction_factor(self._engine, param))
+                grad.div_(parallelism.second_reduction_factor(self._engine, param))
 
     @native_grads
     def collect(self, among: Collection[int] | None = None) -> Shards:
@@ -170,10 +169,11 @@ class DotGradBuffer(ReplicatedBuffer):
         ]
         with self._comparing_usage(), requires_grad_flipped(flipped):
             yield
-            if self._engine.has_moe_layers:
-                self._untrained_experts = dict.fromkeys(
+            engine = self._engine
+            if engine.has_moe_layers or engine.sequence_parallel_size > 1:
+                self._untrained = dict.fromkeys(
                     param
-                    for param in filter(is_moe_param, self._engine.param_names)
+                    for param in engine.param_names
                     if param.requires_grad and id(param) not in wrapper.index_of
                 )
         self._reduction.note_made_up()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.reduction.bucket_order import Buckets
 from dsdecouple.backend.reduction.usage import FlagLayout, Usage
@@ -220,7 +221,11 @@ class Reduction:
         return True
 
     def _place(self) -> list[Placement]:
-        return [Placement(master.sharded_over) for master in self._masters for _ in master.indices]
+        return [
+            Placement(master.sharded_over, parallelism.is_counted(self._engine, self._wrapper.params[index]))
+            for master in self._masters
+            for index in master.indices
+        ]
 
     def _before_bucketing(self, index: int) -> None:
         engine = self._engine

@@ -7,7 +7,7 @@ import deepspeed.comm as dist
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
 
-from dsdecouple.backend import experts
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.masters.base import MasterWeights
 from dsdecouple.backend.params import native_grads
 from dsdecouple.backend.reduction.base import Reduction, ZeroReduction
@@ -20,9 +20,9 @@ class AllReduce(Reduction):
 
     def lay_out(self) -> None:
         params = self._wrapper.params
-        self.replica_groups = [experts.replicas_of(self._engine, param) for param in params]
+        self.replica_groups = [parallelism.replicas_of(self._engine, param) for param in params]
         """For each parameter, the ranks that hold the same gradient of it."""
-        self._gains = [experts.second_reduction_factor(self._engine, param) for param in params]
+        self._gains = [parallelism.second_reduction_factor(self._engine, param) for param in params]
         super().lay_out()
 
     def ready_for_another(self, shards: Iterable[Shard]) -> None:
@@ -47,7 +47,8 @@ class AllReduce(Reduction):
             load = loads[group]
             rank = load.index(min(load))
             load[rank] += param.numel()
-            placements.append(Placement(None, counted=rank == dist.get_rank(group)))
+            is_counted = rank == dist.get_rank(group) and parallelism.is_counted(self._engine, param)
+            placements.append(Placement(None, is_counted))
         return placements
 
 

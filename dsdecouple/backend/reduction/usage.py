@@ -7,7 +7,7 @@ import deepspeed.comm as dist
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from dsdecouple.backend import experts
+from dsdecouple.backend import parallelism
 
 
 @dataclass
@@ -25,13 +25,13 @@ class Usage:
 
 
 class FlagLayout:
-    """Where each parameter's flag is in a message to all ranks. Each expert of an MoE layer has its own."""
+    """Where each parameter's flag is in a message to all ranks. Each part of a split one has its own."""
 
     def __init__(self, engine: DeepSpeedEngine, params: Sequence[Tensor]) -> None:
         self._owners: list[int | None] = []
         self._positions: list[int] = []
         for index, param in enumerate(params):
-            group = experts.expert_group_of(engine, param)
+            group = parallelism.split_over(engine, param)
             rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
             self._positions.append(len(self._owners) + rank)
             self._owners += [index if at == rank else None for at in range(ranks)]

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.lifetime import is_destroyed, is_engine, module_of
 from dsdecouple.backend.params import has_partition, is_real, native_grads
 from dsdecouple.checkpoints import checks, mapped_weights, writes
@@ -78,8 +79,15 @@ def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwa
     On ZeRO-3 it is a copy on the host, which only the ranks that save get.
     """
     module = module_of(accelerator.unwrap_model(model))
-    checks.require_complete_updates([each for each in accelerator._models if module_of(each) is module])
-    if any(map(is_real, module.parameters())):
+    owners = [each for each in accelerator._models if module_of(each) is module]
+    checks.require_complete_updates(owners)
+    splitters = set(map(parallelism.splitter_of, filter(is_engine, owners)))
+    if "AutoEP" in splitters:
+        raise ValueError(  # As stock's own, upon which the Trainer saves DeepSpeed's checkpoint instead.
+            "Under AutoEP a state dict has only this rank's experts. Use accelerator.save_state(), and "
+            "convert that checkpoint with DeepSpeed's ds_to_universal."
+        )
+    if any(map(is_real, module.parameters())) and "AutoTP" not in splitters:
         saves_on_each_node = accelerator.project_configuration.save_on_each_node
         keeps = accelerator.is_local_main_process if saves_on_each_node else accelerator.is_main_process
         weights = state_dicts.on_host(module, keep=keeps)
@@ -111,6 +119,11 @@ def _standing_in_for_deepspeed(accelerator: Any) -> Iterator[None]:
                 module = model
             elif model.basic_optimizer is None and model.optimizer is not None:  # ZeRO-3 or bf16.
                 module = model.module
+                if splitter := parallelism.splitter_of(model):
+                    raise Prepared.refusal(
+                        f"A model that {splitter} has split cannot be saved or loaded without an optimizer. "
+                        "Set it up with deepspeed.initialize() in place of prepare()."
+                    )
             else:
                 continue
             save, load = partial(_save_weights, accelerator, module), partial(_load_weights, module)

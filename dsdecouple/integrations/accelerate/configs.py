@@ -84,6 +84,16 @@ def own_config(
                 filled[path] = values[path]
 
 
+def is_model_parallel(accelerator: Any) -> bool:
+    """Whether its engines will have sequence, expert or tensor parallelism."""
+    config = accelerator.deepspeed_plugin.deepspeed_config
+    return bool(
+        getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1) > 1
+        or config.get("expert_parallel", {}).get("enabled")
+        or config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
+    )
+
+
 def forget_unwritten_clipping(accelerator: Any, config: Config) -> None:
     """Drop a default `gradient_clipping` from the config of an engine that stock has prepared.
 

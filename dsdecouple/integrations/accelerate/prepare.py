@@ -222,6 +222,14 @@ class _Call:
                 "scheduler if any. Take both out of the DeepSpeed config, and pass an optimizer over several "
                 "models first."
             )
+        is_mixed = (
+            training.joins or len(training.modules) > 1 or not inside.issuperset(map(id, training.params))
+        )
+        if training.modules and is_mixed and configs.is_model_parallel(self._accelerator):
+            raise Prepared.refusal(
+                "Under sequence, expert or tensor parallelism, a model has one optimizer, which has nothing "
+                "else. Use parameter groups, and register all that it trains in one module."
+            )
         if len(training.modules) > 1 and is_configured:
             raise Prepared.refusal(
                 "An optimizer over several models has to be a torch optimizer, with a torch scheduler if "

@@ -11,7 +11,7 @@ from typing import Any
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend.lifetime import is_engine
-from dsdecouple.checkpoints import checks, ranks, staging
+from dsdecouple.checkpoints import checks, ranks, staging, tags
 from dsdecouple.errors import incomplete_checkpoint
 from dsdecouple.overrides import overridden
 
@@ -45,7 +45,7 @@ def replacing(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
     """Give the checkpoint's folder, and the one in which to write it. `total_limit` applies afterwards."""
     project = accelerator.project_configuration
     if not project.automatic_checkpoint_naming:
-        with _replacing(Path(output_dir)) as staged:
+        with _replacing(accelerator, Path(output_dir)) as staged:
             yield Path(output_dir), staged
         return
 
@@ -59,7 +59,7 @@ def replacing(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
             f"The checkpoint directory {folder} already exists. Set project_configuration.iteration to the "
             "number to go on with."
         )
-    with _replacing(folder) as staged, overridden(project, automatic_checkpoint_naming=False):
+    with _replacing(accelerator, folder) as staged, overridden(project, automatic_checkpoint_naming=False):
         yield folder, staged
 
     def tidy_up() -> None:
@@ -87,10 +87,12 @@ def to_load(accelerator: Any, input_dir: Any) -> Any:
     return str(newest)
 
 
-def _replacing(folder: Path) -> AbstractContextManager[Path]:
-    return staging.replacing(
-        folder, chain(_FILES, staging.written_before(folder / _LAST_WRITTEN, _COMMON_NAMES))
-    )
+def _replacing(accelerator: Any, folder: Path) -> AbstractContextManager[Path]:
+    remedy = tags.remedy_for_disks(filter(is_engine, accelerator._models))
+    if not accelerator.project_configuration.save_on_each_node:
+        remedy = f"{remedy or 'Use a shared folder.'} Disks of their own need save_on_each_node=True too."
+    earlier = chain(_FILES, staging.written_before(folder / _LAST_WRITTEN, _COMMON_NAMES))
+    return staging.replacing(folder, earlier, if_not_shared=remedy)
 
 
 def _numbered(parent: Path) -> list[Path]:

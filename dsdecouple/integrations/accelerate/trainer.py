@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from dsdecouple.activation.patches import method
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.checkpoints import consolidating_by
 from dsdecouple.backend.lifetime import is_engine
 from dsdecouple.backend.params import is_real
 from dsdecouple.backend.precision import weights_dtype
 from dsdecouple.checkpoints import checks
 from dsdecouple.engine.precision import is_as_on_ddp
-from dsdecouple.integrations.accelerate import trainer_checkpoints, training_arguments
+from dsdecouple.integrations.accelerate import trainer_checkpoints, training_arguments, ulysses
 from dsdecouple.integrations.accelerate.prepared import Prepared
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.overrides import Stock, added, overridden
@@ -46,7 +47,7 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
     if kept is None and is_engine(engine):
         trainer.model_wrapped = trainer.model  # Stock would destroy the engine, and then train with it.
     _replace_earlier_trainers(trainer)
-    with added(trainer.accelerator, **{_KEPT: kept}):
+    with added(trainer.accelerator, **{_KEPT: kept}), ulysses.with_epochs(trainer.accelerator):
         return stock(checkpoint, *args, **kwargs)
 
 
@@ -80,7 +81,11 @@ def _can_reuse_engine(trainer: Any, engine: Any) -> bool:
 def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Gather a PEFT model's weights as any other's, so that the main process can save alone."""
     engine = trainer.model_wrapped
-    if not is_engine(engine) or not any(map(is_real, engine.parameters())):
+    if (
+        not is_engine(engine)
+        or parallelism.has_split_params(engine)
+        or not any(map(is_real, engine.parameters()))
+    ):
         return stock(*args, **kwargs)
 
     def gather(exclude_frozen_parameters: bool = False) -> object:

@@ -51,7 +51,8 @@ def save(stock: Stock, trainer: Any, model: Any, trial: Any, *args: Any, **kwarg
     if trainer.args.save_strategy != "no" and best.exists():  # Stock would look for it beside `staged`.
         state.best_model_checkpoint = str(best)
 
-    with staging.replacing(folder, earlier) as staged, ExitStack() as stack:
+    remedy = None if trainer.args.save_on_each_node else "Use a shared folder, or save_on_each_node=True."
+    with staging.replacing(folder, earlier, if_not_shared=remedy) as staged, ExitStack() as stack:
 
         def unstaged(value: Any) -> Any:
             places = {str(staged): str(Path(run_dir, staged.name)), str(staged.parent): run_dir}

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dsdecouple.backend import experts
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.params import fill_missing_grads
 from dsdecouple.integrations.core.buckets import communicate
 from dsdecouple.integrations.core.model import ManagedModel, trained_ids
@@ -38,29 +38,31 @@ def averaging(models: Sequence[ManagedModel]) -> Iterator[None]:
             stack.callback(setattr, model, "is_reached", False)
             for param in untrained.get(model, ()):
                 stack.callback(param.register_hook(model.note_reached).remove)
-            _scale_experts(model, stack)
+            _rescale(model, stack)
         yield
         for model, params in untrained.items():
             if model.is_reached or count_backwards(model) > before[model]:
                 by_group = defaultdict(list)
                 for param in params:
-                    by_group[experts.replicas_of(model.front, param)].append(param)
+                    by_group[parallelism.replicas_of(model.front, param)].append(param)
                 for group, alike in by_group.items():
                     _average(alike, group, model.front.device)
 
 
-def _scale_experts(model: ManagedModel, stack: ExitStack) -> None:
-    """Divide the gradients of experts that no optimizer has by the expert-parallel size.
+def _rescale(model: ManagedModel, stack: ExitStack) -> None:
+    """Scale the gradients that no optimizer has, so that a mean over their replicas is DeepSpeed's quotient.
 
-    An expert gets the tokens of several ranks, but is averaged over its own replicas only.
+    An expert gets the tokens of several ranks, and under Ulysses a rank has only a part of each sequence.
     """
 
     def scale(factor: float, grad: Tensor | None) -> Tensor | None:
         return None if grad is None else grad * factor
 
-    for param in model.untrained_to_average() if model.front.has_moe_layers else ():
-        if (group := experts.expert_group_of(model.front, param)) is not None:
-            stack.callback(param.register_hook(partial(scale, 1 / dist.get_world_size(group))).remove)
+    engine = model.front
+    is_needed = engine.has_moe_layers or engine.sequence_parallel_size > 1
+    for param in model.untrained_to_average() if is_needed else ():
+        if (factor := parallelism.second_reduction_factor(engine, param)) != 1:
+            stack.callback(param.register_hook(partial(scale, factor)).remove)
 
 
 def _average(params: Sequence[nn.Parameter], group: Any, device: torch.device) -> None:

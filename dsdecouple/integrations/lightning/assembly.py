@@ -4,6 +4,7 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
+from dsdecouple.backend import parallelism
 from dsdecouple.integrations.core.model import ManagedModel, written_threshold
 
 
@@ -17,6 +18,15 @@ class Assembly(ManagedModel):
         self.buffers_are_due = True
         self.skipped_batches: list[int] = []
         """Those for which `training_step` has returned None on this rank, since the ranks last compared."""
+
+    def start_phases(self) -> None:
+        feature = "Ulysses" if self.front.sequence_parallel_size > 1 else parallelism.splitter_of(self.front)
+        if feature is not None and self.engines:
+            raise self.refusal(
+                f"The lightning opt-in does not support {feature}, since Lightning's samplers and "
+                "checkpoints take every rank for a data-parallel one. Use Accelerate, or the engine itself."
+            )
+        super().start_phases()
 
     @property
     def has_single_engine(self) -> bool:

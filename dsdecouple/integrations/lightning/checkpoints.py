@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.params import full_shape, trainable_only
-from dsdecouple.checkpoints import checks, mapped_weights, ranks, writes
+from dsdecouple.checkpoints import checks, mapped_weights, ranks, tags, writes
 from dsdecouple.errors import DecoupleError
 from dsdecouple.integrations.core import state_dicts
 from dsdecouple.integrations.lightning import averaging, layout
@@ -83,7 +83,8 @@ def prepare_weights(module: nn.Module, whole: Mapping[str, Any], *, strict: bool
 
 
 def save_as_stock(strategy: Any, path: Any, stock: Callable[[Path], None]) -> None:
-    with layout.replacing(Path(strategy.broadcast(path))) as staged:
+    remedy = tags.remedy_for_disks(each.front for each in Assembly.alive())
+    with layout.replacing(Path(strategy.broadcast(path)), remedy) as staged:
         stock(staged)
 
 

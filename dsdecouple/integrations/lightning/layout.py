@@ -86,7 +86,9 @@ def _check(folder: Path) -> None:
         checks.check_not_truncated(folder, [f"{TAG}/*.pt"])
 
 
-def replacing(folder: Path) -> AbstractContextManager[Path]:
+def replacing(
+    folder: Path, if_not_shared: str | None = "Use a shared folder."
+) -> AbstractContextManager[Path]:
     """Give the folder in which to write a checkpoint that replaces this one, in either layout."""
 
     def patterns() -> Iterator[str]:  # Read once an interrupted save has been finished.
@@ -94,7 +96,7 @@ def replacing(folder: Path) -> AbstractContextManager[Path]:
         if is_ours(folder):
             yield from (MANIFEST, STATE, f"{_MODELS}/**/*")
 
-    return staging.replacing(folder, patterns())
+    return staging.replacing(folder, patterns(), if_not_shared=if_not_shared)
 
 
 def finish(folder: Path, manifest: Manifest) -> None:

@@ -18,7 +18,7 @@ class Upcast(Sharded):
     """Another `Sharded` in a wider dtype. Its aliases take no gather where that one's take none."""
 
     def __init__(self, source: Sharded, dtype: torch.dtype, on_edit: OnEdit | None = None) -> None:
-        super().__init__(source.key, source.group)
+        super().__init__(source.key, source.group, source.readers)
         self.shape, self.dtype, self.device, self.name = source.shape, dtype, source.device, source.name
         self.is_torn, self._source, self._on_edit = source.is_torn, source, on_edit
 
