@@ -23,7 +23,7 @@ uses(
 )
 
 _FRAGMENTS = "frozen_param_fragments"
-_FOR_CONVERTERS = "dsdecouple_lists_frozen"  # Users keep this entry: docs/checkpoints.md describes it.
+_FOR_CONVERTERS = "dsdecouple_lists_frozen"  # Users keep this entry: docs/formats.md describes it.
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 The new one is written to a staging folder. A journal then lists its files and those that they outdate, and
 from there on anyone can finish moving them into place. Only files are renamed: the checkpoint's folder may
-hold the user's own, or be a mount point. docs/checkpoints.md has the journal's format.
+hold the user's own, or be a mount point. docs/formats.md has the journal's format.
 """
 
 import errno

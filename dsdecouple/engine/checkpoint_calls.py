@@ -13,7 +13,7 @@ from dsdecouple.errors import DecoupleError
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 
-# Users keep this entry: docs/optimizers.md has the layout, and every later release reads version 1.
+# Users keep this entry: docs/formats.md has the layout, and every later release reads version 1.
 _OUTSIDE, _VERSION = "dsdecouple_outside_tensors", 1
 
 

@@ -20,7 +20,7 @@ from dsdecouple.optimizers.view import Record, View
 from dsdecouple.overrides import Stock, do_nothing, overridden
 from dsdecouple.state.controller import Controller
 
-# Users keep these: docs/optimizers.md has the layout, and every later release reads version 1.
+# Users keep these: docs/formats.md has the layout, and every later release reads version 1.
 _VERSION = 1
 _FROZEN_GROUPS = "dsdecouple_frozen_groups"
 

@@ -22,7 +22,7 @@ from dsdecouple.overrides import Stock, added, overridden, while_alive
 from dsdecouple.shards import Master
 
 Record = dict[str, Any]
-"""What a checkpoint has beside DeepSpeed's own. docs/optimizers.md describes it."""
+"""What a checkpoint has beside DeepSpeed's own. docs/formats.md describes it."""
 
 _SET_ASIDE = "_dsdecouple_set_aside"
 

@@ -1,4 +1,4 @@
-"""The recipes in the docs, on DeepSpeed and on plain PyTorch."""
+"""The recipes in the guide, on DeepSpeed and on plain PyTorch."""
 
 import pytest
 import torch
@@ -14,14 +14,15 @@ pytestmark = [pytest.mark.ranks(2), pytest.mark.parametrize("setup", [*STAGES, "
 
 
 def recipe(name):
-    return manual.run("\n".join(manual.blocks_of("docs/recipes.md")))[name]
+    blocks = [*manual.blocks_of("docs/guide/loop.md"), *manual.blocks_of("docs/guide/gradients.md")]
+    return manual.run("\n".join(block for block in blocks if "def " in block))[name]
 
 
-def test_skip_spikes(setup):
+def test_skipping_spikes(setup):
     def loop(engine):
-        for number in range(6):
-            engine.backward(loss_on(engine, number) * (40 if number == 2 else 1))
-            recipe("skip_spikes")(engine, limit=20)
+        code = manual.block_with("docs/guide/loop.md", "norm < 100")
+        spiked = lambda engine, number: loss_on(engine, number) * (200 if number == 2 else 1)  # noqa: E731
+        manual.run(code, engine=engine, batches=range(6), loss_of=spiked)
 
     assert check(loop, setup, gas=2).global_steps == 2
 

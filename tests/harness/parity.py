@@ -64,7 +64,7 @@ def backward_on(engine, number, **kwargs):
 
 
 def update(engine, max_norm=None):
-    """The loop of the README, after its backward."""
+    """The loop of the guide, after its backward."""
     if not engine.accumulation_boundary():
         return None
     norm = engine.clip_grad_norm_(max_norm)

@@ -145,6 +145,7 @@ NOT_SIMULATED = (
     "tests/precision/test_models.py::test_compile_with_aot_autograd",
     "tests/precision/test_models.py::test_fullgraph_under_no_grad",
     "tests/precision/test_models.py::test_the_trainers_torch_compile",
+    "tests/test_manual.py::test_qlora_saves_the_adapter_that_ddp_saves",
     "tests/weights/test_models.py::test_a_model_that_was_compiled_first",
     "tests/weights/test_models.py::test_compiled_code_that_touches_weights",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",

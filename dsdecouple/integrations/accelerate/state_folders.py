@@ -15,7 +15,7 @@ from dsdecouple.checkpoints import checks, ranks, staging, tags
 from dsdecouple.errors import incomplete_checkpoint
 from dsdecouple.overrides import overridden
 
-# Users keep these files: docs/accelerate.md has the layout.
+# Users keep these files: docs/formats.md has the layout.
 WEIGHTS = "dsdecouple_weights.pt"
 OPTIMIZERS = "dsdecouple_optimizers.pt"
 

@@ -1,4 +1,4 @@
-"""The folder that holds a checkpoint of several engines. docs/lightning.md describes it.
+"""The folder that holds a checkpoint of several engines. docs/formats.md describes it.
 
 Users keep these for years: a change that version 1's reader would misread needs a new version, and the
 readers of the old ones stay.
