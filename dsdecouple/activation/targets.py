@@ -27,6 +27,11 @@ TARGETS = (
     Target("accelerate", "accelerate", "dsdecouple.integrations.accelerate.patches"),
     Target("accelerate", "transformers.trainer", "dsdecouple.integrations.accelerate.trainer"),
     Target("accelerate", "transformers.modeling_utils", "dsdecouple.integrations.accelerate.pretrained"),
+    Target(
+        "accelerate",
+        "deepspeed.runtime.sequence_parallel.ulysses_sp",
+        "dsdecouple.integrations.accelerate.ulysses",
+    ),
     Target("accelerate", "diffusers.training_utils", "dsdecouple.integrations.accelerate.diffusers_average"),
     Target(
         "accelerate", "diffusers.models.modeling_utils", "dsdecouple.integrations.accelerate.diffusers_models"

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.backend.params import has_partition, requires_grad_flipped
 from dsdecouple.overrides import overridden
@@ -97,6 +98,26 @@ def needing_only_own_partition(engine: Any) -> AbstractContextManager[None]:
 
     is_needed = engine.use_node_local_storage()
     return overridden(engine, _get_all_zero_checkpoint_names=names) if is_needed else nullcontext()
+
+
+def saving_every_slice(engine: Any) -> AbstractContextManager[None]:
+    """Have node-local storage keep all of AutoTP's model files. DeepSpeed writes a machine's first."""
+    is_missed = (
+        engine.use_node_local_storage()
+        and parallelism.is_tensor_parallel(engine)
+        and engine.local_rank < engine.mp_world_size
+    )
+    return overridden(engine, save_non_zero_checkpoint=True) if is_missed else nullcontext()
+
+
+def needs_one_disk(engine: Any) -> bool:
+    """Whether a load reads files that another machine has written, even with node-local storage.
+
+    If a tensor-parallel group spans machines, only some of its ranks can tell.
+    """
+    if parallelism.is_tensor_parallel(engine):
+        return bool(engine.local_rank < engine.get_tensor_parallel_rank())
+    return bool(engine.has_moe_layers and not engine.zero_optimization_partition_weights())
 
 
 def restore_untrained(engine: Any, trained: Container[int], loaded: Mapping[str, Any]) -> None:

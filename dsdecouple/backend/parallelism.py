@@ -30,6 +30,11 @@ def replicas_of(engine: "DeepSpeedEngine", param: Any) -> Any:
     return engine.seq_data_parallel_group
 
 
+def holders_of(engine: "DeepSpeedEngine", param: Any) -> Any:
+    """The group of the ranks on which this parameter stands for the same values."""
+    return all_ranks(engine) if split_over(engine, param) is None else replicas_of(engine, param)
+
+
 def divisor(engine: "DeepSpeedEngine") -> float:
     """What DeepSpeed divides each of those sums by."""
     is_mean = getattr(engine, "gradient_average", True)
@@ -47,6 +52,16 @@ def split_over(engine: "DeepSpeedEngine", param: Any) -> Any:
         return engine.expert_parallel_group[param.group_name]
     is_split = is_tensor_parallel(engine) and getattr(param, "tensor_model_parallel", False)
     return engine.mpu.get_tensor_model_parallel_group() if is_split else None
+
+
+def parts_in(engine: "DeepSpeedEngine") -> dict[Any, str]:
+    """The parameters of which this rank has only a slice or some experts, with their names."""
+    named = engine.param_names.items() if has_split_params(engine) else ()
+    return {
+        param: name
+        for param, name in named
+        if (group := split_over(engine, param)) is not None and dist.get_world_size(group) > 1
+    }
 
 
 def repeated_over(engine: "DeepSpeedEngine", param: Any) -> Any:

@@ -27,6 +27,8 @@ from dsdecouple.backend.reduction.replicated import BF16Reduction, DotGradReduct
 from dsdecouple.backend.reduction.zero3 import Zero3Reduction
 from dsdecouple.backend.reduction.zero12 import Zero12Reduction
 from dsdecouple.backend.store import Parts, Store
+from dsdecouple.errors import UnsupportedError, listing
+from dsdecouple.overrides import Stock
 from dsdecouple.requirements import is_before, require, uses
 
 uses("engine", "_config.expert_parallel_config _config.zero_config.reflow>=0.20.2")
@@ -123,6 +125,21 @@ def explain_failed_start(model: torch.nn.Module, error: Exception) -> Refusal | 
     return None
 
 
+def split_keeping_all(stock: Stock, _engine: DeepSpeedEngine, model: torch.nn.Module, *args: Any) -> Any:
+    """Run AutoTP, which takes whatever has a `weight` for a linear layer, and drops the rest of it."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    result = stock(model, *args)
+    after = dict(model.named_parameters(remove_duplicate=False))
+    if len(after) < len(before):
+        kept = set(after.values())
+        lost = [name for name, param in before.items() if name not in after and param not in kept]
+        raise UnsupportedError(
+            f"AutoTP does not support layers with adapters such as LoRA's, and has dropped {listing(lost)}. "
+            "Make the model anew, and merge its adapters or leave tensor_parallel out of the config."
+        )
+    return result
+
+
 def _is_deepspeeds_muon(optimizer: object) -> bool:
     return any(cls.__module__.startswith("deepspeed.runtime.zero.muon") for cls in type(optimizer).__mro__)
 
@@ -149,6 +166,11 @@ def _parallelism(engine: DeepSpeedEngine) -> Refusal | None:
         return Refusal(
             "tensor parallelism with key and value heads that several ranks repeat inside a split weight",
             "Use an autotp_size that divides the number of those heads.",
+        )
+    if has_tensors and any(0 in (vars(each).get("_partition_sizes") or ()) for each in engine.modules()):
+        return Refusal(
+            "tensor parallelism that leaves a rank an empty slice of a weight, which ZeRO then passes over",
+            "Use an autotp_size of at most the number of key and value heads.",
         )
     feature = _first(
         {

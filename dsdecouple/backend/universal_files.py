@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend import checkpoint_files as files
+from dsdecouple.backend import parallelism
 from dsdecouple.backend.frozen_groups import shown_groups
 from dsdecouple.backend.param_groups import settings_of
 from dsdecouple.backend.params import full_shape, write_full
@@ -49,6 +50,19 @@ class UniversalFiles:
         whole: Tensor = content if torch.is_tensor(content) else content["param"]
         return whole.reshape(shape)
 
+    def out_of_reach(self) -> list[str]:
+        """The saved parameters that the optimizer does not have, and that are split here or were there."""
+        engine = self._store.engine
+        was_sliced, parts = self._model["mp_world_size"] > 1, parallelism.parts_in(engine)
+        saved = {*(self._model["module"] or ()), *(name for names, _ in self.flat_states() for name in names)}
+        return [
+            name
+            for param, name in engine.param_names.items()
+            if id(param) not in self._store.index_of
+            and (was_sliced or param in parts)
+            and (name in saved or engine.has_moe_layers)  # Experts have files of their own.
+        ]
+
     @contextmanager
     def loading(self, *, loads_states: bool) -> Iterator[None]:
         """Wrap DeepSpeed's own load, to add what is untrained and mend what old releases get wrong."""
@@ -81,8 +95,8 @@ class UniversalFiles:
             optimizer.param_groups[position].update(settings)
 
     def _load_untrained(self) -> None:
-        """Load buffers, and parameters that the optimizer does not have. Those of a split model stay out."""
-        if self._model["mp_world_size"] > 1 or not self._model["module"]:
+        """Load buffers, and parameters that the optimizer does not have."""
+        if not self._model["module"]:
             return
         trained_then = {name for names, _ in self.flat_states() for name in names}
         partitioned = (self._model.get("frozen_param_shapes") or {}) if files.is_of_zero3(self.folder) else {}

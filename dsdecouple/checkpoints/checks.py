@@ -7,8 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from dsdecouple.backend import parallelism
 from dsdecouple.checkpoints import ranks, staging
-from dsdecouple.errors import DecoupleError, incomplete_checkpoint
+from dsdecouple.errors import DecoupleError, UnsupportedError, incomplete_checkpoint, listing
 from dsdecouple.state import registry
 
 UNFINISHED = "dsdecouple_unfinished"
@@ -20,6 +23,16 @@ def require_complete_updates(engines: Iterable[Any]) -> None:
     """Refuse a save of several engines, before the first is saved, if an update of one was interrupted."""
     for controller in filter(None, map(registry.find, engines)):
         controller.require_complete_update("This save")
+
+
+def require_whole_weights(engine: Any, call: str, is_written: Callable[[Tensor], bool]) -> None:
+    """Refuse to write one rank's slices or experts as if they were the model."""
+    if names := [name for param, name in parallelism.parts_in(engine).items() if is_written(param)]:
+        raise UnsupportedError(
+            f"{call} would save only one rank's part of {listing(names)}. Nothing has been saved. Save a "
+            "checkpoint on every rank, and convert it with DeepSpeed's ds_to_universal. Under AutoTP and "
+            "Accelerate, you can also call accelerator.get_state_dict(model) on every rank, and save that."
+        )
 
 
 def prepare_to_read(folder: Path, check: Callable[[Path], None]) -> None:

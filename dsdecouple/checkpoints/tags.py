@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dsdecouple.backend import checkpoint_files as files
 from dsdecouple.backend import checkpoints as backend
+from dsdecouple.backend import parallelism
 from dsdecouple.checkpoints import ranks, staging
 from dsdecouple.state import registry
 
@@ -66,7 +67,15 @@ def replace(
 
 
 def remedy_for_disks(engines: Iterable[Any]) -> str | None:
-    """What these engines need for a save to disks that the machines do not share, if anything."""
+    """What these engines need for a save to disks that the machines do not share, if anything.
+
+    All ranks call this.
+    """
+    engines = list(engines)
+    if any(map(parallelism.has_split_params, engines)) and any(
+        ranks.gathered("Staging the checkpoint", lambda: any(map(backend.needs_one_disk, engines)))
+    ):
+        return "Use a shared folder, since no machine saves all the experts or slices that it has to load."
     if all(engine.use_node_local_storage() for engine in engines):
         return None
     return (

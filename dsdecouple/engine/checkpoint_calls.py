@@ -7,7 +7,7 @@ from typing import Any
 from dsdecouple import rendezvous
 from dsdecouple.backend import checkpoints as backend
 from dsdecouple.backend.params import as_in_stock, native_grads
-from dsdecouple.checkpoints import ranks, staging, tags, writes
+from dsdecouple.checkpoints import checks, ranks, staging, tags, writes
 from dsdecouple.engine import changes, resharding, saved_layouts, universal, weight_calls
 from dsdecouple.errors import DecoupleError
 from dsdecouple.overrides import Stock
@@ -44,6 +44,8 @@ def save_checkpoint(
 
     def write(save_dir: Any, tag: str, save_latest: bool) -> Any:
         with ExitStack() as stack:
+            if not controller.is_refused:
+                stack.enter_context(backend.saving_every_slice(engine))
             if controller.is_supported:
                 trained = controller.named_trained().values()
                 saving = backend.saving_untrained(engine, trained, exclude_frozen_parameters)
@@ -63,7 +65,7 @@ def save_16bit_model(
     engine: Any,
     save_dir: Any,
     save_filename: str = "pytorch_model.bin",
-    *args: Any,
+    exclude_frozen_parameters: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Save the 16-bit weights, through a staged file after a phase call.
@@ -72,11 +74,17 @@ def save_16bit_model(
     """
 
     def write(file: Path) -> Any:
-        return weight_calls.save(stock, engine, str(file.parent), file.name, *args, **kwargs)
+        return weight_calls.save(
+            stock, engine, str(file.parent), file.name, exclude_frozen_parameters, **kwargs
+        )
 
     controller = registry.find(engine)
+    if controller is not None and controller.is_driven and controller.partitioning is None:
+        checks.require_whole_weights(
+            engine, "save_16bit_model()", lambda param: param.requires_grad or not exclude_frozen_parameters
+        )
     if controller is None or not controller.is_driven or not ranks.is_rank_0():
-        return weight_calls.save(stock, engine, save_dir, save_filename, *args, **kwargs)
+        return weight_calls.save(stock, engine, save_dir, save_filename, exclude_frozen_parameters, **kwargs)
     return staging.replace_file(Path(save_dir, save_filename), write)
 
 

@@ -173,7 +173,8 @@ def _torch_patch(through_engines: Callable[..., Any], threshold_name: str) -> Pa
                 for each in (each for each in holders if each.is_driven):
                     stack.enter_context(each.stock_loop.going_on())
                 return through_engines(parameters, *others, **kwargs)
-        result = stock(parameters, *others, **kwargs)
+        is_split = not holders and any(parallelism.has_split_params(each.engine) for each in reached)
+        result = (through_engines if is_split else stock)(parameters, *others, **kwargs)
         for controller in reached:
             if controller not in holders:
                 controller.clipped(float(others[0] if others else kwargs[threshold_name]))

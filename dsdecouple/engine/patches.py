@@ -106,6 +106,7 @@ _HANDLERS: list[tuple[points.Points, Callable[..., Any]]] = [
     (of_engine("set_train_batch_size"), stock_methods.set_train_batch_size),
     ([("torch.nn.modules.module", "Module.zero_grad")], stock_methods.module_zero_grad),
     (of_engine("_configure_optimizer"), positions.configure_optimizer),
+    (of_engine("_configure_tensor_parallel"), support.split_keeping_all),
     (points.CONFIGURE_MODEL, casts.configure_model),
     (points.NEW_ZERO_INIT, precision.new_zero_init),
     (points.AUTOCAST, precision.autocast),

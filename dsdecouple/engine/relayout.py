@@ -104,9 +104,7 @@ def _adopt(controller: Controller, changes: Changes) -> None:
         casts.note_added(param)
         if not (has_partition(param) or engine.zero_optimization_partition_weights()):
             param.data = param.data.to(engine.device).contiguous()
-            is_split = parallelism.split_over(engine, param) is not None
-            holders = parallelism.replicas_of(engine, param) if is_split else parallelism.all_ranks(engine)
-            partitions.broadcast(param.data, holders, 0)
+            partitions.broadcast(param.data, parallelism.holders_of(engine, param), 0)
     rewrapping.know_module(engine)
 
 

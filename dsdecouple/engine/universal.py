@@ -8,7 +8,7 @@ from dsdecouple.backend import parallelism
 from dsdecouple.backend.params import full_shape
 from dsdecouple.backend.universal_files import UniversalFiles
 from dsdecouple.engine import optimizer_checkpoints
-from dsdecouple.errors import UnsupportedError
+from dsdecouple.errors import UnsupportedError, listing
 from dsdecouple.optimizers import kinds
 from dsdecouple.optimizers.cohorts import counts_of, is_placeholder, steps_of
 from dsdecouple.optimizers.elementwise import ElementwiseView
@@ -27,6 +27,13 @@ def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> It
     if saved is None:
         yield
         return
+    if names := saved.out_of_reach():
+        raise UnsupportedError(
+            f"The universal checkpoint {folder} cannot restore {listing(names)}, since the model is split "
+            "and its optimizer does not train that. Nothing has been loaded. Turn load_universal off, and "
+            "resume from the checkpoint that it was made from. If the model has those weights already, "
+            "AutoTP can save with exclude_frozen_parameters=True."
+        )
     counts = _counts(controller, saved) if loads_states else {}
     if counts and (splitter := parallelism.splitter_of(controller.engine)):
         raise _refusal(saved, f"has parameters with different step counts, which {splitter} would lose")

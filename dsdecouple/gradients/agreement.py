@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 from dsdecouple import rendezvous
-from dsdecouple.backend.parallelism import all_ranks, has_split_params, replicas_of
+from dsdecouple.backend.parallelism import all_ranks, has_split_params, holders_of
 from dsdecouple.backend.store import Store
 from dsdecouple.errors import RankMismatchError, listing
 from dsdecouple.overrides import added
@@ -35,7 +35,7 @@ class Agreement:
         self._topics: list[str] = []
         """Those under which this rank has posted, and that are still in the store."""
         self._replicas: dict[int, Rendezvous] = {}
-        """For each parameter whose gradient only some ranks sum, those ranks."""
+        """For each expert or slice that only some ranks have, those ranks."""
         self.forget()
 
     def start(self) -> None:
@@ -50,7 +50,7 @@ class Agreement:
     def find_replicas(self) -> None:
         engine, self._replicas = self._store.engine, {}
         for index, param in enumerate(self._store.params) if has_split_params(engine) else ():
-            if (replicas := rendezvous.of_group(replicas_of(engine, param))) is not self.rendezvous:
+            if (replicas := rendezvous.of_group(holders_of(engine, param))) is not self.rendezvous:
                 self._replicas[index] = replicas
 
     def forget(self) -> None:
@@ -181,10 +181,12 @@ class Agreement:
 
     def require_intact(self) -> None:
         if self._torn:
+            by_hand = " A norm summed by hand has only this rank's experts or slices: use clip_grad_norm_()."
             raise RankMismatchError(
                 f"The .grad of {listing(self._torn)} differs between ranks, and under ZeRO each applies only "
                 "a part. Edit or clear .grad in the same way on every rank, with one seed for any noise, and "
                 "all-reduce a tensor before you assign it. To go on, call zero_grad() on every rank."
+                f"{by_hand if self._replicas else ''}"
             )
 
     def unused(self) -> Collection[int] | None:

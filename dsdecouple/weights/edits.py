@@ -15,7 +15,7 @@ from torch import Tensor
 from dsdecouple import rendezvous
 from dsdecouple.backend.engine import Backend
 from dsdecouple.backend.mode import Mode
-from dsdecouple.backend.parallelism import replicas_of
+from dsdecouple.backend.parallelism import holders_of
 from dsdecouple.backend.params import drop_secondary_partitions, unwatched
 from dsdecouple.backend.partitioning import order_gathers_after_writes
 from dsdecouple.backend.partitions import version_of
@@ -150,7 +150,7 @@ class WeightEdits:
     def start_comparing(self) -> None:
         """Set up where the ranks compare their edits of whole weights. All ranks call this."""
         if self._store is not None and self._partitioning is None and self._engine.zero_optimization():
-            for group in dict.fromkeys(replicas_of(self._engine, param) for param in self._store.params):
+            for group in dict.fromkeys(holders_of(self._engine, param) for param in self._store.params):
                 rendezvous.of_group(group)
 
     def require_agreement(self) -> None:
@@ -158,7 +158,7 @@ class WeightEdits:
         store, wholes = self._store, defaultdict[rendezvous.Rendezvous, dict[str, list[Fact]]](dict)
         if store is not None and self._mode.is_driven and self._engine.zero_optimization():
             for index in self._unsettled:
-                meeting = rendezvous.of_group(replicas_of(self._engine, store.params[index]))
+                meeting = rendezvous.of_group(holders_of(self._engine, store.params[index]))
                 wholes[meeting][store.name_of(index)] = [digest(store.params[index])]
         differing = partitioned.compare_edits(wholes)
         differing |= {weight.described for weight in self.partitioned if weight.is_torn}

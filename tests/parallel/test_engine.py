@@ -174,6 +174,25 @@ def test_one_rank_reads_alone_and_all_edit_the_weights(reader, name, setup):
         kind.assert_changes(weights_of(engine), reference, 1e-4)
 
 
+@cases(["z0", "z3"], ["AutoEP", "AutoTP"])
+def test_torchs_clip_inside_gathered_grads(name, setup):
+    def loop(engine):
+        engine.backward(kind.loss(engine, 0))
+        engine.accumulation_boundary()
+        with engine.gathered_grads():
+            norm = torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.3)
+        engine.optimizer_step()
+        return norm
+
+    kind = kinds.named(name)
+    reference = kind.reference(setup)
+    expected = loop(reference)
+    with kinds.own_groups():
+        engine = kind.engine(setup)
+        assert_close(loop(engine), expected, 1e-5)
+        kind.assert_changes(weights_of(engine), reference, 1e-4)
+
+
 def adafactor(model):
     return torch.optim.Adafactor(models.groups_of(model), lr=0.02)
 

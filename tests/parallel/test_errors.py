@@ -1,5 +1,8 @@
 """What the layer cannot make right beyond data parallelism is refused by name."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 
@@ -35,6 +38,49 @@ def test_an_edit_on_one_rank(what, name, setup):
         getattr(split, what).mul_(2 if dist.get_rank() == 3 else 3)
         with pytest.raises(RankMismatchError, match="mlp"):
             engine.optimizer_step()
+
+
+@pytest.mark.parametrize("setup", ["z1", "z2", "z3"])
+@pytest.mark.parametrize("name", ["AutoEP", "AutoTP"])
+@pytest.mark.ranks(4)
+def test_a_clip_by_a_norm_of_this_ranks_parts(name, setup):
+    kind = kinds.named(name)
+    with kinds.own_groups():
+        engine = kind.engine(setup)
+        engine.start_phases()
+        engine.backward(kind.loss(engine, 0))
+        engine.accumulation_boundary()
+        norm = sum(param.grad.square().sum() for param in engine.parameters()).sqrt().item()
+        for param in engine.parameters():
+            param.grad.div_(norm)
+        with pytest.raises(RankMismatchError, match="norm summed by hand"):
+            engine.optimizer_step()
+
+
+@pytest.mark.ranks(2)
+def test_an_edit_of_a_whole_weight_on_one_rank_of_a_tensor_parallel_group():
+    with kinds.own_groups():
+        engine = kinds.AutoTP().engine("z2")
+        engine.start_phases()
+        engine.module.model.norm.weight.data.add_(dist.get_rank())
+        with pytest.raises(RankMismatchError, match=r"model\.norm"):
+            train(kinds.AutoTP(), engine, [0])
+
+
+@pytest.mark.ranks(2)
+def test_more_tensor_parallel_ranks_than_key_and_value_heads():
+    with kinds.own_groups(), mock.patch.dict(kinds.SHAPE, num_key_value_heads=1):
+        engine = kinds.AutoTP().engine("z2")
+        with pytest.raises(UnsupportedError, match="an empty slice"):
+            engine.start_phases()
+
+
+@pytest.mark.ranks(2)
+def test_lora_under_autotp():
+    peft = pytest.importorskip("peft")
+    adapt = partial(peft.inject_adapter_in_model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    with kinds.own_groups(), pytest.raises(UnsupportedError, match=r"AutoTP .* has dropped .*lora_A"):
+        kinds.AutoTP().engine("z0", lambda model: models.sgd(model.lm_head), prepare=adapt)
 
 
 @pytest.mark.ranks(4)

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import chain
 
 import accelerate
 import pytest
@@ -93,6 +94,19 @@ def test_accelerate(optimizer_of, name, setup, tmp_path):
 def texts():
     rows = torch.cat([kinds.tokens(number)[:, : kinds.LENGTH] for number in range(8)]).cpu()
     return [{"input_ids": row, "labels": row, "position_ids": torch.arange(kinds.LENGTH)} for row in rows]
+
+
+def test_accumulate_with_the_dataloader_of_ulysses():
+    """The first epoch is cut short."""
+    with runs.fresh_process(), kinds.own_groups():
+        accelerator, module = accelerator_for("Ulysses", "z2"), kinds.Ulysses().model()
+        model, _, loader = accelerator.prepare(module, models.sgd(module), DataLoader(texts(), batch_size=2))
+        next(iter(loader))
+        syncs = []
+        for _ in chain(loader, loader):
+            with accelerator.accumulate(model):
+                syncs.append(accelerator.sync_gradients)
+        assert syncs == [False, True] * 8
 
 
 def fit(name, setup, folder, resume=None, **options):

@@ -95,7 +95,12 @@ def get_state_dict(stock: Stock, accelerator: Any, model: Any, *args: Any, **kwa
     is_configured = is_engine(model) and "zero_optimization" in model.config
     # Its copies are for a file, which has the weights as they are stored.
     with native_grads, added(accelerator, **{"deepspeed_config": model.config} if is_configured else {}):
-        return stock(model, *args, **kwargs)
+        weights = stock(model, *args, **kwargs)
+    if "AutoTP" in splitters and weights is not None:  # Below ZeRO-3, DeepSpeed gathers only parameters.
+        for name, entry in module.state_dict(keep_vars=True).items():
+            if name not in weights and not isinstance(entry, nn.Parameter):
+                weights[name] = entry.to("cpu", copy=True) if torch.is_tensor(entry) else entry
+    return weights
 
 
 def free_memory(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,8 @@ from typing import Any
 import wrapt
 
 from dsdecouple.backend import checkpoint_files as files
-from dsdecouple.checkpoints import checks, ranks, staging, writes
+from dsdecouple.backend.lifetime import is_engine
+from dsdecouple.checkpoints import checks, ranks, staging, tags, writes
 from dsdecouple.errors import incomplete_checkpoint
 from dsdecouple.overrides import Stock, overridden
 
@@ -51,7 +52,9 @@ def save(stock: Stock, trainer: Any, model: Any, trial: Any, *args: Any, **kwarg
     if trainer.args.save_strategy != "no" and best.exists():  # Stock would look for it beside `staged`.
         state.best_model_checkpoint = str(best)
 
-    remedy = None if trainer.args.save_on_each_node else "Use a shared folder, or save_on_each_node=True."
+    remedy: str | None = "Use a shared folder, or save_on_each_node=True."
+    if trainer.args.save_on_each_node:
+        remedy = tags.remedy_for_disks(filter(is_engine, [trainer.model_wrapped]))
     with staging.replacing(folder, earlier, if_not_shared=remedy) as staged, ExitStack() as stack:
 
         def unstaged(value: Any) -> Any:

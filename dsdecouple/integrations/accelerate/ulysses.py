@@ -1,6 +1,6 @@
-"""Gives the Trainer a dataloader under Ulysses that begins each epoch anew, and that a resume can skip in.
+"""Has Ulysses's dataloader begin each epoch anew and end it once, and lets the Trainer's resume skip in it.
 
-DeepSpeed's is one iterator. The Trainer never exhausts it, so the next epoch would begin with its end.
+DeepSpeed's is one iterator, so after a loop that has not exhausted it, the next would begin with its rest.
 """
 
 import sys
@@ -10,7 +10,23 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from dsdecouple.overrides import do_nothing, overridden
+from dsdecouple.activation.patches import method
+from dsdecouple.overrides import Stock, do_nothing, overridden
+
+
+def _iterate(stock: Stock, adapter: Any) -> Any:
+    return _epoch(adapter) if hasattr(adapter.dl, "end_of_dataloader") else stock()
+
+
+def _epoch(adapter: Any) -> Iterator[Any]:
+    """The prepared loader's last batch becomes several, and `accumulate()` would update after each."""
+    loader, has_ended = adapter.dl, False
+    adapter.iter = iter(loader)
+    adapter.micro_batches.clear()
+    while (batch := next(adapter, None)) is not None:
+        has_ended = has_ended or loader.end_of_dataloader
+        loader.end_of_dataloader = has_ended and not adapter.micro_batches
+        yield batch
 
 
 @contextmanager
@@ -47,3 +63,8 @@ class _Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         return islice(self.new_adapter(), self.skipped, None)
+
+
+PATCHES = [
+    method("deepspeed.runtime.sequence_parallel.ulysses_sp", "UlyssesSPDataLoaderAdapter.__iter__", _iterate)
+]
