@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from dsdecouple import activation
 from dsdecouple.activation import Status, disable, enable, status
-from dsdecouple.errors import DecoupleError, PhaseOrderError, UnsupportedError
+from dsdecouple.errors import DecoupleError, PhaseOrderError, RankMismatchError, UnsupportedError
 from dsdecouple.skipped import SkippedUpdate
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ __all__ = [
     "DecoupleError",
     "Engine",
     "PhaseOrderError",
+    "RankMismatchError",
     "SkippedUpdate",
     "Status",
     "UnsupportedError",

@@ -44,6 +44,8 @@ class OtherRanks:
             return None
         found = cls(store, folder)
         if (slices := found._model["mp_world_size"]) != engine.mp_world_size:
+            if not (loads_states or store.mode.is_driven):
+                return None  # Stock may join Megatron's slices.
             raise UnsupportedError(
                 f"{folder} has its weights in {slices} tensor-parallel slices, and this engine in "
                 f"{engine.mp_world_size}. Use the same autotp_size, or convert it to a universal checkpoint."

@@ -13,6 +13,7 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from dsdecouple import activation
 from dsdecouple.backend import parallelism
 from dsdecouple.backend.buffers.bf16 import BF16Buffer
 from dsdecouple.backend.buffers.zero0 import DotGradBuffer
@@ -130,7 +131,7 @@ def split_keeping_all(stock: Stock, _engine: DeepSpeedEngine, model: torch.nn.Mo
     before = dict(model.named_parameters(remove_duplicate=False))
     result = stock(model, *args)
     after = dict(model.named_parameters(remove_duplicate=False))
-    if len(after) < len(before):
+    if len(after) < len(before) and activation.drives_from_the_start():
         kept = set(after.values())
         lost = [name for name, param in before.items() if name not in after and param not in kept]
         raise UnsupportedError(

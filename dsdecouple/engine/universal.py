@@ -27,7 +27,7 @@ def if_needed(controller: Controller, folder: Path, *, loads_states: bool) -> It
     if saved is None:
         yield
         return
-    if names := saved.out_of_reach():
+    if controller.is_driven and (names := saved.out_of_reach()):
         raise UnsupportedError(
             f"The universal checkpoint {folder} cannot restore {listing(names)}, since the model is split "
             "and its optimizer does not train that. Nothing has been loaded. Turn load_universal off, and "
