@@ -94,7 +94,8 @@ def test_only_the_backend_knows_deepspeeds_insides():
 )
 def test_each_private_name_is_declared(folder):
     own = {node.name for _, node in nodes(ast.FunctionDef | ast.ClassDef)} | {"_replace"}
-    optional = {"_destroyed", "_remove_obj_from_tls"}  # The layer does without them in older releases.
+    # The layer does without them in older releases.
+    optional = {"_destroyed", "_partition_sizes", "_remove_obj_from_tls", "_replicated_kv_reducers"}
     used = {name for _, name in private_names(inside=folder)}
     assert used - declared() - own - optional == set()
 

@@ -3,13 +3,13 @@
 The earliest is the best, since until then a rank holds such a parameter's whole gradient.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsdecouple.backend import frozen_groups
 from dsdecouple.backend.compiler import eager
@@ -18,6 +18,7 @@ from dsdecouple.backend.precision import weights_dtype
 from dsdecouple.backprop import autograd
 from dsdecouple.engine import relayout
 from dsdecouple.errors import PhaseOrderError, UnsupportedError, listing
+from dsdecouple.optimizers.new_groups import require_inside, tensors_of
 from dsdecouple.overrides import Stock
 from dsdecouple.state import registry
 from dsdecouple.state.controller import Controller
@@ -159,24 +160,6 @@ def add_param_group(controller: Controller, stock: Stock, param_group: Any) -> N
     known = [each.engine.param_names for each in _of_its_model(controller, True)]
     if _is_at_leisure(controller) and not all(any(param in each for each in known) for param in params):
         follow(controller, "add_param_group()", of_module=True)
-
-
-def tensors_of(param_group: Any) -> list[Tensor]:
-    """The tensors of a group, which torch has yet to check."""
-    params = param_group.get("params") if isinstance(param_group, Mapping) else None
-    if isinstance(params, Iterator):
-        params = param_group["params"] = list(params)
-    entries = params if isinstance(params, Iterable) and not isinstance(params, Tensor) else [params]
-    unnamed = (each[-1] if isinstance(each, tuple) else each for each in entries)
-    return [each for each in unnamed if isinstance(each, Tensor)]
-
-
-def require_inside(models: Sequence[nn.Module], params: Iterable[Tensor]) -> None:
-    if set(params).difference(*(model.parameters() for model in models)):
-        raise UnsupportedError(
-            "DeepSpeed would never reduce the gradient of a tensor that is not in the optimizer's model. "
-            "Register it there as an nn.Parameter, before the optimizer gets it."
-        )
 
 
 def _find(controller: Controller, *, of_module: bool = False) -> Changes:

@@ -120,8 +120,11 @@ def _split(parameters: object, call: str) -> tuple[dict[Controller, list[Tensor]
             "used is. Pass model.parameters(), anew for each call."
         )
     held = {}
-    for controller in registry.controllers():
-        if controller.activity is Activity.IDLE and controller.layout.awaits_any(remaining):
+    untrained = {
+        key for key, each in remaining.items() if each.requires_grad and not registry.trainers_of(each)
+    }
+    for controller in registry.controllers() if untrained else ():
+        if controller.activity is Activity.IDLE and controller.layout.awaits_any(untrained):
             changes.follow_at_phase_call(controller, call)
     for controller in registry.controllers():
         if controller.activity is not Activity.GATHERED_GRADS and (params := _among(controller, remaining)):

@@ -128,7 +128,7 @@ def test_json_under_a_launcher():
     checked = json.loads(result.stdout)
     assert (checked["passed"], checked["ranks"]) == (True, 2)
     assert (checked["device"], checked["backend"]) == expected_of_two_ranks()
-    assert checked["checked"] == {"stage": 2, "precision": "fp32", "offload": []}
+    assert checked["checked"] == {"stage": 2, "precision": "fp32", "offload": [], "parallel": {}}
     assert {row["stock"]["result"] for row in checked["scenarios"]} >= {"matches", "differs"}
 
 

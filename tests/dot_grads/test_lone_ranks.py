@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.accelerate_opt_in import runs
 from tests.dot_grads.loops import grads_of, noise_like, trained
+from tests.harness.models import Net
 from tests.harness.parity import (
     assert_identical,
     backward_on,
@@ -91,7 +92,7 @@ def test_zero_grad_after_an_exception_on_one_rank_does_not_wait_for_long():
     def fail(_grad):
         raise MemoryError
 
-    engine = make_engine("z1")
+    engine = make_engine("z1", lambda: Net().requires_grad_(True))  # Frozen ones would have the ranks meet.
     engine.start_phases()
     if is_rank(0):
         with engine.module.first.bias.register_hook(fail), pytest.raises(MemoryError):

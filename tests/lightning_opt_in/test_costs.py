@@ -13,6 +13,7 @@ import dsdecouple
 from benchmarks.loading import host_peak
 from dsdecouple import DecoupleError
 from dsdecouple.integrations.core import meeting
+from tests.changes.loops import trained_only
 from tests.harness import models
 from tests.harness.parity import assert_close, assert_identical
 from tests.harness.traffic import Traffic
@@ -173,7 +174,7 @@ def test_gradients_that_no_optimizer_has_are_averaged_in_buckets():
 def test_fabric_hooks_outputs_only_for_gradients_that_no_optimizer_has():
     dsdecouple.enable("lightning")
     module = models.Net()
-    model, _ = fabric_for("z2").setup(module, models.sgd(module))
+    model, _ = fabric_for("z2").setup(module, trained_only(module))
     hooks = []
     for is_thawed in (False, True):
         module.frozen.requires_grad_(is_thawed)

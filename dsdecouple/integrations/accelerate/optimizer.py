@@ -14,13 +14,12 @@ from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor
 
 import dsdecouple
-from dsdecouple.engine import changes
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.closures import check_closure
 from dsdecouple.integrations.accelerate import stock_scripts
 from dsdecouple.integrations.accelerate.prepared import Prepared, is_on
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer, check_can_load
-from dsdecouple.optimizers import hooks
+from dsdecouple.optimizers import hooks, new_groups
 from dsdecouple.optimizers.methods import own_methods
 from dsdecouple.optimizers.parts import Part, following
 from dsdecouple.overrides import Stock, intercept
@@ -133,13 +132,13 @@ class PhasedOptimizer(DeepSpeedOptimizerWrapper):  # type: ignore[misc]
             return
         for model in self.models:
             model.start_phases()
-        params = changes.tensors_of(param_group)
+        params = new_groups.tensors_of(param_group)
         (self.engines[0].basic_optimizer if self.models else self.optimizer).add_param_group(param_group)
         self.params += params
 
     def _add_to_parts(self, stock: Stock, param_group: dict[str, Any]) -> None:
-        params, modules = changes.tensors_of(param_group), [model.module for model in self.models]
-        changes.require_inside(modules, params)
+        params, modules = new_groups.tensors_of(param_group), [model.module for model in self.models]
+        new_groups.require_inside(modules, params)
         stock(param_group)
         self.params += params
         left = set(map(id, params))

@@ -5,20 +5,26 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from numbers import Real
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
+import wrapt
 from torch import Tensor, nn
 
 from dsdecouple.backend import lifetime
-from dsdecouple.engine import changes, precision
+from dsdecouple.engine import precision
 from dsdecouple.engine.api import Engine
 from dsdecouple.engine.opt_in import log_start
 from dsdecouple.errors import UnsupportedError
 from dsdecouple.integrations.core.buffers import broadcast_buffers
 from dsdecouple.integrations.core.user_optimizer import UserOptimizer
 from dsdecouple.state import registry
+
+if TYPE_CHECKING:
+    from dsdecouple.engine import changes
+else:  # It would import DeepSpeed.
+    changes = wrapt.lazy_import("dsdecouple.engine.changes")
 
 _Kind = TypeVar("_Kind", bound="ManagedModel")
 _ATTRIBUTE = "_dsdecouple_model"
