@@ -53,7 +53,7 @@ def test_a_frozen_parameter_has_no_moments_until_it_trains(setup):
 
 
 @pytest.mark.parametrize("setup", ["z2", "z3"])
-def test_a_new_layout_moves_each_tensor_once_and_needs_little_more_than_an_iteration(setup):
+def test_the_traffic_and_the_host_memory_of_a_new_layout(setup):
     with watching_host() as peak_of, mock.patch.object(gathering, "GATHER_BUCKET", WEIGHT):
         engine = driven(setup)
         engine.module.requires_grad_(True)

@@ -135,6 +135,7 @@ MATRICES = (
 
 # What the simulated device cannot run: compiled optimizers, quantized tensors and sparse ones.
 NOT_SIMULATED = (
+    "tests/changes/test_costs.py::test_the_traffic_and_the_host_memory_of_a_new_layout",
     "tests/command/test_check.py::test_nothing_is_written_where_the_config_says",
     "tests/gradients/test_compiled_optimizers.py",
     "tests/optimizers/test_bitsandbytes.py",
@@ -150,10 +151,14 @@ NOT_SIMULATED = (
     "tests/weights/test_models.py::test_compiled_code_that_touches_weights",
     "tests/phases/test_errors.py::test_an_unsupported_engine_is_refused_by_name_and_steps_as_stock[sparse",
     "tests/phases/test_opt_in.py::test_an_engine_that_the_layer_refuses_runs_as_in_stock_and_warns_once",
+    # They give the ranks the local ranks of several machines.
+    "tests/parallel/test_saves.py::test_a_resume_from_each_machines_own_disk",
+    "tests/parallel/test_saves.py::test_disks_that_would_lack_a_part",
     # The Trainer allows bf16 only on devices that it knows, and Accelerate gathers a device's matrix in a
     # shape that gloo refuses.
     "tests/accelerate_opt_in/test_outside_tensors.py::test_sentence_transformers_softmax_loss[z2-bf16",
     "tests/accelerate_opt_in/test_trl.py::test_a_job_and_its_resume_equal_ddp[GRPO",
+    "tests/parallel/test_frameworks.py::test_the_trainer",
     "tests/precision/test_trainers.py::test_a_saved_model_loads_in_the_scripts_dtype",
     "tests/precision/test_trainers.py::test_float_labels_under_the_trainer",
     "tests/precision/test_trainers.py::test_lora_on_a_pretrained_model_that_keeps_its_dtype",

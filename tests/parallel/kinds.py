@@ -86,7 +86,7 @@ class Kind:
         is_whole = isinstance(engine, Reference)
         rows = tokens(number) if is_whole else self.rows(number)
         columns = torch.arange(LENGTH, device=device()) if is_whole else self.columns()
-        logits = engine(input_ids=rows[:, columns], position_ids=columns.expand(len(rows), -1)).logits
+        logits = engine(input_ids=rows[:, columns], position_ids=columns.repeat(len(rows), 1)).logits
         total = torch.nn.functional.cross_entropy(logits.float().mT, rows[:, columns + 1], reduction="sum")
         return total / (len(rows) * LENGTH)
 

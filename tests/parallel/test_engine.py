@@ -49,7 +49,7 @@ def reading_and_editing(kind, engine):
             engine.set_grad(engine.module.model.norm.weight, torch.full((16,), 0.05))
         if not engine.accumulation_boundary():
             continue
-        norms.append(torch.stack(list(engine.grad_norms().values())).norm())
+        norms.append(torch.stack([norm.cpu() for norm in engine.grad_norms().values()]).norm())
         for param in (each for each in named.values() if each.grad is not None and each.ndim > 1):
             param.grad.mul_(2).add_(param.detach(), alpha=0.01)
         grads.append({name: param.grad.clone() for name, param in named.items() if param.grad is not None})

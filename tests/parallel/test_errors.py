@@ -3,6 +3,7 @@
 from functools import partial
 from unittest import mock
 
+import peft
 import pytest
 import torch.distributed as dist
 
@@ -77,7 +78,7 @@ def test_more_tensor_parallel_ranks_than_key_and_value_heads():
 
 @pytest.mark.ranks(2)
 def test_lora_under_autotp():
-    peft = pytest.importorskip("peft")
+    dsdecouple.enable("phases")
     adapt = partial(peft.inject_adapter_in_model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
     with kinds.own_groups(), pytest.raises(UnsupportedError, match=r"AutoTP .* has dropped .*lora_A"):
         kinds.AutoTP().engine("z0", lambda model: models.sgd(model.lm_head), prepare=adapt)

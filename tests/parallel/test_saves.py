@@ -106,6 +106,7 @@ def test_a_universal_checkpoint_with_frozen_weights(excludes, name, setup, tmp_p
         fresh = kinds.AutoTP().engine(
             setup, models.adamw, prepare=freeze, checkpoint={"load_universal": True}
         )
+        fresh.start_phases()
         if excludes:
             fresh.load_checkpoint(tmp_path, "universal")
             assert_identical(weights_of(fresh), weights_of(engine))
