@@ -82,6 +82,7 @@ SELECTIONS = {
             "tests/activation/test_switchboard.py",
             "tests/blowups/test_page.py::test_the_example_names_the_block",
             "tests/engines/test_deep_graphs.py",
+            "tests/parallel/test_check.py",  # tests/parallel/test_engine.py has its engines.
             "tests/examples/",  # Their loops are in tests/engines/, and `make fork-test` starts a program.
             "tests/test_engine_type.py::test_mypy_rejects_the_wrong_calls_and_no_others",
         ),
@@ -111,6 +112,7 @@ SELECTIONS = {
             "tests/gradients/test_random_orders.py",
             "tests/lightning_opt_in/test_failed_saves.py",
             "tests/lightning_opt_in/test_packages.py",
+            "tests/parallel/test_check.py",
             "tests/test_boundaries.py",
             "tests/test_engine_type.py",
             "tests/weights/test_costs.py",  # As tests/simulated/.

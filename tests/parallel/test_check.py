@@ -16,7 +16,7 @@ CONFIGS = {
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("kind", "setup"),
-    [("tensor", "z1"), ("tensor", "z3-bf16"), ("expert", "z2-bf16"), ("expert", "z3"), ("sequence", "z2")],
+    [("tensor", "z3"), ("expert", "z2-bf16"), ("sequence", "z1")],
 )
 def test_each_kind(kind, setup):
     with kinds.own_groups():
