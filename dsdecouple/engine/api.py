@@ -279,7 +279,7 @@ class Engine(_Base):  # type: ignore[misc]
         if is_refused and self.zero_optimization_partition_weights():
             controller.require_supported("keep_gathered()")
         controller.track_weight_edits()
-        if controller.partitioning is not None:
+        if controller.partitioning is not None and params is None:  # A part must not cost a look at all.
             changes.follow_if_possible(controller, "keep_gathered()")
         with controller.weight_edits.holding(listed):
             yield
