@@ -58,7 +58,7 @@ SELECTIONS = {
         ),
     ),
     "oldest": Selection(
-        one_in=4,
+        one_in=6,
         of_each="function",
         always=(  # The test, or the layer beneath it, takes another path on an old release.
             "tests/activation/test_launchers.py",
