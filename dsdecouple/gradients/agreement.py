@@ -189,6 +189,11 @@ class Agreement:
                 f"{by_hand if self._replicas else ''}"
             )
 
+    @property
+    def has_unposted_usage(self) -> bool:
+        """Whether it takes a collective to learn which of the parameters in doubt some rank has used."""
+        return bool(self._store.reduction.usage.in_doubt) and not self._has_posted
+
     def unused(self) -> Collection[int] | None:
         """The parameters in doubt that no rank has used, or None if the ranks have not posted that."""
         if not self._has_posted:

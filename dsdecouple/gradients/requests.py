@@ -91,7 +91,8 @@ class Requests:
         self._agreement.allow_edits()
 
     def _allow_edits(self) -> None:
-        if not self._store.gradients.is_reduced:
+        # A rank that has run ahead with its edits could no longer tell the others what it has used.
+        if not self._store.gradients.is_reduced or self._agreement.has_unposted_usage:
             self._ledger.settle()
         self._ledger.complete()
         self._agreement.allow_edits()

@@ -27,6 +27,7 @@ from tests.harness.setups import EVERY, device, tolerance_of
 from tests.optimizers import zoo
 
 SOAK = int(os.environ.get("SOAK_EXAMPLES", "0"))
+SEED = int(os.environ.get("SOAK_SEED", "0"))
 QUICK = ["z0", "z1", "z2", "z3", "z1-overlap", "z2-offload", "z3-offload", "z2-fp16-growing"]
 
 
@@ -294,12 +295,17 @@ def test_random_orders_with_the_grads_opt_in(setup):
     run_machine(setup)
 
 
-def run_machine(setup):
-    machine = seed(int(os.environ.get("SOAK_SEED", "0")))(type("Loop", (Loop,), {"setup": setup}))
+@pytest.mark.ranks(2, timeout=120)
+def test_an_order_in_which_one_rank_clears_by_hand_ahead_of_the_other():
+    run_machine("z1-offload", start=7, examples=12)
+
+
+def run_machine(setup, start=SEED, examples=SOAK or 8):
+    machine = seed(start)(type("Loop", (Loop,), {"setup": setup}))
     run_state_machine_as_test(
         machine,
         settings=settings(
-            max_examples=SOAK or 8,
+            max_examples=examples,
             stateful_step_count=30,
             deadline=None,
             database=None,
