@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsdecouple.backend import parallelism
+from dsdecouple.backend.checkpoint_files import TRAINED
 from dsdecouple.backend.lifetime import has_wrapper
 from dsdecouple.backend.params import has_partition, requires_grad_flipped
 from dsdecouple.overrides import overridden
@@ -75,7 +76,7 @@ def ignoring_frozen_list(engine: Any) -> AbstractContextManager[None]:
         if checkpoint.pop(_FOR_CONVERTERS, False):
             checkpoint.update({"frozen_param_shapes": None, _FRAGMENTS: None})
         listed = checkpoint.get(_FRAGMENTS)
-        trained_then = {name for shapes in checkpoint.get("param_shapes") or () for name in shapes}
+        trained_then = {name for shapes in checkpoint.get(TRAINED) or () for name in shapes}
         names = set() if listed is None else trained_then.difference(listed)
         frozen_since = [p for p, name in engine.param_names.items() if name in names and not p.requires_grad]
         with requires_grad_flipped(frozen_since):

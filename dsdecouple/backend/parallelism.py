@@ -46,6 +46,11 @@ def second_reduction_factor(engine: "DeepSpeedEngine", param: Any) -> float:
     return dist.get_world_size(replicas_of(engine, param)) / divisor(engine)
 
 
+def rescales_gradients(engine: "DeepSpeedEngine") -> bool:
+    """Whether some gradient's sum is divided by another number than that of its replicas."""
+    return bool(engine.has_moe_layers or engine.sequence_parallel_size > 1)
+
+
 def split_over(engine: "DeepSpeedEngine", param: Any) -> Any:
     """A group whose ranks each have other experts, or another slice, under this name. Or None."""
     if _is_expert(param):

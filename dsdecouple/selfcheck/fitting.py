@@ -39,14 +39,16 @@ _LARGEST = {
 # The other settings of these sections describe the user's model.
 _OF_AUTOTP = ("autotp_size", "tp_overlap_comm")
 _OF_AUTOEP = (
-    *(
-        "autoep_size",
-        "async_split_plan",
-        "combine_impl",
-        "deferred_dw_flush_period",
-        "disable_triton_grouped_mm",
-    ),
-    *("enabled", "gate_up_impl", "overlap_weight_grad", "row_weighting_impl", "use_grouped_mm"),
+    "autoep_size",
+    "async_split_plan",
+    "combine_impl",
+    "deferred_dw_flush_period",
+    "disable_triton_grouped_mm",
+    "enabled",
+    "gate_up_impl",
+    "overlap_weight_grad",
+    "row_weighting_impl",
+    "use_grouped_mm",
 )
 _LARGEST_SCALE_POWER = 16
 _SMALLEST_THRESHOLD = 0.1  # Under this the weights move by little more than 16 bits round away.

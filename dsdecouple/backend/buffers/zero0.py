@@ -169,11 +169,10 @@ class DotGradBuffer(ReplicatedBuffer):
         ]
         with self._comparing_usage(), requires_grad_flipped(flipped):
             yield
-            engine = self._engine
-            if engine.has_moe_layers or engine.sequence_parallel_size > 1:
+            if parallelism.rescales_gradients(self._engine):
                 self._untrained = dict.fromkeys(
                     param
-                    for param in engine.param_names
+                    for param in self._engine.param_names
                     if param.requires_grad and id(param) not in wrapper.index_of
                 )
         self._reduction.note_made_up()

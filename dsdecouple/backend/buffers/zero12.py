@@ -61,10 +61,9 @@ class Zero12Buffer(GradientBuffer):
         if all(shard.data.dtype == gradient.dtype for shard in shards):
             for shard in shards:
                 shard.data, shard.factor = gradient.narrow(0, shard.slot.offset, shard.slot.numel), 1.0
-            self._optimizer.averaged_gradients[self._masters.position_of[master]] = _with_padding(
-                master, gradient
-            )
-            self._optimizer.all_grad_tensors[self._masters.position_of[master]] = None
+            position = self._masters.position_of[master]
+            self._optimizer.averaged_gradients[position] = _with_padding(master, gradient)
+            self._optimizer.all_grad_tensors[position] = None
 
     def forget(self) -> None:
         self._set_aside, self._has_earlier = {}, False

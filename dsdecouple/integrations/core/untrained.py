@@ -59,8 +59,7 @@ def _rescale(model: ManagedModel, stack: ExitStack) -> None:
         return None if grad is None else grad * factor
 
     engine = model.front
-    is_needed = engine.has_moe_layers or engine.sequence_parallel_size > 1
-    for param in model.untrained_to_average() if is_needed else ():
+    for param in model.untrained_to_average() if parallelism.rescales_gradients(engine) else ():
         if (factor := parallelism.second_reduction_factor(engine, param)) != 1:
             stack.callback(param.register_hook(partial(scale, factor)).remove)
 
